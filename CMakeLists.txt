@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.26)
+project(aiotbrdma LANGUAGES C)
+
+option(AIOTBRDMA_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+include(CheckIPOSupported)
+check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
+
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
+
+file(GLOB engine_sources CONFIGURE_DEPENDS
+     _native/core/*.c _native/engine/*.c _native/os/*.c _native/rails/*.c)
+add_library(engine OBJECT ${engine_sources})
+target_include_directories(engine PUBLIC _native/include PRIVATE _native)
+target_compile_definitions(engine PRIVATE _GNU_SOURCE)
+target_compile_options(engine PRIVATE -Wall -Wextra -Wconversion -Wshadow
+                       $<$<BOOL:${AIOTBRDMA_WERROR}>:-Werror>)
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# cffi takes the public header, less its preprocessor lines, as the declarations.
+set(header ${CMAKE_SOURCE_DIR}/_native/include/aiotbrdma.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+file(READ ${header} declarations)
+string(REGEX REPLACE "\n#[^\n]*" "" declarations "${declarations}")
+file(WRITE ${CMAKE_BINARY_DIR}/declarations.h "${declarations}")
+file(WRITE ${CMAKE_BINARY_DIR}/prelude.c "#include \"aiotbrdma.h\"\n")
+add_custom_command(
+    OUTPUT _ffi.c
+    COMMAND Python::Interpreter -m cffi.gen_src read-sources aiotbrdma._ffi
+            declarations.h prelude.c _ffi.c
+    DEPENDS ${header})
+
+python_add_library(_ffi MODULE USE_SABI 3.11 WITH_SOABI ${CMAKE_BINARY_DIR}/_ffi.c)
+target_link_libraries(_ffi PRIVATE engine)
+install(TARGETS _ffi DESTINATION aiotbrdma)

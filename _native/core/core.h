@@ -1,0 +1,131 @@
+/* The protocol core, as its host sees it. It does no I/O, reads no clock and takes no lock.
+ *
+ * A session is one end of a connection; a link is its view of one rail. The host calls one function
+ * at a time, except for those marked "unlocked", which may run beside any call on other links or on
+ * the link's other direction. A session is "quiet" when no link is between link_fill and link_sent,
+ * or between link_expect and link_received. */
+#ifndef TBR_CORE_H
+#define TBR_CORE_H
+
+#include <stdatomic.h>
+
+#include "aiotbrdma.h"
+#include "list.h"
+#include "numbers.h"
+#include "piece.h"
+
+struct session;
+struct link;
+
+struct region {
+    uint64_t key;
+    uint8_t *memory;
+    uint64_t nbytes, origin;
+    unsigned rights;
+};
+
+enum op_state { OP_NEW, OP_WAITING, OP_OFFERED, OP_CUTTING, OP_CUT, OP_ENDED };
+
+/* An operation. The host reads `request`, and once it is reported, `status` and `value`. */
+struct op {
+    struct tbr_request request;
+    int status;
+    uint64_t value;
+    struct list report_node; /* the host's */
+    bool reported;
+
+    atomic_uint owners; /* the host and the core: a cancelled operation outlives its report */
+    enum op_state state;
+    struct channel *channel;
+    struct list queue_node, active_node, live_node;
+    uint64_t index;     /* posting order within the channel */
+    uint64_t low, high; /* the remote bytes that it may touch */
+    uint64_t cursor;    /* bytes cut into stripes */
+    uint64_t missing;   /* stripes of a message that have not landed */
+    unsigned unsettled; /* stripes without a final answer */
+    unsigned holds;     /* reasons to delay the report of an operation that has ended */
+    bool chained, charged, dropping, is_notification;
+    uint64_t number;    /* of a message in its lane, or of a chained operation's stripe */
+    struct op *partner; /* a write and its notification */
+    uint64_t body[4];   /* an atomic's operands, or a struct tbr_notification */
+};
+
+struct session_host {
+    void *context;
+    /* NULL if the key is unknown or not this session's. Valid until session_forget_region. */
+    const struct region *(*find_region)(void *context, uint64_t key);
+    /* The operation's buffer is free, and its status final. */
+    void (*report)(void *context, struct op *op);
+};
+
+struct link_traits {
+    struct tbr_rail_options options;
+    uint64_t handicap_ns; /* added to the round trip when rails compete for a small operation */
+};
+
+/* ---- Operations ---- */
+
+struct op *op_new(const struct tbr_request *request);
+void op_release(struct op *op);
+/* Whether rails may hold the operation's buffer, so that cancelling needs a quiet session. */
+bool op_is_moving(const struct op *op);
+
+/* ---- Sessions ---- */
+
+struct session *session_new(const struct session_host *host, uint64_t timeout_ns, uint64_t seed,
+                            uint64_t now);
+/* The session must be finished, and have no links. */
+void session_free(struct session *session);
+void session_post(struct session *session, struct op *op, uint64_t now);
+/* Reports the operation before it returns. */
+void session_cancel(struct session *session, struct op *op, uint64_t now);
+/* The session must be quiet. */
+void session_forget_region(struct session *session, const struct region *region);
+void session_close(struct session *session, uint64_t now);
+/* Decides that the session ends, unless that is decided already. */
+void session_condemn(struct session *session, int status);
+/* TBR_OK, or why the session ends. The host then starts no I/O until session_finish. */
+int session_verdict(const struct session *session);
+/* Fails what is left, and has the links say goodbye. The session must be quiet. */
+void session_finish(struct session *session, uint64_t now);
+bool session_finished(const struct session *session);
+void session_tick(struct session *session, uint64_t now);
+/* When session_tick is next due. */
+uint64_t session_deadline(const struct session *session);
+/* Whether rails changed state or rate since the last call. */
+bool session_take_news(struct session *session);
+/* Payload bytes that are in flight or ready to go, in either direction. */
+uint64_t session_load(const struct session *session);
+uint64_t session_messages_waiting(const struct session *session);
+
+/* ---- Links ---- */
+
+struct link *link_new(struct session *session, const struct link_traits *traits, uint64_t now);
+/* Moves the link's stripes to the others. It must have no I/O in progress. */
+void link_free(struct link *link, uint64_t now);
+void link_plan(struct link *link, uint64_t stripe_bytes, uint64_t window_bytes);
+void link_leave(struct link *link, uint64_t now);
+void link_fail(struct link *link, int error);
+/* Whether the host should close the rail and call link_free. */
+bool link_is_done(const struct link *link);
+void link_stats(const struct link *link, struct tbr_rail_stats *stats);
+/* How many of the peer's stripes have arrived on this link. */
+uint64_t link_stripes_served(const struct link *link);
+
+bool link_has_output(const struct link *link);
+/* Whether the output is so little, and an answer so near, that it may wait for more. */
+bool link_output_can_wait(const struct link *link);
+/* The link must have output. If this returns true, link_seal and link_sent must follow. */
+bool link_fill(struct link *link, uint64_t now);
+/* Unlocked. Computes checksums, and returns what the rail should write. */
+const struct piece *link_seal(struct link *link, unsigned *count);
+/* Returns whether the rail took everything. */
+bool link_sent(struct link *link, size_t nbytes, uint64_t now);
+
+/* Says where the rail's next bytes go, in one or two parts. link_received must follow. */
+unsigned link_expect(struct link *link, struct space spaces[2]);
+/* Unlocked. Checksums the bytes that were read. `spoiled` ones are not what the peer meant. */
+void link_digest(struct link *link, size_t nbytes, bool spoiled);
+void link_received(struct link *link, size_t nbytes, uint64_t now);
+
+#endif

@@ -1,0 +1,137 @@
+/* Cutting operations into stripes. A small one is cut when it starts. The others queue by channel,
+ * and links cut from them as they have room, with the channels taking turns. */
+#include "session.h"
+
+/* With one rail there is nothing to share, and one stripe is cheaper than several. */
+bool op_is_small(const struct op *op)
+{
+    const struct session *session = op->channel->session;
+    uint64_t limit = SMALL_OPERATION;
+    if (session->link_count == 1)
+        limit = clamp(session->links[0]->stripe_bytes, limit, 8 * limit);
+    return !op->request.rows && op->request.nbytes <= limit;
+}
+
+enum direction op_direction(const struct op *op)
+{
+    return op->request.opcode == TBR_READ ? PULL : PUSH;
+}
+
+static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes)
+{
+    static const enum frame_type types[] = {
+        [TBR_WRITE] = FRAME_WRITE,         [TBR_READ] = FRAME_READ,
+        [TBR_FETCH_ADD] = FRAME_FETCH_ADD, [TBR_COMPARE_SWAP] = FRAME_COMPARE_SWAP,
+        [TBR_SEND] = FRAME_MESSAGE,
+    };
+    const struct tbr_request *request = &op->request;
+    struct stripe *stripe = stripe_new(op->channel->session, op, types[request->opcode]);
+    struct frame *frame = &stripe->frame;
+    stripe->data = nbytes ? (uint8_t *)request->local + op->cursor : NULL;
+    stripe->nbytes = frame->length = (uint32_t)nbytes;
+    frame->key = request->key;
+    frame->offset = remote_offset;
+    frame->size = nbytes;
+    if (frame->type == FRAME_WRITE) {
+        /* A write that overshoots its region is then refused in every stripe. */
+        frame->size = op->high - remote_offset;
+    } else if (frame->type == FRAME_READ) {
+        frame->length = 0;
+    } else if (frame->type == FRAME_COMPARE_SWAP) {
+        frame->length = 2 * sizeof(uint64_t);
+    } else if (frame->type == FRAME_MESSAGE) {
+        frame->lane = op_lane(op);
+        frame->key = op->number;
+        frame->offset = op->cursor;
+        frame->size = request->nbytes;
+        frame->flags = op->charged ? FLAG_CHARGED : 0;
+        op->missing++;
+    }
+    op->cursor += nbytes;
+    return stripe;
+}
+
+struct stripe *cut_small(struct op *op, struct link *link, const struct stripe *after)
+{
+    struct stripe *stripe = cut(op, op->request.offset, op->request.nbytes);
+    op->state = OP_CUT;
+    if (after)
+        stripe->frame.after = (uint16_t)(stripe->frame.sequence - after->frame.sequence);
+    stripe_assign(stripe, link);
+    return stripe;
+}
+
+/* One byte more than the operation has left, so that an empty one gets its turn too. */
+static uint64_t weight(const struct op *op)
+{
+    return op->request.nbytes - op->cursor + 1;
+}
+
+void cut_in_turn(struct op *op)
+{
+    struct channel *channel = op->channel;
+    enum direction direction = op_direction(op);
+    op->state = OP_CUTTING;
+    list_append(&channel->bulk[direction], &op->queue_node);
+    list_append_once(&channel->session->bulk[direction], &channel->bulk_nodes[direction]);
+    channel->session->backlog[direction] += weight(op);
+}
+
+static void leave_turn(struct op *op)
+{
+    struct channel *channel = op->channel;
+    enum direction direction = op_direction(op);
+    list_remove(&op->queue_node);
+    if (list_empty(&channel->bulk[direction]))
+        list_remove(&channel->bulk_nodes[direction]);
+    channel->session->backlog[direction] -= weight(op);
+    op->state = OP_CUT;
+}
+
+void cut_no_more(struct op *op)
+{
+    if (op->state != OP_CUTTING && op->state != OP_OFFERED)
+        return;
+    if (op->state == OP_CUTTING)
+        leave_turn(op);
+    op->state = OP_CUT;
+    op->missing++;
+}
+
+/* Skips to the next row that moves, and shortens `nbytes` to the rows that follow it closely. */
+static uint64_t locate_rows(struct op *op, uint64_t *nbytes)
+{
+    const uint64_t *rows = op->request.rows, row_bytes = op->request.row_bytes;
+    uint64_t row = op->cursor / row_bytes;
+    for (; rows[row] == UINT64_MAX; row++)
+        op->cursor += row_bytes;
+    uint64_t within = op->cursor % row_bytes, offset = rows[row] + within, run = row_bytes - within;
+    uint64_t wanted = smaller(*nbytes, op->request.nbytes - op->cursor);
+    while (run < wanted && rows[++row] == offset + run)
+        run += row_bytes;
+    *nbytes = smaller(wanted, run);
+    return offset;
+}
+
+/* The session must have a backlog in this direction, and room for a stripe. */
+struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes)
+{
+    struct session *session = link->session;
+    struct list *turn = session->bulk[direction].next;
+    struct channel *channel = CONTAINER_OF(turn - direction, struct channel, bulk_nodes);
+    struct op *op = CONTAINER_OF(channel->bulk[direction].next, struct op, queue_node);
+    list_remove(turn);
+    list_append(&session->bulk[direction], turn);
+
+    uint64_t before = op->cursor, left = op->request.nbytes - before;
+    if (left <= smaller(nbytes + LEAST_SHARE / 2, TBR_MAX_STRIPE))
+        nbytes = left;
+    uint64_t offset = op->request.rows ? locate_rows(op, &nbytes) : op->request.offset + before;
+    struct stripe *stripe = cut(op, offset, nbytes);
+    stripe->is_small = false;
+    session->backlog[direction] -= op->cursor - before;
+    if (op->cursor == op->request.nbytes)
+        leave_turn(op);
+    stripe_assign(stripe, link);
+    return stripe;
+}

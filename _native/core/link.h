@@ -1,0 +1,141 @@
+/* The state of a link, and the functions that work on one. */
+#ifndef TBR_LINK_H
+#define TBR_LINK_H
+
+#include "core.h"
+#include "wire.h"
+
+/* Writes and messages load a rail outwards, reads inwards. */
+enum direction { PUSH, PULL, DIRECTIONS };
+
+/* Only the links of the best standing that a session has are given stripes. */
+enum standing { IN_PLAN, IN_RESERVE, STALLED, GONE };
+
+struct flow {
+    struct list in_flight;
+    uint64_t bytes, small_bytes; /* queued or in flight; the second is part of the first */
+    uint64_t delivered, busy_ns; /* recent history, halved as it ages */
+    uint64_t delivered_at, lifetime_bytes;
+    double rate; /* bytes a nanosecond */
+};
+
+/* A read or a ping that the peer waits for. */
+struct answer {
+    uint64_t sequence, key, offset;
+    uint32_t nbytes;
+    uint8_t type, attempt, flags, status;
+};
+
+/* A bounded queue that grows as needed. What does not fit is dropped; the peer asks again. */
+struct backlog {
+    uint8_t *entries;
+    size_t first, count, capacity;
+};
+
+/* Whose memory a piece is. All NULL for a run of the outbox's own buffer. */
+struct piece_owner {
+    struct op *op;
+    const struct region *region;
+    uint8_t *copy;
+    uint8_t *unsealed_header;
+};
+
+/* One batch of frames on its way into the rail. */
+struct outbox {
+    uint8_t *buffer; /* headers and small payloads */
+    size_t used, nbytes;
+    struct piece pieces[MAX_PIECES];
+    struct piece_owner owners[MAX_PIECES];
+    unsigned first, count;
+    bool busy;
+};
+
+/* Where a frame's payload goes, or in `status`, why it goes nowhere. */
+struct placement {
+    uint8_t *target;
+    int status;
+    struct link **claim; /* names this link as the stripe's one writer */
+    const struct region *region;
+    struct message *message;
+};
+
+/* Frames on their way out of the rail. */
+struct intake {
+    uint8_t *buffer;
+    size_t capacity, start, end, lookahead;
+    size_t shortfall; /* of the frame that the buffer must hold whole */
+    /* While `remaining` is not 0, a payload is going straight to its place. */
+    struct frame frame;
+    struct placement placement;
+    size_t remaining;
+    uint32_t crc;
+    bool spoiled, busy;
+};
+
+struct link {
+    struct session *session;
+    struct link_traits traits;
+    uint64_t stripe_bytes, window_bytes;
+    enum standing standing;
+
+    struct list queued;
+    unsigned queued_count;
+    uint64_t queued_bytes, stripes_sent, stripes_served;
+    struct flow flows[DIRECTIONS];
+    struct backlog acks, answers;
+    bool answers_go_first;
+    struct outbox outbox;
+    struct intake intake;
+
+    uint64_t rtt, delay; /* of a small stripe on an idle rail, and of any stripe */
+    uint64_t answered_at, pinged_at, ping_awaited_since, stalled_at, parted_at;
+    bool ping_due, stalled, silent;
+    bool parting, bye_due, bye_received, removed, failed;
+    enum bye_reason bye_reason;
+    struct tbr_rail_stats stats;
+};
+
+struct stripe;
+
+/* link.c */
+void links_rank(struct session *session);
+bool link_is_usable(const struct link *link);
+void link_part(struct link *link, enum bye_reason reason);
+void link_take_bye(struct link *link, const struct frame *frame);
+
+/* pacing.c */
+bool pacing_has_room(const struct link *link, enum direction direction);
+struct link *pacing_quickest(const struct session *session, enum direction direction,
+                             uint64_t nbytes, bool needs_room);
+uint64_t pacing_finish_ns(const struct link *link, enum direction direction, uint64_t nbytes);
+uint64_t pacing_share(const struct link *link, enum direction direction);
+void pacing_delivered(struct link *link, const struct stripe *stripe);
+void pacing_wasted(struct link *link, enum direction direction, uint64_t busy_ns);
+void pacing_round_trip(struct link *link, uint64_t sample_ns);
+
+/* liveness.c */
+void liveness_expect_answer(struct session *session);
+void liveness_answered(struct link *link);
+void liveness_take_pong(struct link *link, const struct frame *frame);
+
+/* transmit.c */
+void link_acknowledge(struct link *link, const struct frame *frame, int status, uint64_t value);
+void link_answer(struct link *link, const struct frame *frame, int status);
+
+/* outbox.c */
+bool outbox_init(struct outbox *outbox);
+void outbox_destroy(struct link *link);
+bool outbox_has_room(const struct outbox *outbox);
+void outbox_add(struct link *link, struct frame frame, const uint8_t *payload,
+                struct piece_owner owner);
+void outbox_detach(struct link *link, const struct op *op, const struct region *region);
+void outbox_detach_all(struct link *link);
+
+/* receive.c */
+bool intake_init(struct intake *intake);
+void intake_divert(struct link *link, int status);
+bool placement_claim(struct link *link, const struct frame *frame, struct link **claim,
+                     struct placement *placement);
+void placement_release(struct placement *placement);
+
+#endif

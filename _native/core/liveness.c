@@ -1,0 +1,175 @@
+/* Timers: noticing links that stall and peers that vanish.
+ *
+ * A link whose oldest stripe is overdue is stalled. If a better link exists it takes the stripes
+ * over, which is always safe, so a wrong guess costs only bandwidth. The stalled link stays open,
+ * and is trusted again when a ping has made the whole round trip. */
+#include "session.h"
+
+#define BUSY_TICK (4 * MILLISECOND)
+#define LEAST_PATIENCE (25 * MILLISECOND)
+#define TAIL_PATIENCE (12 * MILLISECOND)
+#define SILENT_AFTER (750 * MILLISECOND)
+#define LINGER (500 * MILLISECOND)
+#define NEWS_INTERVAL (40 * MILLISECOND)
+
+static uint64_t heartbeat(const struct session *session)
+{
+    return clamp(session->timeout / 16, BUSY_TICK, 500 * MILLISECOND);
+}
+
+uint64_t session_deadline(const struct session *session)
+{
+    return session->deadline;
+}
+
+void liveness_expect_answer(struct session *session)
+{
+    session->deadline = smaller(session->deadline, session->now + BUSY_TICK);
+}
+
+void liveness_answered(struct link *link)
+{
+    link->answered_at = link->session->now;
+    link->session->news |= link->silent;
+    link->silent = false;
+}
+
+void liveness_take_pong(struct link *link, const struct frame *frame)
+{
+    struct session *session = link->session;
+    uint64_t pinged_at = frame->offset;
+    if (pinged_at > link->pinged_at)
+        return;
+    liveness_answered(link);
+    link->ping_awaited_since = 0;
+    if (link->stalled && pinged_at >= link->stalled_at) {
+        link->delay = smaller(2 * link->delay + TAIL_PATIENCE, session->now - pinged_at);
+        link->stalled = false;
+        links_rank(session);
+        liveness_expect_answer(session);
+    } else if (!link->stalled) {
+        session->measured |= !link->rtt;
+        pacing_round_trip(link, session->now - pinged_at);
+    }
+    for (enum direction direction = PUSH; direction < DIRECTIONS; direction++)
+        stripes_lost_before(link, direction, frame->sequence + 1);
+}
+
+static uint64_t oldest_since(const struct list *stripes)
+{
+    const struct stripe *stripe = LIST_FIRST(stripes, struct stripe, node);
+    return stripe ? stripe->since : NEVER;
+}
+
+/* At the tail of a transfer an idle link may as well try, if it would have finished by now. */
+static uint64_t patience(const struct link *link, enum direction direction)
+{
+    const struct session *session = link->session;
+    uint64_t limit = LEAST_PATIENCE + 3 * larger(link->delay, link->rtt);
+    for (unsigned at = 0; at < session->link_count; at++) {
+        const struct link *other = session->links[at];
+        const struct flow *flow = &other->flows[direction];
+        if (other != link && link_is_usable(other) && !flow->bytes && flow->rate > 0) {
+            uint64_t takes = pacing_finish_ns(other, direction, link->flows[direction].bytes);
+            limit = smaller(limit, TAIL_PATIENCE + 3 * takes);
+        }
+    }
+    return limit;
+}
+
+static bool is_overdue(const struct link *link, enum direction direction, uint64_t since)
+{
+    return since != NEVER && link->session->now - since > patience(link, direction);
+}
+
+static void watch_for_stall(struct link *link)
+{
+    struct session *session = link->session;
+    bool stalls = is_overdue(link, PUSH, oldest_since(&link->queued)) ||
+                  (link->ping_awaited_since && session->now - link->ping_awaited_since >
+                                                   4 * (LEAST_PATIENCE + link->delay + link->rtt));
+    uint64_t since[DIRECTIONS];
+    for (enum direction direction = PUSH; direction < DIRECTIONS; direction++) {
+        since[direction] = oldest_since(&link->flows[direction].in_flight);
+        stalls |= is_overdue(link, direction, since[direction]);
+    }
+    if (!stalls)
+        return;
+    link->stalled = link->ping_due = true;
+    link->stalled_at = session->now;
+    links_rank(session);
+    for (enum direction direction = PUSH; direction < DIRECTIONS; direction++)
+        if (since[direction] != NEVER && !link_is_usable(link))
+            pacing_wasted(link, direction, session->now - since[direction]);
+}
+
+static void nurse_stalled(struct link *link)
+{
+    struct session *session = link->session;
+    uint64_t stalled_for = session->now - link->stalled_at;
+    if (!link_is_usable(link))
+        stripes_evacuate(link);
+    if (session->now - link->pinged_at > clamp(stalled_for / 2, BUSY_TICK, heartbeat(session)))
+        link->ping_due = true;
+    if (!link->silent &&
+        smaller(stalled_for, session->now - link->answered_at) > SILENT_AFTER + 4 * link->delay)
+        link->silent = session->news = true;
+}
+
+/* Returns how long the link can go without another look. */
+static uint64_t tick_link(struct link *link)
+{
+    struct session *session = link->session;
+    if (link->parting) {
+        if (session->now - link->parted_at > LINGER)
+            link_fail(link, 0);
+        return LINGER / 4;
+    }
+    if (!link->stalled)
+        watch_for_stall(link);
+    if (link->stalled) {
+        nurse_stalled(link);
+        return larger((session->now - link->stalled_at) / 4, BUSY_TICK);
+    }
+    if (session->now - larger(link->answered_at, link->pinged_at) >= heartbeat(session) / 2)
+        link->ping_due = true;
+    if (link->flows[PUSH].bytes || link->flows[PULL].bytes)
+        return BUSY_TICK;
+    return link->ping_awaited_since ? LEAST_PATIENCE : NEVER;
+}
+
+static void judge_peer(struct session *session)
+{
+    /* The silence began at the first ping that went unanswered, up to a heartbeat later. */
+    if (session->now - session->heard_at > session->timeout + heartbeat(session))
+        session_condemn(session, TBR_PEER_LOST);
+    else if (session->closing && session->now - session->progress_at > session->timeout)
+        session_condemn(session, TBR_ABORTED);
+}
+
+void session_tick(struct session *session, uint64_t now)
+{
+    session_enter(session, now);
+    /* If this process itself was stopped, the answers may be waiting unread. */
+    uint64_t late = session->now - smaller(session->deadline, session->now);
+    session->excused = late > LEAST_PATIENCE && !session->excused;
+    if (session->excused) {
+        session->heard_at = smaller(session->heard_at + late, session->now);
+        session->progress_at = smaller(session->progress_at + late, session->now);
+        session->deadline = session->now + BUSY_TICK;
+        return;
+    }
+    uint64_t pause = heartbeat(session);
+    for (unsigned at = 0; at < session->link_count; at++)
+        pause = smaller(pause, tick_link(session->links[at]));
+    if (session->measured && session->now - session->news_at >= NEWS_INTERVAL) {
+        session->measured = false;
+        session->news = true;
+        session->news_at = session->now;
+    }
+    if (session->measured)
+        pause = smaller(pause, NEWS_INTERVAL);
+    judge_peer(session);
+    session->deadline = session->finished && !session->link_count ? NEVER : session->now + pause;
+    session_advance(session);
+}

@@ -1,0 +1,206 @@
+/* Sending messages and notifications.
+ *
+ * A message that fits the peer's credit goes unasked. One that does not is offered, and goes when
+ * the peer grants it a buffer or returns enough credit, whichever comes first. */
+#include "session.h"
+
+static enum lane_kind kind_of(const struct op *op)
+{
+    return op->is_notification ? NOTIFICATIONS : MESSAGES;
+}
+
+uint32_t op_lane(const struct op *op)
+{
+    return (uint32_t)op->channel->number << 1 | kind_of(op);
+}
+
+static struct outlet *outlet_of(const struct op *op)
+{
+    return &op->channel->outlets[kind_of(op)];
+}
+
+static bool has_credit(const struct op *op)
+{
+    const struct credit *total = &op->channel->session->used[kind_of(op)];
+    return op->request.nbytes <= LANE_CREDIT_BYTES - outlet_of(op)->used.bytes &&
+           op->request.nbytes <= SESSION_CREDIT_BYTES - total->bytes &&
+           total->messages < SESSION_CREDIT_MESSAGES;
+}
+
+static void charge(struct op *op)
+{
+    struct credit *accounts[] = {&outlet_of(op)->used, &op->channel->session->used[kind_of(op)]};
+    for (int at = 0; at < 2; at++) {
+        accounts[at]->bytes += op->request.nbytes;
+        accounts[at]->messages++;
+    }
+    op->charged = true;
+}
+
+static void take_number(struct op *op)
+{
+    list_remove(&op->queue_node);
+    op->number = outlet_of(op)->next_number++;
+}
+
+static void announce(struct op *op, enum frame_type type)
+{
+    struct session *session = op->channel->session;
+    struct stripe *stripe = stripe_new(session, op, type);
+    stripe->frame.lane = op_lane(op);
+    stripe->frame.key = op->number;
+    stripe->frame.offset = op->index; /* tells this offer from an earlier one of the same number */
+    stripe->frame.size = op->request.nbytes;
+    stripe->frame.flags = op->charged ? FLAG_CHARGED : 0;
+    stripe_dispatch(session, stripe);
+}
+
+static void starve(struct channel *channel)
+{
+    list_append_once(&channel->session->starved, &channel->starved_node);
+}
+
+static enum start offer(struct op *op)
+{
+    struct channel *channel = op->channel;
+    if (channel->session->peer_closed) {
+        op_abandon(op, TBR_CLOSED);
+        return STARTED;
+    }
+    if (!stripes_have_room(channel->session, false))
+        return AWAITS_ROOM;
+    take_number(op);
+    op->state = OP_OFFERED;
+    outlet_of(op)->offered = op;
+    announce(op, FRAME_OFFER);
+    starve(channel);
+    return STARTED;
+}
+
+static enum start pursue_offer(struct op *op)
+{
+    if (op->state != OP_OFFERED)
+        return AWAITS_ITS_CHANNEL;
+    if (has_credit(op)) {
+        charge(op);
+        outlet_of(op)->offered = NULL;
+        cut_in_turn(op);
+    } else if (op->channel->session->peer_closed) {
+        op_abandon(op, TBR_CLOSED);
+    } else {
+        starve(op->channel);
+        return AWAITS_ITS_CHANNEL;
+    }
+    return STARTED;
+}
+
+static enum start start_small(struct op *op, bool follows_chain)
+{
+    struct session *session = op->channel->session;
+    if (!stripes_have_room(session, false))
+        return AWAITS_ROOM;
+    /* A notification names its own write, so that the peer can drop it if that fails. */
+    bool needs_success = op->partner && op->partner->state != OP_ENDED;
+    struct stripe *after = NULL;
+    if (follows_chain)
+        after = stripe_find(session, needs_success ? op->partner->number : op->channel->chain_end);
+    if (after && !(after->link && pacing_has_room(after->link, PUSH)))
+        return AWAITS_ITS_CHANNEL;
+    struct link *link =
+        after ? after->link : pacing_quickest(session, PUSH, op->request.nbytes, true);
+    if (!link)
+        return AWAITS_ROOM;
+    take_number(op);
+    charge(op);
+    cut_small(op, link, after)->frame.flags |= needs_success ? FLAG_NEEDS_SUCCESS : 0;
+    return STARTED;
+}
+
+/* Abandoned messages queue here, ahead of the others, to tell the peer. */
+static enum start start_drop(struct op *op)
+{
+    if (!stripes_have_room(op->channel->session, false))
+        return AWAITS_ROOM;
+    list_remove(&op->queue_node);
+    announce(op, FRAME_DROP);
+    return STARTED;
+}
+
+enum start outlet_start(struct channel *channel, enum lane_kind kind)
+{
+    struct outlet *outlet = &channel->outlets[kind];
+    struct op *op = LIST_FIRST(&outlet->waiting, struct op, queue_node);
+    if (op && op->dropping)
+        return start_drop(op);
+    if (outlet->offered)
+        return pursue_offer(outlet->offered);
+    if (!op || channel_has_earlier(channel, op, false))
+        return AWAITS_ITS_CHANNEL;
+    bool follows_chain = channel_has_earlier(channel, op, true);
+    if (has_credit(op) && op_is_small(op))
+        return start_small(op, follows_chain);
+    if (follows_chain)
+        return AWAITS_ITS_CHANNEL;
+    if (!has_credit(op))
+        return offer(op);
+    take_number(op);
+    charge(op);
+    cut_in_turn(op);
+    return STARTED;
+}
+
+/* The message has no stripe in flight. */
+void outlet_message_settled(struct op *op)
+{
+    struct outlet *outlet = outlet_of(op);
+    if (op->state != OP_CUT)
+        return;
+    if (op->missing && !op->dropping && !op->channel->session->finished) {
+        op->dropping = true;
+        list_append(outlet->waiting.next, &op->queue_node);
+        channel_stir(op->channel);
+        return;
+    }
+    if (op->dropping && !list_empty(&op->queue_node) && !op->channel->session->finished)
+        return;
+    if (outlet->offered == op) {
+        /* Without credit the peer keeps no trace of a dropped message, so its number is free. */
+        outlet->next_number -= op->dropping;
+        outlet->offered = NULL;
+    }
+    op_end(op);
+}
+
+/* These two return false if the peer broke the protocol. */
+
+bool outlet_take_grant(struct channel *channel, const struct frame *frame)
+{
+    struct op *op = channel->outlets[frame->lane & 1].offered;
+    if (op && op->state == OP_OFFERED && op->index == frame->offset)
+        cut_in_turn(op);
+    return frame->offset < channel->next_index;
+}
+
+bool outlet_take_credit(struct channel *channel, const struct frame *frame)
+{
+    struct credit *accounts[] = {&channel->outlets[frame->lane & 1].used,
+                                 &channel->session->used[frame->lane & 1]};
+    if (frame->size > accounts[0]->bytes || frame->key > accounts[0]->messages)
+        return false;
+    for (int at = 0; at < 2; at++) {
+        accounts[at]->bytes -= frame->size;
+        accounts[at]->messages -= frame->key;
+    }
+    outlets_feed(channel->session);
+    return true;
+}
+
+/* Has every offered message look at its prospects again. */
+void outlets_feed(struct session *session)
+{
+    struct channel *channel;
+    while ((channel = LIST_FIRST(&session->starved, struct channel, starved_node))) {
+        list_remove(&channel->starved_node);
+        channel_stir(channel);
+    }
+}

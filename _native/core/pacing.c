@@ -1,0 +1,142 @@
+/* Measuring links, and deciding how much each one takes. */
+#include "session.h"
+
+#define UNMEASURED_RATE 1.0 /* bytes a nanosecond: about one DMA ring */
+#define RATE_MEMORY (20 * MILLISECOND)
+#define REMEASURE_AFTER (100 * MILLISECOND)
+
+static double rate_of(const struct flow *flow)
+{
+    return flow->rate > 0 ? flow->rate : UNMEASURED_RATE;
+}
+
+/* A new rail earns its window, since it may turn out to be very slow. */
+static uint64_t window_of(const struct link *link, enum direction direction)
+{
+    uint64_t planned = link->window_bytes ? link->window_bytes : 4 * link->stripe_bytes;
+    return smaller(planned, 4 * LEAST_SHARE + link->flows[direction].lifetime_bytes);
+}
+
+/* Small stripes have a window of their own, so that they pass between the large ones. */
+bool pacing_has_room(const struct link *link, enum direction direction)
+{
+    return link_is_usable(link) && link->flows[direction].small_bytes < window_of(link, direction);
+}
+
+uint64_t pacing_finish_ns(const struct link *link, enum direction direction, uint64_t nbytes)
+{
+    const struct flow *flow = &link->flows[direction];
+    return link->rtt + link->traits.handicap_ns +
+           (uint64_t)((double)(flow->bytes + nbytes) / rate_of(flow));
+}
+
+struct link *pacing_quickest(const struct session *session, enum direction direction,
+                             uint64_t nbytes, bool needs_room)
+{
+    struct link *quickest = NULL;
+    uint64_t soonest = NEVER;
+    for (unsigned at = 0; at < session->link_count; at++) {
+        struct link *link = session->links[at];
+        if (!(needs_room ? pacing_has_room(link, direction) : link_is_usable(link)))
+            continue;
+        uint64_t finish = pacing_finish_ns(link, direction, nbytes);
+        if (!quickest || finish < soonest) {
+            quickest = link;
+            soonest = finish;
+        }
+    }
+    return quickest;
+}
+
+/* The part of the backlog with which this link would finish when all the others do. */
+static uint64_t fair_share(const struct link *link, enum direction direction)
+{
+    const struct session *session = link->session;
+    double bytes = (double)session->backlog[direction], rate = 0;
+    for (unsigned at = 0; at < session->link_count; at++) {
+        if (link_is_usable(session->links[at])) {
+            bytes += (double)session->links[at]->flows[direction].bytes;
+            rate += rate_of(&session->links[at]->flows[direction]);
+        }
+    }
+    const struct flow *flow = &link->flows[direction];
+    double share = bytes * rate_of(flow) / rate - (double)flow->bytes;
+    return share <= 0 ? 0 : share >= TBR_MAX_STRIPE ? TBR_MAX_STRIPE : (uint64_t)share;
+}
+
+/* A link that looks slow gets no stripes, and so could never show that it has recovered. */
+static bool deserves_a_trial(const struct link *link, enum direction direction)
+{
+    const struct flow *flow = &link->flows[direction];
+    uint64_t pause = larger(REMEASURE_AFTER, 200 * pacing_finish_ns(link, direction, LEAST_SHARE));
+    return !flow->bytes && link->session->now - flow->delivered_at > smaller(pause, 5 * SECOND);
+}
+
+/* How many bytes of the backlog the link should take now. */
+uint64_t pacing_share(const struct link *link, enum direction direction)
+{
+    const struct session *session = link->session;
+    const struct flow *flow = &link->flows[direction];
+    uint64_t window = window_of(link, direction), backlog = session->backlog[direction];
+    if (!backlog || flow->bytes - flow->small_bytes >= window || !link_is_usable(link) ||
+        !stripes_have_room(session, true))
+        return 0;
+    uint64_t share = fair_share(link, direction);
+    if (share < LEAST_SHARE) {
+        if (pacing_quickest(session, direction, smaller(backlog, LEAST_SHARE), false) != link &&
+            !deserves_a_trial(link, direction))
+            return 0;
+        share = LEAST_SHARE;
+    }
+    share = smaller(share, smaller(link->stripe_bytes, larger(window / 2, LEAST_SHARE)));
+    /* Whole pages, or on a small scale whole elements of any type. */
+    return share & ~(uint64_t)(share >= LEAST_SHARE ? LEAST_SHARE / 4 - 1 : 15);
+}
+
+/* The rate counts only the time when the link had work, so pauses do not lower it. */
+static void measure(struct link *link, struct flow *flow, uint64_t nbytes, uint64_t busy_ns)
+{
+    if (link->session->now - flow->delivered_at > REMEASURE_AFTER) {
+        flow->delivered /= 4;
+        flow->busy_ns /= 4;
+    }
+    flow->delivered += nbytes;
+    flow->busy_ns += busy_ns;
+    flow->delivered_at = link->session->now;
+    flow->rate = (double)(flow->delivered + 1) / (double)(flow->busy_ns + 1);
+    if (flow->busy_ns > RATE_MEMORY) {
+        flow->delivered /= 2;
+        flow->busy_ns /= 2;
+    }
+    link->session->measured = true;
+}
+
+/* Falls fast and rises slowly: a thread that was asleep says little about the rail. */
+void pacing_round_trip(struct link *link, uint64_t sample_ns)
+{
+    if (!link->rtt)
+        link->rtt = sample_ns;
+    else if (sample_ns < link->rtt)
+        link->rtt = (link->rtt + sample_ns) / 2;
+    else
+        link->rtt += (smaller(sample_ns, 4 * link->rtt) - link->rtt) / 8;
+}
+
+void pacing_delivered(struct link *link, const struct stripe *stripe)
+{
+    struct flow *flow = &link->flows[stripe_direction(stripe)];
+    uint64_t now = link->session->now, age = now - stripe->since;
+    link->delay = (7 * link->delay + age) / 8;
+    flow->lifetime_bytes += stripe->nbytes;
+    if (!stripe->is_small || stripe->nbytes >= LEAST_SHARE)
+        measure(link, flow, stripe->nbytes, smaller(age, now - flow->delivered_at));
+    else if (stripe->led_the_way)
+        pacing_round_trip(link, age);
+}
+
+void pacing_wasted(struct link *link, enum direction direction, uint64_t busy_ns)
+{
+    struct flow *flow = &link->flows[direction];
+    if (flow->bytes >= LEAST_SHARE)
+        measure(link, flow, flow->delivered ? 0 : LEAST_SHARE, busy_ns);
+}

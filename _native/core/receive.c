@@ -1,0 +1,309 @@
+/* Turning a rail's bytes into frames. A large payload goes straight to its place, and is verified
+ * there. Any other frame is gathered whole in the link's buffer, and verified before it is used. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "session.h"
+
+/* What is read past a frame may be the start of a large payload, and must then be copied. So the
+ * lookahead is short after a large frame, and grows while frames are small. */
+#define LEAST_LOOKAHEAD (2 * sizeof(struct frame) + 2 * sizeof(struct ack))
+#define BUFFER_BYTES (4 * INLINE_PAYLOAD + LEAST_LOOKAHEAD)
+
+bool intake_init(struct intake *intake)
+{
+    intake->capacity = BUFFER_BYTES;
+    intake->lookahead = LEAST_LOOKAHEAD;
+    intake->buffer = malloc(intake->capacity);
+    return intake->buffer != NULL;
+}
+
+/* ---- One writer for each stripe ---- */
+
+void placement_release(struct placement *placement)
+{
+    if (placement->claim)
+        *placement->claim = NULL;
+    if (placement->message)
+        placement->message->writers--;
+    *placement = (struct placement){.status = placement->status};
+}
+
+/* The rest of the payload that the link is storing goes nowhere. It must not be reading now. */
+void intake_divert(struct link *link, int status)
+{
+    struct placement *placement = &link->intake.placement;
+    struct link **claim = placement->claim;
+    placement_release(placement);
+    placement->status = status;
+    /* A refusal is final, so it must still be the stripe's only outcome. */
+    if (claim && status <= TBR_CANCELLED) {
+        placement->claim = claim;
+        *claim = link;
+    }
+}
+
+/* A later attempt takes over from an earlier one, whose rail has probably stalled. */
+bool placement_claim(struct link *link, const struct frame *frame, struct link **claim,
+                     struct placement *placement)
+{
+    struct link *rival = *claim;
+    if (rival) {
+        if (rival->intake.busy || (int8_t)(frame->attempt - rival->intake.frame.attempt) <= 0) {
+            placement->status = RETRY_BUSY;
+            return false;
+        }
+        intake_divert(rival, RETRY_BUSY);
+    }
+    placement->claim = claim;
+    *claim = link;
+    return true;
+}
+
+/* ---- Answers to our stripes ---- */
+
+static bool is_answer(int status)
+{
+    return status <= TBR_CANCELLED || (status >= RETRY_DAMAGED && status <= RETRY_EARLY);
+}
+
+static void place_answer(struct link *link, const struct frame *frame, struct placement *placement)
+{
+    struct stripe *stripe = stripe_find(link->session, frame->sequence);
+    placement->status = RETRY_BUSY;
+    if (!stripe)
+        return;
+    if (stripe->frame.type != FRAME_READ || !is_answer(frame->status) ||
+        frame->status == TBR_CANCELLED || frame->length != (frame->status ? 0 : stripe->nbytes)) {
+        session_condemn(link->session, TBR_PEER_FAULTY);
+    } else if (placement_claim(link, frame, &stripe->writer, placement)) {
+        placement->status = frame->status;
+        placement->target = stripe->data;
+    }
+}
+
+static void finish_answer(struct link *link, const struct frame *frame, struct placement *placement,
+                          const uint8_t *payload)
+{
+    struct stripe *stripe = stripe_find(link->session, frame->sequence);
+    if (!placement->status && payload && frame->length)
+        memcpy(placement->target, payload, frame->length);
+    link->stats.bytes_received += frame->length;
+    placement_release(placement);
+    liveness_answered(link);
+    if (stripe && stripe->frame.type == FRAME_READ)
+        stripe_answered(link, stripe, frame->attempt, placement->status, 0);
+}
+
+static bool take_ack(struct link *link, const struct ack *ack)
+{
+    if (!is_answer(ack->status))
+        return false;
+    for (unsigned at = 0; at < ack->count; at++) {
+        struct stripe *stripe = stripe_find(link->session, ack->sequence + at);
+        if (!stripe)
+            continue;
+        bool was_given_up = !stripe->op || stripe->op->status || stripe->op->is_notification;
+        if (stripe->frame.type == FRAME_READ || (ack->status == TBR_CANCELLED && !was_given_up))
+            return false;
+        stripe_answered(link, stripe, ack->attempt, ack->status, ack->value);
+    }
+    return true;
+}
+
+static void take_acks(struct link *link, const struct frame *frame, const uint8_t *payload)
+{
+    liveness_answered(link);
+    for (size_t at = 0; at + sizeof(struct ack) <= frame->length; at += sizeof(struct ack)) {
+        struct ack ack;
+        memcpy(&ack, payload + at, sizeof ack);
+        if (!take_ack(link, &ack))
+            session_condemn(link->session, TBR_PEER_FAULTY);
+    }
+}
+
+/* ---- Frames ---- */
+
+static void place(struct link *link, const struct frame *frame, struct placement *placement)
+{
+    *placement = (struct placement){0};
+    if (link->parting || link->session->verdict)
+        placement->status = RETRY_BUSY;
+    else if (frame->type == FRAME_ANSWER)
+        place_answer(link, frame, placement);
+    else
+        target_place(link, frame, placement);
+}
+
+/* Without `payload`, it is in its place already. */
+static void finish(struct link *link, const struct frame *frame, struct placement *placement,
+                   const uint8_t *payload)
+{
+    if (link->parting || link->session->verdict)
+        placement_release(placement);
+    else if (frame->type == FRAME_ANSWER)
+        finish_answer(link, frame, placement, payload);
+    else
+        target_finish(link, frame, placement, payload);
+}
+
+static void take_whole(struct link *link, const struct frame *frame, const uint8_t *payload)
+{
+    bool intact =
+        !link->intake.spoiled &&
+        (!(frame->flags & FLAG_CHECKED) || crc32c(0, payload, frame->length) == frame->payload_crc);
+    link->intake.spoiled = false;
+    if (frame->type >= FRAME_FIRST_STRIPE || frame->type == FRAME_ANSWER) {
+        struct placement placement = {.status = RETRY_DAMAGED};
+        if (intact)
+            place(link, frame, &placement);
+        finish(link, frame, &placement, payload);
+    } else if (frame->type == FRAME_BYE) {
+        link_take_bye(link, frame);
+    } else if (link->parting || !intact) {
+        return;
+    } else if (frame->type == FRAME_ACK) {
+        take_acks(link, frame, payload);
+    } else if (frame->type == FRAME_PING) {
+        link_answer(link, frame, TBR_OK);
+    } else if (frame->type == FRAME_PONG) {
+        liveness_take_pong(link, frame);
+    }
+}
+
+static bool goes_direct(const struct frame *frame)
+{
+    return frame->length > INLINE_PAYLOAD && !(frame->flags & FLAG_CAREFUL) &&
+           (frame->type == FRAME_WRITE || frame->type == FRAME_ANSWER ||
+            frame->type == FRAME_MESSAGE);
+}
+
+static uint8_t *next_target(const struct intake *intake)
+{
+    uint8_t *target = intake->placement.status ? NULL : intake->placement.target;
+    return target ? target + (intake->frame.length - intake->remaining) : NULL;
+}
+
+static void advance_direct(struct link *link, size_t nbytes)
+{
+    struct intake *intake = &link->intake;
+    intake->remaining -= nbytes;
+    if (intake->remaining)
+        return;
+    bool checked = intake->frame.flags & FLAG_CHECKED;
+    if (!intake->placement.status &&
+        (intake->spoiled || (checked && intake->crc != intake->frame.payload_crc)))
+        intake->placement.status = RETRY_DAMAGED;
+    intake->spoiled = false;
+    finish(link, &intake->frame, &intake->placement, NULL);
+}
+
+static void begin_direct(struct link *link, const struct frame *frame)
+{
+    struct intake *intake = &link->intake;
+    intake->frame = *frame;
+    intake->remaining = frame->length;
+    intake->lookahead = LEAST_LOOKAHEAD;
+    intake->crc = 0;
+    place(link, frame, &intake->placement);
+    const uint8_t *early = intake->buffer + intake->start;
+    size_t nbytes = smaller(intake->end - intake->start, frame->length);
+    if (next_target(intake)) {
+        memcpy(next_target(intake), early, nbytes);
+        if (frame->flags & FLAG_CHECKED)
+            intake->crc = crc32c(0, early, nbytes);
+    }
+    intake->start += nbytes;
+    advance_direct(link, nbytes);
+}
+
+/* Returns false when it needs more bytes. */
+static bool parse_frame(struct link *link)
+{
+    struct intake *intake = &link->intake;
+    size_t available = intake->end - intake->start;
+    struct frame frame;
+    intake->shortfall = 0;
+    if (available < sizeof frame)
+        return false;
+    memcpy(&frame, intake->buffer + intake->start, sizeof frame);
+    if (frame.magic != FRAME_MAGIC || frame.length > TBR_MAX_STRIPE ||
+        frame.header_crc != frame_crc(&frame, link->traits.options.salt_in)) {
+        link_fail(link, EBADMSG);
+        return false;
+    }
+    if (goes_direct(&frame)) {
+        intake->start += sizeof frame;
+        begin_direct(link, &frame);
+    } else if (available < sizeof frame + frame.length) {
+        intake->shortfall = sizeof frame + frame.length - available;
+        return false;
+    } else {
+        const uint8_t *payload = intake->buffer + intake->start + sizeof frame;
+        intake->start += sizeof frame + frame.length;
+        take_whole(link, &frame, payload);
+    }
+    return true;
+}
+
+/* ---- The host's calls ---- */
+
+static void make_room(struct link *link)
+{
+    struct intake *intake = &link->intake;
+    intake->end -= intake->start;
+    memmove(intake->buffer, intake->buffer + intake->start, intake->end);
+    intake->start = 0;
+    size_t needed = larger(intake->end + intake->shortfall + LEAST_LOOKAHEAD, BUFFER_BYTES);
+    if (needed > intake->capacity || (needed < intake->capacity && !intake->end)) {
+        uint8_t *buffer = realloc(intake->buffer, needed);
+        if (!buffer) {
+            link_fail(link, ENOMEM);
+            return;
+        }
+        intake->buffer = buffer;
+        intake->capacity = needed;
+    }
+}
+
+unsigned link_expect(struct link *link, struct space spaces[2])
+{
+    struct intake *intake = &link->intake;
+    unsigned count = 0;
+    if (intake->remaining)
+        spaces[count++] = (struct space){next_target(intake), intake->remaining};
+    size_t room = smaller(intake->capacity - intake->end, intake->shortfall + intake->lookahead);
+    spaces[count++] = (struct space){intake->buffer + intake->end, room};
+    intake->busy = true;
+    return count;
+}
+
+void link_digest(struct link *link, size_t nbytes, bool spoiled)
+{
+    struct intake *intake = &link->intake;
+    intake->spoiled |= spoiled;
+    if (intake->remaining && (intake->frame.flags & FLAG_CHECKED) && next_target(intake))
+        intake->crc = crc32c(intake->crc, next_target(intake), smaller(nbytes, intake->remaining));
+}
+
+void link_received(struct link *link, size_t nbytes, uint64_t now)
+{
+    struct session *session = link->session;
+    struct intake *intake = &link->intake;
+    intake->busy = false;
+    if (!nbytes)
+        return;
+    session_enter(session, now);
+    session->heard_at = session->now;
+    size_t direct = smaller(nbytes, intake->remaining);
+    intake->end += nbytes - direct;
+    if (direct)
+        advance_direct(link, direct);
+    else if (nbytes >= intake->shortfall + intake->lookahead)
+        intake->lookahead = smaller(16 * intake->lookahead, BUFFER_BYTES);
+    while (!intake->remaining && !link->failed && parse_frame(link)) {
+    }
+    make_room(link);
+    session_advance(session);
+}

@@ -1,0 +1,238 @@
+/* The life of a session: posting, cancelling, closing and ending. */
+#include "session.h"
+
+#include <stdlib.h>
+
+struct session *session_new(const struct session_host *host, uint64_t timeout_ns, uint64_t seed,
+                            uint64_t now)
+{
+    struct session *session = calloc(1, sizeof *session);
+    if (!session)
+        return NULL;
+    session->host = *host;
+    session->timeout = timeout_ns;
+    session->seed = session->channels.seed = session->messages.seed = seed;
+    session->now = session->heard_at = session->deadline = now;
+    session->oldest_sequence = session->next_sequence = 1;
+    session->best_standing = GONE;
+    struct list *lists[] = {&session->live,       &session->stirred,   &session->starved,
+                            &session->owing,      &session->due,       &session->homeless,
+                            &session->bulk[PUSH], &session->bulk[PULL]};
+    for (size_t at = 0; at < sizeof lists / sizeof *lists; at++)
+        list_init(lists[at]);
+    return session;
+}
+
+void session_free(struct session *session)
+{
+    table_clear(&session->messages, message_free);
+    table_clear(&session->channels, free);
+    free(session);
+}
+
+/* Returns NULL, and ends the session, if memory ran out. */
+struct channel *session_channel(struct session *session, uint16_t number)
+{
+    struct channel *channel = session->recent_channel;
+    if (channel && channel->number == number)
+        return channel;
+    channel = table_find(&session->channels, number);
+    if (!channel) {
+        channel = calloc(1, sizeof *channel);
+        if (!channel || !table_insert(&session->channels, number, channel)) {
+            free(channel);
+            session_condemn(session, TBR_NO_MEMORY);
+            return NULL;
+        }
+        channel_init(channel, session, number);
+    }
+    return session->recent_channel = channel;
+}
+
+/* Threads read the clock before they get the lock, so times may come out of order. */
+void session_enter(struct session *session, uint64_t now)
+{
+    session->now = larger(session->now, now);
+}
+
+static void advance_closing(struct session *session)
+{
+    if (!session->close_sent && list_empty(&session->live) && stripes_have_room(session, false)) {
+        session->close_sent = true;
+        stripe_dispatch(session, stripe_new(session, NULL, FRAME_CLOSE));
+    }
+    if (session->close_acknowledged && session->peer_closed)
+        session_condemn(session, TBR_CLOSED);
+}
+
+/* Starts all that can start. Every call from the host ends with this. */
+void session_advance(struct session *session)
+{
+    if (session->verdict)
+        return;
+    inboxes_speak(session);
+    struct channel *channel;
+    while ((channel = LIST_FIRST(&session->stirred, struct channel, stirred_node))) {
+        list_remove(&channel->stirred_node);
+        if (!channel_advance(channel)) {
+            channel_stir(channel);
+            break;
+        }
+    }
+    if (session->closing)
+        advance_closing(session);
+}
+
+static bool is_receive(const struct op *op)
+{
+    return op->request.opcode == TBR_RECEIVE || op->request.opcode == TBR_RECEIVE_NOTIFICATION;
+}
+
+static bool post_notification(struct channel *channel, struct op *write)
+{
+    struct op *op = op_new(&(struct tbr_request){
+        .opcode = TBR_SEND, .nbytes = sizeof(struct tbr_notification), .local = write});
+    if (!op)
+        return false;
+    op->body[0] = write->request.operand;
+    op->body[1] = write->request.key;
+    op->body[2] = write->request.offset;
+    op->body[3] = write->request.nbytes;
+    op->request.local = op->body;
+    op->is_notification = op->reported = true;
+    op->partner = write;
+    write->partner = op;
+    write->holds++;
+    op_enlist(op, channel, &channel->outlets[NOTIFICATIONS].waiting);
+    op_release(op);
+    return true;
+}
+
+static int refusal(const struct session *session, const struct op *op)
+{
+    if (op->status || is_receive(op))
+        return op->status;
+    return session->verdict ? session->verdict : session->closing ? TBR_CLOSED : TBR_OK;
+}
+
+void session_post(struct session *session, struct op *op, uint64_t now)
+{
+    session_enter(session, now);
+    struct channel *channel = session_channel(session, op->request.channel);
+    op->status = channel ? refusal(session, op) : TBR_NO_MEMORY;
+    if (op->status) {
+        op_report(session, op);
+    } else if (is_receive(op)) {
+        inbox_post(channel, op);
+    } else if (op->request.opcode == TBR_SEND) {
+        op_enlist(op, channel, &channel->outlets[MESSAGES].waiting);
+    } else {
+        op_enlist(op, channel, &channel->waiting);
+        if ((op->request.flags & TBR_NOTIFY) && !post_notification(channel, op))
+            op_abandon(op, TBR_NO_MEMORY);
+    }
+    session_advance(session);
+}
+
+bool op_is_moving(const struct op *op)
+{
+    if (op->reported)
+        return false;
+    return is_receive(op) ? inbox_is_filling(op) : op->state > OP_OFFERED;
+}
+
+void session_cancel(struct session *session, struct op *op, uint64_t now)
+{
+    if (op->reported)
+        return;
+    session_enter(session, now);
+    if (is_receive(op))
+        inbox_cancel(op);
+    else
+        op_abandon(op, TBR_CANCELLED);
+    session_advance(session);
+}
+
+void session_forget_region(struct session *session, const struct region *region)
+{
+    if (session->recent_region == region)
+        session->recent_region = NULL;
+    for (unsigned at = 0; at < session->link_count; at++) {
+        struct link *link = session->links[at];
+        if (link->intake.placement.region == region)
+            intake_divert(link, TBR_NO_REGION);
+        outbox_detach(link, NULL, region);
+    }
+}
+
+void session_close(struct session *session, uint64_t now)
+{
+    session_enter(session, now);
+    if (!session->closing)
+        session->progress_at = session->now;
+    session->closing = true;
+    session_advance(session);
+}
+
+void session_condemn(struct session *session, int status)
+{
+    /* Once the peer has closed and all our work is done, nothing can be lost any more. */
+    if (!session->verdict)
+        session->verdict = session->peer_closed && session->close_sent ? TBR_CLOSED : status;
+}
+
+int session_verdict(const struct session *session)
+{
+    return session->verdict;
+}
+
+static enum bye_reason bye_reason_of(int verdict)
+{
+    return verdict == TBR_CLOSED ? BYE_CLOSED : verdict == TBR_PEER_LOST ? BYE_LOST : BYE_ABORTED;
+}
+
+void session_finish(struct session *session, uint64_t now)
+{
+    session_enter(session, now);
+    session->finished = session->news = true;
+    for (unsigned at = 0; at < session->link_count; at++) {
+        struct link *link = session->links[at];
+        intake_divert(link, RETRY_BUSY);
+        outbox_detach_all(link);
+        link_part(link, bye_reason_of(session->verdict));
+    }
+    while (session->oldest_sequence != session->next_sequence)
+        stripe_settle(session, stripe_find(session, session->oldest_sequence), session->verdict, 0);
+    struct op *op;
+    while ((op = LIST_FIRST(&session->live, struct op, live_node)))
+        op_abandon(op, session->verdict);
+    inboxes_wake(session);
+}
+
+bool session_finished(const struct session *session)
+{
+    return session->finished;
+}
+
+bool session_take_news(struct session *session)
+{
+    bool news = session->news;
+    session->news = false;
+    return news;
+}
+
+uint64_t session_load(const struct session *session)
+{
+    uint64_t load = session->backlog[PUSH] + session->backlog[PULL];
+    for (unsigned at = 0; at < session->link_count; at++) {
+        const struct link *link = session->links[at];
+        load += link->flows[PUSH].bytes + link->flows[PULL].bytes + link->intake.remaining +
+                link->outbox.nbytes + link->answers.count * SMALL_OPERATION;
+    }
+    return load;
+}
+
+uint64_t session_messages_waiting(const struct session *session)
+{
+    return session->messages.count;
+}

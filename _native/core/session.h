@@ -1,0 +1,202 @@
+/* The state of a session, and what the core's files ask of each other. */
+#ifndef TBR_SESSION_H
+#define TBR_SESSION_H
+
+#include "core.h"
+#include "link.h"
+#include "table.h"
+#include "wire.h"
+
+/* Operations up to SMALL_OPERATION are one stripe. No rail is given less than LEAST_SHARE of a
+ * larger one. ACTIVE_LIMIT bounds the search for overlaps. */
+#ifndef SMALL_LIMITS
+#define SMALL_OPERATION (32 * KIB)
+#define LEAST_SHARE (16 * KIB)
+#define ACTIVE_LIMIT 512
+#else
+#define SMALL_OPERATION UINT64_C(160)
+#define LEAST_SHARE UINT64_C(64)
+#define ACTIVE_LIMIT 8
+#endif
+
+/* Twice the window, so that a stripe's predecessor is remembered as long as the stripe is. */
+#define RECEIPTS (2 * STRIPE_WINDOW)
+
+/* A stripe of ours that the peer has not finally answered. */
+struct stripe {
+    struct frame frame; /* its sequence is 0 when the entry is free */
+    struct list node;
+    struct op *op;       /* NULL for credit, grants and closing */
+    struct link *link;   /* NULL while there is none */
+    struct link *writer; /* the link that is storing a read's answer */
+    uint8_t *data;
+    uint64_t since;    /* when it was given to its link */
+    uint64_t position; /* among the stripes sent on its link; 0 while it is queued */
+    uint32_t nbytes;
+    bool is_small, led_the_way;
+};
+
+/* What became of one of the peer's stripes. */
+struct receipt {
+    uint64_t sequence, value;
+    struct link *writer;
+    uint8_t status;
+    bool done;
+};
+
+struct credit {
+    uint64_t bytes, messages;
+};
+
+/* The sending half of a lane. */
+struct outlet {
+    struct list waiting;
+    struct op *offered; /* a message that goes without credit; it holds back the later ones */
+    uint64_t next_number;
+    struct credit used;
+};
+
+struct message {
+    uint64_t number, size, landed;
+    uint64_t seams; /* sums to 0 if the stripes tile the message exactly */
+    uint8_t *data;
+    struct op *receive; /* set while `data` is its buffer */
+    unsigned writers;
+    bool charged, whole, dropped;
+};
+
+/* The receiving half of a lane. */
+struct inbox {
+    uint32_t lane;
+    uint64_t next_number;
+    struct list receives;
+    struct credit held, owed; /* `owed` is the part of `held` that was received */
+    struct {
+        uint64_t number, size, id;
+        bool open, grant_due;
+    } offer;
+    struct list owing_node, due_node;
+};
+
+struct channel {
+    struct session *session;
+    uint16_t number;
+    uint64_t next_index;
+    struct list waiting; /* memory operations that have not started */
+    /* Started memory operations. The peer itself keeps the chained ones in order. */
+    struct list chained, loose;
+    unsigned active, loose_writers;
+    uint64_t chain_end; /* the sequence of the last chained stripe */
+    struct list bulk[DIRECTIONS];
+    struct list bulk_nodes[DIRECTIONS], stirred_node, starved_node;
+    struct outlet outlets[LANE_KINDS];
+    struct inbox inboxes[LANE_KINDS];
+};
+
+struct session {
+    struct session_host host;
+    uint64_t now, seed, timeout;
+    uint64_t heard_at, progress_at, deadline, news_at;
+    int verdict;
+    bool closing, close_sent, close_acknowledged, peer_closed, finished, news, measured;
+    bool excused; /* the last tick came late, and judged nothing */
+
+    struct link *links[TBR_MAX_RAILS];
+    unsigned link_count;
+    enum standing best_standing;
+
+    struct table channels, messages;
+    struct channel *recent_channel;
+    const struct region *recent_region;
+    struct list live;             /* operations that have not ended, receives excepted */
+    struct list stirred;          /* channels that may be able to start something */
+    struct list starved;          /* channels that wait for credit */
+    struct list owing;            /* inboxes with credit to return */
+    struct list due;              /* inboxes that must tell the peer something now */
+    struct list homeless;         /* stripes that wait for a link */
+    struct list bulk[DIRECTIONS]; /* channels that take turns to be cut into stripes */
+    uint64_t backlog[DIRECTIONS]; /* their bytes */
+    struct credit used[LANE_KINDS], held[LANE_KINDS];
+    uint64_t open_offers;
+
+    uint64_t oldest_sequence, next_sequence;
+    struct stripe stripes[STRIPE_WINDOW];
+    struct receipt receipts[RECEIPTS];
+};
+
+/* Whether an attempt to start an operation did, or what it waits for. */
+enum start { STARTED, AWAITS_ITS_CHANNEL, AWAITS_ROOM };
+
+/* session.c */
+struct channel *session_channel(struct session *session, uint16_t number);
+void session_enter(struct session *session, uint64_t now);
+void session_advance(struct session *session);
+
+/* op.c */
+void op_report(struct session *session, struct op *op);
+void op_enlist(struct op *op, struct channel *channel, struct list *queue);
+void op_let_go(struct session *session, struct op *op);
+void op_stripe_settled(struct op *op, const struct frame *frame, int status, uint64_t value);
+void op_abandon(struct op *op, int status);
+void op_end(struct op *op);
+
+/* order.c */
+void channel_init(struct channel *channel, struct session *session, uint16_t number);
+void channel_stir(struct channel *channel);
+bool channel_advance(struct channel *channel);
+void channel_retire(struct channel *channel, struct op *op);
+bool channel_has_earlier(const struct channel *channel, const struct op *op, bool chained_too);
+
+/* outlet.c */
+enum start outlet_start(struct channel *channel, enum lane_kind kind);
+void outlet_message_settled(struct op *op);
+bool outlet_take_grant(struct channel *channel, const struct frame *frame);
+bool outlet_take_credit(struct channel *channel, const struct frame *frame);
+void outlets_feed(struct session *session);
+uint32_t op_lane(const struct op *op);
+
+/* inbox.c */
+void inbox_post(struct channel *channel, struct op *op);
+void inbox_cancel(struct op *op);
+bool inbox_is_filling(const struct op *op);
+void inbox_deliver(struct session *session, struct inbox *inbox);
+struct message *inbox_admit(struct session *session, struct inbox *inbox,
+                            const struct frame *frame);
+void inbox_landed(struct session *session, struct inbox *inbox, struct message *message,
+                  const struct frame *frame);
+bool inbox_take_offer(struct session *session, struct inbox *inbox, const struct frame *frame);
+bool inbox_take_drop(struct session *session, struct inbox *inbox, const struct frame *frame);
+void inboxes_speak(struct session *session);
+void inboxes_wake(struct session *session);
+void message_free(void *message);
+
+/* stripe.c */
+bool stripes_have_room(const struct session *session, bool for_bulk);
+struct stripe *stripe_find(struct session *session, uint64_t sequence);
+struct stripe *stripe_new(struct session *session, struct op *op, enum frame_type type);
+enum direction stripe_direction(const struct stripe *stripe);
+void stripe_assign(struct stripe *stripe, struct link *link);
+void stripe_dispatch(struct session *session, struct stripe *stripe);
+void stripe_settle(struct session *session, struct stripe *stripe, int status, uint64_t value);
+void stripe_answered(struct link *link, struct stripe *stripe, uint8_t attempt, int status,
+                     uint64_t value);
+void stripes_lost_before(struct link *link, enum direction direction, uint64_t position);
+void stripes_evacuate(struct link *link);
+void stripes_rehouse(struct session *session);
+
+/* cutting.c */
+bool op_is_small(const struct op *op);
+enum direction op_direction(const struct op *op);
+struct stripe *cut_small(struct op *op, struct link *link, const struct stripe *after);
+void cut_in_turn(struct op *op);
+void cut_no_more(struct op *op);
+struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes);
+
+/* target.c */
+int region_locate(struct session *session, uint64_t key, uint64_t offset, uint64_t nbytes,
+                  unsigned right, struct placement *placement);
+void target_place(struct link *link, const struct frame *frame, struct placement *placement);
+void target_finish(struct link *link, const struct frame *frame, struct placement *placement,
+                   const uint8_t *payload);
+
+#endif

@@ -1,0 +1,158 @@
+/* Our stripes in flight: which link has each, what the peer answered, and sending them again. */
+#include "session.h"
+
+/* Bulk leaves part of the window to small operations. */
+bool stripes_have_room(const struct session *session, bool for_bulk)
+{
+    uint64_t limit = for_bulk ? STRIPE_WINDOW - STRIPE_WINDOW / 8 : STRIPE_WINDOW;
+    return session->next_sequence - session->oldest_sequence < limit;
+}
+
+struct stripe *stripe_find(struct session *session, uint64_t sequence)
+{
+    struct stripe *stripe = &session->stripes[sequence % STRIPE_WINDOW];
+    return sequence && stripe->frame.sequence == sequence ? stripe : NULL;
+}
+
+struct stripe *stripe_new(struct session *session, struct op *op, enum frame_type type)
+{
+    uint64_t sequence = session->next_sequence++;
+    struct stripe *stripe = &session->stripes[sequence % STRIPE_WINDOW];
+    *stripe = (struct stripe){
+        .frame = {.type = (uint8_t)type, .sequence = sequence}, .op = op, .is_small = true};
+    list_init(&stripe->node);
+    if (op)
+        op->unsettled++;
+    liveness_expect_answer(session);
+    return stripe;
+}
+
+enum direction stripe_direction(const struct stripe *stripe)
+{
+    return stripe->frame.type == FRAME_READ ? PULL : PUSH;
+}
+
+static uint64_t cost(const struct stripe *stripe)
+{
+    return stripe->nbytes + sizeof(struct frame);
+}
+
+void stripe_assign(struct stripe *stripe, struct link *link)
+{
+    struct flow *flow = &link->flows[stripe_direction(stripe)];
+    stripe->link = link;
+    stripe->since = link->session->now;
+    stripe->position = 0;
+    stripe->led_the_way = !link->flows[PUSH].bytes && !link->flows[PULL].bytes;
+    flow->bytes += cost(stripe);
+    flow->small_bytes += stripe->is_small ? cost(stripe) : 0;
+    list_append(&link->queued, &stripe->node);
+    link->queued_count++;
+    link->queued_bytes += stripe->nbytes;
+}
+
+static void unassign(struct stripe *stripe)
+{
+    struct link *link = stripe->link;
+    list_remove(&stripe->node);
+    if (!link)
+        return;
+    struct flow *flow = &link->flows[stripe_direction(stripe)];
+    flow->bytes -= cost(stripe);
+    flow->small_bytes -= stripe->is_small ? cost(stripe) : 0;
+    if (!stripe->position) {
+        link->queued_count--;
+        link->queued_bytes -= stripe->nbytes;
+    }
+    stripe->link = NULL;
+}
+
+/* Queues the stripe behind the one that it must follow, or else where it arrives soonest. */
+void stripe_dispatch(struct session *session, struct stripe *stripe)
+{
+    const struct frame *frame = &stripe->frame;
+    struct stripe *after =
+        frame->after ? stripe_find(session, frame->sequence - frame->after) : NULL;
+    struct link *link = after ? after->link : NULL;
+    if (!link || !link_is_usable(link))
+        link = pacing_quickest(session, stripe_direction(stripe), stripe->nbytes, false);
+    if (link)
+        stripe_assign(stripe, link);
+    else
+        list_append(&session->homeless, &stripe->node);
+}
+
+static void resend(struct session *session, struct stripe *stripe)
+{
+    if (stripe->link && stripe->position) {
+        stripe->link->stats.retransmits++;
+        stripe->frame.attempt++;
+    }
+    unassign(stripe);
+    stripe_dispatch(session, stripe);
+}
+
+void stripe_settle(struct session *session, struct stripe *stripe, int status, uint64_t value)
+{
+    struct frame frame = stripe->frame;
+    if (stripe->writer)
+        intake_divert(stripe->writer, RETRY_BUSY);
+    unassign(stripe);
+    stripe->frame.sequence = 0;
+    while (session->oldest_sequence != session->next_sequence &&
+           !stripe_find(session, session->oldest_sequence))
+        session->oldest_sequence++;
+    session->progress_at = session->now;
+    session->close_acknowledged |= frame.type == FRAME_CLOSE;
+    if (stripe->op)
+        op_stripe_settled(stripe->op, &frame, status, value);
+}
+
+/* A rail keeps its order. So what was sent on it before something that was answered is lost. */
+void stripes_lost_before(struct link *link, enum direction direction, uint64_t position)
+{
+    struct stripe *stripe;
+    while ((stripe = LIST_FIRST(&link->flows[direction].in_flight, struct stripe, node)) &&
+           stripe->position < position)
+        resend(link->session, stripe);
+}
+
+void stripe_answered(struct link *link, struct stripe *stripe, uint8_t attempt, int status,
+                     uint64_t value)
+{
+    struct session *session = link->session;
+    bool is_latest = stripe->link == link && stripe->position && stripe->frame.attempt == attempt;
+    if (is_latest)
+        stripes_lost_before(link, stripe_direction(stripe), stripe->position);
+    if (status <= TBR_CANCELLED) {
+        if (is_latest)
+            pacing_delivered(link, stripe);
+        stripe_settle(session, stripe, status, value);
+    } else if (is_latest) {
+        /* Perhaps no rail is at fault, and the memory at one end changes as it moves. */
+        if (status == RETRY_DAMAGED)
+            stripe->frame.flags |= FLAG_CAREFUL;
+        resend(session, stripe);
+    }
+}
+
+static void resend_all(struct session *session, struct list *stripes)
+{
+    struct stripe *stripe;
+    while ((stripe = LIST_FIRST(stripes, struct stripe, node)))
+        resend(session, stripe);
+}
+
+/* The link must not be usable. */
+void stripes_evacuate(struct link *link)
+{
+    resend_all(link->session, &link->flows[PUSH].in_flight);
+    resend_all(link->session, &link->flows[PULL].in_flight);
+    resend_all(link->session, &link->queued);
+}
+
+/* The session must have a usable link. */
+void stripes_rehouse(struct session *session)
+{
+    resend_all(session, &session->homeless);
+}

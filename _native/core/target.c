@@ -1,0 +1,221 @@
+/* Carrying out the peer's stripes: each once, in the order that it asks for, within its rights. */
+#include <string.h>
+
+#include "session.h"
+
+int region_locate(struct session *session, uint64_t key, uint64_t offset, uint64_t nbytes,
+                  unsigned right, struct placement *placement)
+{
+    const struct region *region = session->recent_region;
+    if (!region || region->key != key)
+        region = session->recent_region = session->host.find_region(session->host.context, key);
+    if (!region)
+        return TBR_NO_REGION;
+    if (!(region->rights & right))
+        return TBR_NO_RIGHT;
+    uint64_t start = offset - region->origin;
+    if (nbytes &&
+        (offset < region->origin || start > region->nbytes || nbytes > region->nbytes - start))
+        return TBR_OUT_OF_RANGE;
+    placement->region = region;
+    placement->target = nbytes ? region->memory + start : NULL;
+    return TBR_OK;
+}
+
+static struct receipt *receipt_of(struct session *session, uint64_t sequence)
+{
+    return &session->receipts[sequence % RECEIPTS];
+}
+
+static const struct receipt *predecessor(struct session *session, const struct frame *frame)
+{
+    uint64_t sequence = frame->sequence - frame->after;
+    const struct receipt *receipt = receipt_of(session, sequence);
+    return receipt->sequence == sequence && receipt->done ? receipt : NULL;
+}
+
+static struct channel *channel_of(struct session *session, const struct frame *frame)
+{
+    return frame->lane >> LANE_BITS ? NULL : session_channel(session, (uint16_t)(frame->lane >> 1));
+}
+
+static int faulty(struct session *session)
+{
+    session_condemn(session, TBR_PEER_FAULTY);
+    return RETRY_BUSY;
+}
+
+static int place_message(struct session *session, const struct frame *frame,
+                         struct placement *placement)
+{
+    struct channel *channel = channel_of(session, frame);
+    if (!channel ||
+        ((frame->lane & 1) == NOTIFICATIONS &&
+         (frame->size != sizeof(struct tbr_notification) || frame->length != frame->size)))
+        return faulty(session);
+    if ((frame->flags & FLAG_NEEDS_SUCCESS) && frame->after && predecessor(session, frame)->status)
+        return TBR_CANCELLED;
+    struct message *message = inbox_admit(session, &channel->inboxes[frame->lane & 1], frame);
+    if (!message)
+        return faulty(session);
+    message->writers++;
+    placement->message = message;
+    placement->target = frame->length ? message->data + frame->offset : NULL;
+    return TBR_OK;
+}
+
+static int place_atomic(struct session *session, const struct frame *frame,
+                        struct placement *placement)
+{
+    if (frame->length != (frame->type == FRAME_FETCH_ADD ? 1 : 2) * sizeof(uint64_t))
+        return faulty(session);
+    int status = region_locate(session, frame->key, frame->offset, sizeof(uint64_t), TBR_MAY_MODIFY,
+                               placement);
+    return !status && (uintptr_t)placement->target % sizeof(uint64_t) ? TBR_MISALIGNED : status;
+}
+
+static int place_by_type(struct session *session, const struct frame *frame,
+                         struct placement *placement)
+{
+    switch (frame->type) {
+    case FRAME_WRITE:
+        return region_locate(session, frame->key, frame->offset, larger(frame->size, frame->length),
+                             TBR_MAY_WRITE, placement);
+    case FRAME_FETCH_ADD:
+    case FRAME_COMPARE_SWAP:
+        return place_atomic(session, frame, placement);
+    case FRAME_MESSAGE:
+        return place_message(session, frame, placement);
+    case FRAME_VOID:
+        return TBR_CANCELLED;
+    default:
+        return frame->type <= FRAME_CLOSE ? TBR_OK : TBR_UNSUPPORTED;
+    }
+}
+
+void target_place(struct link *link, const struct frame *frame, struct placement *placement)
+{
+    struct session *session = link->session;
+    struct receipt *receipt = receipt_of(session, frame->sequence);
+    bool is_read = frame->type == FRAME_READ;
+    if (!is_read && (receipt->sequence > frame->sequence ||
+                     (receipt->sequence == frame->sequence && receipt->done))) {
+        placement->status = RETRY_BUSY;
+    } else if (frame->after && !predecessor(session, frame)) {
+        placement->status = RETRY_EARLY;
+    } else if (is_read) {
+        placement->status = frame->size > TBR_MAX_STRIPE ? faulty(session) : TBR_OK;
+    } else if (frame->after >= STRIPE_WINDOW ||
+               (receipt->writer && receipt->sequence != frame->sequence)) {
+        placement->status = faulty(session);
+    } else if (placement_claim(link, frame, &receipt->writer, placement)) {
+        receipt->sequence = frame->sequence;
+        receipt->done = false;
+        placement->status = place_by_type(session, frame, placement);
+    }
+}
+
+static uint64_t apply_atomic(const struct frame *frame, uint8_t *target, const uint8_t *payload)
+{
+    uint64_t *word = (uint64_t *)(void *)target, operands[2] = {0};
+    memcpy(operands, payload, frame->length);
+    if (frame->type == FRAME_FETCH_ADD)
+        return __atomic_fetch_add(word, operands[0], __ATOMIC_SEQ_CST);
+    __atomic_compare_exchange_n(word, &operands[1], operands[0], false, __ATOMIC_SEQ_CST,
+                                __ATOMIC_SEQ_CST);
+    return operands[1];
+}
+
+/* A peer may not announce a write that it could not have made. */
+static int check_notification(struct session *session, const uint8_t *payload)
+{
+    struct tbr_notification notification;
+    memcpy(&notification, payload, sizeof notification);
+    uint64_t nbytes = notification.offset == UINT64_MAX ? 0 : notification.nbytes;
+    return region_locate(session, notification.key, notification.offset, nbytes, TBR_MAY_WRITE,
+                         &(struct placement){0});
+}
+
+static int land_message(struct session *session, const struct frame *frame,
+                        struct placement *placement, const uint8_t *payload)
+{
+    struct message *message = placement->message;
+    struct inbox *inbox = &channel_of(session, frame)->inboxes[frame->lane & 1];
+    int status = (frame->lane & 1) == NOTIFICATIONS ? check_notification(session, payload) : TBR_OK;
+    placement_release(placement);
+    if (!status)
+        inbox_landed(session, inbox, message, frame);
+    return status;
+}
+
+static void take_close(struct session *session)
+{
+    session->peer_closed = session->closing = true;
+    inboxes_wake(session);
+    outlets_feed(session);
+}
+
+static bool take_lane_control(struct session *session, const struct frame *frame)
+{
+    struct channel *channel = channel_of(session, frame);
+    if (!channel)
+        return false;
+    switch (frame->type) {
+    case FRAME_OFFER:
+        return inbox_take_offer(session, &channel->inboxes[frame->lane & 1], frame);
+    case FRAME_DROP:
+        return inbox_take_drop(session, &channel->inboxes[frame->lane & 1], frame);
+    case FRAME_GRANT:
+        return outlet_take_grant(channel, frame);
+    default:
+        return outlet_take_credit(channel, frame);
+    }
+}
+
+static int apply(struct session *session, const struct frame *frame, struct placement *placement,
+                 const uint8_t *payload, uint64_t *value)
+{
+    switch (frame->type) {
+    case FRAME_WRITE:
+    case FRAME_MESSAGE:
+        if (payload && frame->length)
+            memcpy(placement->target, payload, frame->length);
+        return placement->message ? land_message(session, frame, placement, payload) : TBR_OK;
+    case FRAME_FETCH_ADD:
+    case FRAME_COMPARE_SWAP:
+        *value = apply_atomic(frame, placement->target, payload);
+        return TBR_OK;
+    case FRAME_CLOSE:
+        if (!session->peer_closed)
+            take_close(session);
+        return TBR_OK;
+    default:
+        return take_lane_control(session, frame) ? TBR_OK : faulty(session);
+    }
+}
+
+void target_finish(struct link *link, const struct frame *frame, struct placement *placement,
+                   const uint8_t *payload)
+{
+    struct session *session = link->session;
+    struct receipt *receipt = receipt_of(session, frame->sequence);
+    link->stripes_served++;
+    session->progress_at = session->now;
+    if (frame->type == FRAME_READ) {
+        link_answer(link, frame, placement->status);
+        return;
+    }
+    if (frame->type == FRAME_WRITE || (frame->type == FRAME_MESSAGE && !(frame->lane & 1)))
+        link->stats.bytes_received += frame->length;
+    int status = placement->status;
+    uint64_t value = 0;
+    if (!status)
+        status = apply(session, frame, placement, payload, &value);
+    placement_release(placement);
+    if (status <= TBR_CANCELLED)
+        *receipt = (struct receipt){frame->sequence, value, NULL, (uint8_t)status, true};
+    if (receipt->sequence == frame->sequence && receipt->done)
+        link_acknowledge(link, frame, receipt->status, receipt->value);
+    else
+        link_acknowledge(link, frame, status, 0);
+}

@@ -1,0 +1,195 @@
+/* What a link sends next: acknowledgements, then small stripes, then answers and bulk in turn. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "session.h"
+
+/* An honest peer has at most a window of stripes unanswered, besides a few repeats. */
+#define BACKLOG_LIMIT (2 * STRIPE_WINDOW)
+#define ACKS_PER_FRAME (INLINE_PAYLOAD / sizeof(struct ack))
+#define GATHER_STRIPES 64
+
+static void *backlog_at(const struct backlog *backlog, size_t index, size_t entry_size)
+{
+    return backlog->entries + (backlog->first + index) * entry_size;
+}
+
+static void *backlog_push(struct backlog *backlog, size_t entry_size)
+{
+    if (backlog->count >= BACKLOG_LIMIT)
+        return NULL;
+    if (backlog->first + backlog->count == backlog->capacity) {
+        size_t capacity = larger(2 * backlog->count, 16);
+        uint8_t *entries = malloc(capacity * entry_size);
+        if (!entries)
+            return NULL;
+        if (backlog->count)
+            memcpy(entries, backlog_at(backlog, 0, entry_size), backlog->count * entry_size);
+        free(backlog->entries);
+        *backlog = (struct backlog){entries, 0, backlog->count, capacity};
+    }
+    return backlog_at(backlog, backlog->count++, entry_size);
+}
+
+static void backlog_drop(struct backlog *backlog, size_t count)
+{
+    backlog->count -= count;
+    backlog->first = backlog->count ? backlog->first + count : 0;
+}
+
+void link_acknowledge(struct link *link, const struct frame *frame, int status, uint64_t value)
+{
+    struct backlog *acks = &link->acks;
+    struct ack *ack = acks->count ? backlog_at(acks, acks->count - 1, sizeof *ack) : NULL;
+    if (ack && ack->sequence + ack->count == frame->sequence && ack->count < UINT8_MAX &&
+        ack->status == status && ack->attempt == frame->attempt && ack->value == value)
+        ack->count++;
+    else if ((ack = backlog_push(acks, sizeof *ack)))
+        *ack = (struct ack){frame->sequence, value, 1, frame->attempt, (uint8_t)status, {0}};
+}
+
+/* The region is looked up only when the answer is sent, so that it may be closed meanwhile. */
+void link_answer(struct link *link, const struct frame *frame, int status)
+{
+    struct answer *answer = backlog_push(&link->answers, sizeof *answer);
+    if (answer)
+        *answer = (struct answer){
+            .sequence = frame->sequence,
+            .key = frame->key,
+            .offset = frame->offset,
+            .nbytes = (uint32_t)frame->size,
+            .type = frame->type == FRAME_PING ? FRAME_PONG : FRAME_ANSWER,
+            .attempt = frame->attempt,
+            .flags = frame->flags & FLAG_CAREFUL,
+            .status = (uint8_t)status,
+        };
+}
+
+static void send_plain(struct link *link, struct frame frame, const void *payload)
+{
+    outbox_add(link, frame, payload, (struct piece_owner){0});
+}
+
+static void send_acks(struct link *link)
+{
+    while (link->acks.count && outbox_has_room(&link->outbox)) {
+        size_t count = smaller(link->acks.count, ACKS_PER_FRAME);
+        struct frame frame = {.type = FRAME_ACK, .length = (uint32_t)(count * sizeof(struct ack))};
+        send_plain(link, frame, backlog_at(&link->acks, 0, sizeof(struct ack)));
+        backlog_drop(&link->acks, count);
+    }
+}
+
+static void send_ping(struct link *link)
+{
+    link->ping_due = false;
+    link->pinged_at = link->session->now;
+    if (!link->ping_awaited_since)
+        link->ping_awaited_since = link->pinged_at;
+    struct frame ping = {
+        .type = FRAME_PING, .sequence = link->stripes_sent, .offset = link->pinged_at};
+    send_plain(link, ping, NULL);
+}
+
+static bool send_answer(struct link *link)
+{
+    if (!link->answers.count)
+        return false;
+    const struct answer *answer = backlog_at(&link->answers, 0, sizeof *answer);
+    struct frame frame = {.type = answer->type,
+                          .flags = answer->flags,
+                          .attempt = answer->attempt,
+                          .status = answer->status,
+                          .sequence = answer->sequence,
+                          .offset = answer->offset};
+    struct placement source = {0};
+    if (answer->type == FRAME_ANSWER && !frame.status) {
+        frame.status = (uint8_t)region_locate(link->session, answer->key, answer->offset,
+                                              answer->nbytes, TBR_MAY_READ, &source);
+        frame.length = frame.status ? 0 : answer->nbytes;
+    }
+    outbox_add(link, frame, source.target, (struct piece_owner){.region = source.region});
+    backlog_drop(&link->answers, 1);
+    return true;
+}
+
+static void send_stripe(struct link *link, struct stripe *stripe)
+{
+    struct frame frame = stripe->frame;
+    list_remove(&stripe->node);
+    list_append(&link->flows[stripe_direction(stripe)].in_flight, &stripe->node);
+    link->queued_count--;
+    link->queued_bytes -= stripe->nbytes;
+    stripe->position = ++link->stripes_sent;
+    /* The buffer may be gone. The void uses up the number, so that no earlier copy can land. */
+    if (frame.length && stripe->op->status) {
+        frame.type = FRAME_VOID;
+        frame.length = 0;
+    }
+    outbox_add(link, frame, stripe->data, (struct piece_owner){.op = stripe->op});
+}
+
+static bool send_bulk(struct link *link, enum direction direction)
+{
+    uint64_t share = pacing_share(link, direction);
+    if (share)
+        send_stripe(link, cut_next(link, direction, share));
+    return share != 0;
+}
+
+static bool send_next(struct link *link)
+{
+    if (!list_empty(&link->queued)) {
+        send_stripe(link, CONTAINER_OF(link->queued.next, struct stripe, node));
+        return true;
+    }
+    if (send_bulk(link, PULL))
+        return true;
+    link->answers_go_first = !link->answers_go_first;
+    return link->answers_go_first ? send_answer(link) || send_bulk(link, PUSH)
+                                  : send_bulk(link, PUSH) || send_answer(link);
+}
+
+bool link_has_output(const struct link *link)
+{
+    if (link->failed)
+        return false;
+    if (link->outbox.nbytes || link->parting)
+        return link->outbox.nbytes || link->bye_due;
+    return link->queued_count || link->acks.count || link->answers.count || link->ping_due ||
+           pacing_share(link, PUSH) || pacing_share(link, PULL);
+}
+
+bool link_output_can_wait(const struct link *link)
+{
+    const struct session *session = link->session;
+    return link->queued_count < GATHER_STRIPES && link->queued_bytes < INLINE_PAYLOAD &&
+           !session->backlog[PUSH] && !session->backlog[PULL] && !link->stalled &&
+           link->flows[PUSH].bytes + link->flows[PULL].bytes < 4 * SMALL_OPERATION &&
+           !(list_empty(&link->flows[PUSH].in_flight) && list_empty(&link->flows[PULL].in_flight));
+}
+
+static void compose(struct link *link)
+{
+    send_acks(link);
+    if (!outbox_has_room(&link->outbox))
+        return;
+    if (link->bye_due) {
+        link->bye_due = false;
+        send_plain(link, (struct frame){.type = FRAME_BYE, .status = (uint8_t)link->bye_reason},
+                   NULL);
+    } else if (link->ping_due) {
+        send_ping(link);
+    }
+    while (!link->parting && outbox_has_room(&link->outbox) && send_next(link)) {
+    }
+}
+
+bool link_fill(struct link *link, uint64_t now)
+{
+    session_enter(link->session, now);
+    if (!link->outbox.nbytes)
+        compose(link);
+    link->outbox.busy = link->outbox.nbytes && !link->failed;
+    return link->outbox.busy;
+}

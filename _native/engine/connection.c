@@ -1,0 +1,282 @@
+/* A connection: a session, its lock and its ports. */
+#include <errno.h>
+#include <stdlib.h>
+
+#include "engine.h"
+
+void connection_lock(tbr_connection *connection)
+{
+    os_lock(&connection->lock);
+}
+
+void connection_unlock(tbr_connection *connection)
+{
+    if (!list_empty(&connection->reported))
+        rings_publish(connection, false);
+    pthread_mutex_unlock(&connection->lock);
+    rings_wake_caller(connection->engine);
+}
+
+/* Waits until no thread reads or writes. None starts again while the caller holds the lock. */
+void connection_quiesce(tbr_connection *connection)
+{
+    if (!connection->busy)
+        return;
+    connection->pausing = true;
+    while (connection->busy)
+        pthread_cond_wait(&connection->calm, &connection->lock);
+    connection->pausing = false;
+    pthread_cond_broadcast(&connection->calm);
+}
+
+/* The connection must be quiet. */
+void connection_recall(tbr_connection *connection, const void *memory, size_t nbytes)
+{
+    for (unsigned slot = 0; slot < connection->port_count; slot++) {
+        tbr_rail *rail = connection->ports[slot].rail;
+        if (rail && rail->kind->recall)
+            rail->kind->recall(rail, memory, nbytes);
+    }
+}
+
+static void finish_if_condemned(tbr_connection *connection)
+{
+    struct session *session = connection->session;
+    if (session_verdict(session) && !session_finished(session) && !connection->busy) {
+        connection_recall(connection, NULL, SIZE_MAX);
+        session_finish(session, os_now());
+    }
+}
+
+/* Returns whether any port is still open. */
+static bool close_spent_ports(tbr_connection *connection)
+{
+    bool any_open = false;
+    for (unsigned slot = 0; slot < connection->port_count; slot++) {
+        struct port *port = &connection->ports[slot];
+        if (port->link && !port->users && link_is_done(port->link))
+            port_close(port);
+        any_open |= port->link != NULL;
+    }
+    return any_open;
+}
+
+static void retire(tbr_connection *connection)
+{
+    session_free(connection->session);
+    connection->session = NULL;
+    connection->deadline = NEVER;
+    connection->in_use = false;
+}
+
+static void schedule_tick(tbr_connection *connection)
+{
+    uint64_t deadline = session_deadline(connection->session);
+    if (connection->lease_end)
+        deadline = smaller(deadline, connection->lease_end);
+    if (deadline != atomic_load_explicit(&connection->deadline, memory_order_relaxed)) {
+        connection->deadline = deadline;
+        threads_schedule_tick(connection->engine, deadline);
+    }
+}
+
+void connection_settle(tbr_connection *connection, const struct port *tending)
+{
+    if (!connection->session)
+        return;
+    finish_if_condemned(connection);
+    bool any_open = close_spent_ports(connection);
+    finish_if_condemned(connection);
+    if (connection->released && !any_open && session_finished(connection->session)) {
+        retire(connection);
+        return;
+    }
+    for (unsigned slot = 0; slot < connection->port_count; slot++) {
+        struct port *port = &connection->ports[slot];
+        if (port->link && !link_is_done(port->link))
+            port_watch(port, port != tending &&
+                                 !(connection->gathering && link_output_can_wait(port->link)));
+    }
+    if (session_take_news(connection->session) && !connection->released)
+        rings_publish(connection, true);
+    schedule_tick(connection);
+}
+
+static void settle_and_unlock(tbr_connection *connection)
+{
+    connection_settle(connection, NULL);
+    connection_unlock(connection);
+}
+
+void connection_tick(tbr_connection *connection, uint64_t now)
+{
+    connection_lock(connection);
+    if (connection->lease_end <= now + TICK_SLACK)
+        connection->lease_end = 0;
+    connection->gathering = false;
+    if (connection->session && session_deadline(connection->session) <= now + TICK_SLACK)
+        session_tick(connection->session, now);
+    settle_and_unlock(connection);
+}
+
+static void collect_report(void *connection, struct op *op)
+{
+    list_append(&((tbr_connection *)connection)->reported, &op->report_node);
+}
+
+static tbr_connection *find_unused(tbr_engine *engine)
+{
+    tbr_connection *connection = engine->newest;
+    while (connection && connection->in_use)
+        connection = connection->older;
+    if (connection || !(connection = calloc(1, sizeof *connection)))
+        return connection;
+    connection->engine = engine;
+    connection->older = engine->newest;
+    connection->deadline = NEVER;
+    pthread_mutex_init(&connection->lock, NULL);
+    pthread_cond_init(&connection->calm, NULL);
+    list_init(&connection->reported);
+    list_init(&connection->news_node);
+    list_init(&connection->lease_node);
+    for (unsigned slot = 0; slot < TBR_MAX_RAILS; slot++)
+        connection->ports[slot].connection = connection;
+    engine->newest = connection;
+    return connection;
+}
+
+tbr_connection *tbr_connection_new(tbr_engine *engine, uint64_t tag, uint64_t timeout_ns)
+{
+    tbr_connection *connection = find_unused(engine);
+    if (!connection)
+        return NULL;
+    struct session_host host = {connection, regions_find, collect_report};
+    struct session *session = session_new(&host, timeout_ns, os_random(), os_now());
+    if (!session)
+        return NULL;
+    connection_lock(connection);
+    connection->session = session;
+    connection->tag = tag;
+    connection->generation++;
+    connection->in_use = true;
+    connection->released = connection->gathering = false;
+    connection->lease_end = 0;
+    connection->caller_spins = (struct spin_record){0};
+    while (connection->port_count)
+        connection->ports[--connection->port_count].taken = false;
+    settle_and_unlock(connection);
+    return connection;
+}
+
+void tbr_connection_close(tbr_connection *connection)
+{
+    connection_lock(connection);
+    session_close(connection->session, os_now());
+    connection->gathering = false;
+    settle_and_unlock(connection);
+}
+
+static void abort_locked(tbr_connection *connection, int status)
+{
+    session_condemn(connection->session, status);
+    connection_quiesce(connection);
+    finish_if_condemned(connection);
+    connection->lease_end = 0;
+    connection->gathering = false;
+    /* The process may be about to exit, so the goodbyes leave now. */
+    for (unsigned slot = 0; slot < connection->port_count; slot++)
+        port_write(&connection->ports[slot]);
+}
+
+void tbr_connection_abort(tbr_connection *connection, int status)
+{
+    connection_lock(connection);
+    abort_locked(connection, status);
+    settle_and_unlock(connection);
+}
+
+void tbr_connection_free(tbr_connection *connection)
+{
+    connection_lock(connection);
+    abort_locked(connection, TBR_ABORTED);
+    connection->released = true;
+    settle_and_unlock(connection);
+}
+
+void connection_end_now(tbr_connection *connection)
+{
+    connection_lock(connection);
+    if (connection->session)
+        abort_locked(connection, TBR_ABORTED);
+    for (unsigned slot = 0; slot < connection->port_count; slot++)
+        if (connection->ports[slot].link)
+            link_fail(connection->ports[slot].link, 0);
+    connection->released = true;
+    settle_and_unlock(connection);
+}
+
+void tbr_connection_state(tbr_connection *connection, struct tbr_connection_state *state)
+{
+    connection_lock(connection);
+    struct session *session = connection->session;
+    *state = (struct tbr_connection_state){
+        .status = session_finished(session) ? session_verdict(session) : TBR_OK,
+        .messages_waiting = session_messages_waiting(session),
+    };
+    for (unsigned slot = 0; slot < connection->port_count; slot++)
+        state->open_rails += connection->ports[slot].link != NULL;
+    connection_unlock(connection);
+}
+
+/* ---- Rails ---- */
+
+int tbr_rail_attach(tbr_connection *connection, tbr_rail *rail,
+                    const struct tbr_rail_options *options)
+{
+    connection_lock(connection);
+    unsigned slot = 0;
+    while (slot < TBR_MAX_RAILS && (connection->ports[slot].taken || connection->ports[slot].link))
+        slot++;
+    int error = session_verdict(connection->session) ? ENOTCONN
+                : slot == TBR_MAX_RAILS              ? EMLINK
+                                                     : 0;
+    if (error) {
+        rail->kind->close(rail);
+    } else {
+        connection->port_count = (unsigned)larger(connection->port_count, slot + 1);
+        error = port_open(&connection->ports[slot], rail, options);
+    }
+    settle_and_unlock(connection);
+    return error ? -error : (int)slot;
+}
+
+void tbr_rail_plan(tbr_connection *connection, int slot, uint64_t stripe_bytes,
+                   uint64_t window_bytes)
+{
+    connection_lock(connection);
+    if (connection->ports[slot].link)
+        link_plan(connection->ports[slot].link, stripe_bytes, window_bytes);
+    settle_and_unlock(connection);
+}
+
+void tbr_rail_stats(tbr_connection *connection, int slot, struct tbr_rail_stats *stats)
+{
+    connection_lock(connection);
+    if (connection->ports[slot].link)
+        link_stats(connection->ports[slot].link, stats);
+    else
+        *stats = connection->ports[slot].last_stats;
+    connection_unlock(connection);
+}
+
+void tbr_rail_detach(tbr_connection *connection, int slot, bool farewell)
+{
+    connection_lock(connection);
+    struct port *port = &connection->ports[slot];
+    port->taken = false;
+    if (port->link && farewell)
+        link_leave(port->link, os_now());
+    else if (port->link)
+        link_fail(port->link, 0);
+    settle_and_unlock(connection);
+}

@@ -1,0 +1,136 @@
+/* The engine hosts the protocol core: it owns the threads, the locks, the clock and the rails.
+ *
+ * Each connection has one lock, which guards its session and is never held during I/O. The
+ * engine's other locks are taken after it, and only one at a time. */
+#ifndef TBR_ENGINE_H
+#define TBR_ENGINE_H
+
+#include "core/core.h"
+#include "core/table.h"
+#include "os/os.h"
+#include "rails/rail.h"
+
+#define MAX_THREADS 32
+/* Timers this close to due fire together. */
+#define TICK_SLACK (200 * MICROSECOND)
+
+/* Spinning that keeps failing is skipped for more and more turns. */
+struct spin_record {
+    unsigned skips, penalty;
+};
+
+/* A rail's place in a connection. Its address is its token in the poller. */
+struct port {
+    tbr_connection *connection;
+    tbr_rail *rail; /* NULL when closed */
+    struct link *link;
+    int output_fd;  /* a duplicate, so that the two directions can wake different threads */
+    unsigned users; /* threads that use the rail without the lock */
+    bool taken;     /* the caller knows this slot */
+    bool reading, writing;
+    bool tended; /* a thread keeps reading, so nobody need be woken */
+    bool input_armed, output_armed, dozing;
+    bool blocked; /* the rail took less than it was given */
+    bool rung;    /* its doorbell rang during a write */
+    struct spin_record spins;
+    struct tbr_rail_stats last_stats;
+};
+
+/* Never freed before the engine, only reused: a late event finds a valid lock. */
+struct tbr_connection {
+    tbr_engine *engine;
+    tbr_connection *older;
+    _Atomic uint64_t deadline;
+    atomic_bool in_use;
+
+    pthread_mutex_t lock;
+    pthread_cond_t calm;
+    struct session *session;
+    uint64_t tag, generation;
+    unsigned busy; /* reads and writes in progress */
+    bool pausing;  /* the caller waits for `busy` to reach 0 */
+    bool released;
+    uint64_t lease_end; /* while not 0, the caller's thread reads the rails */
+    bool gathering;     /* the caller holds back small output until its next poll */
+    struct list reported;
+    struct port ports[TBR_MAX_RAILS];
+    unsigned port_count; /* one past the last that was ever used */
+
+    struct list news_node;  /* under the engine's done_lock */
+    struct list lease_node; /* the caller's */
+    struct spin_record caller_spins;
+};
+
+struct tbr_engine {
+    int poller, timer_fd, stop_fd, wake_fd;
+    tbr_connection *_Atomic newest;
+
+    pthread_mutex_t threads_lock;
+    pthread_t threads[MAX_THREADS];
+    unsigned max_threads;
+    atomic_uint thread_count, idle_threads;
+    atomic_bool stopping;
+
+    pthread_mutex_t timer_lock;
+    _Atomic uint64_t next_tick;
+
+    pthread_mutex_t regions_lock;
+    struct table regions;
+
+    pthread_mutex_t done_lock;
+    struct list done, news;
+    atomic_bool has_done, caller_polls, caller_woken;
+
+    /* The caller's. */
+    struct list leases; /* connections that it drives or gathers output on */
+    uint64_t request_head, request_tail, completion_head, completion_tail;
+    struct tbr_request requests[TBR_RING_ENTRIES];
+    struct tbr_completion completions[TBR_RING_ENTRIES];
+};
+
+/* connection.c */
+void connection_lock(tbr_connection *connection);
+/* Acts on all that changed under the lock. `tending` is a port whose output the caller sends. */
+void connection_settle(tbr_connection *connection, const struct port *tending);
+void connection_unlock(tbr_connection *connection);
+void connection_quiesce(tbr_connection *connection);
+void connection_recall(tbr_connection *connection, const void *memory, size_t nbytes);
+void connection_tick(tbr_connection *connection, uint64_t now);
+/* Frees the session without waiting for goodbyes. The threads must have stopped. */
+void connection_end_now(tbr_connection *connection);
+
+/* port.c */
+bool port_read(struct port *port);
+bool port_write(struct port *port);
+void port_watch(struct port *port, bool for_output);
+int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options);
+void port_close(struct port *port);
+void port_serve(uint64_t token);
+
+/* spin.c */
+bool spin_is_worthwhile(struct spin_record *record);
+void spin_record(struct spin_record *record, bool paid);
+/* Call between tries. Returns false when the time is up. */
+bool spin_again(uint64_t began);
+
+/* drive.c */
+void drive_posted(tbr_connection *connection);
+void drive_for_completion(tbr_connection *connection);
+void drive_hand_back(tbr_engine *engine, bool keep_leases);
+
+/* regions.c */
+const struct region *regions_find(void *connection, uint64_t key);
+
+/* rings.c */
+void rings_publish(tbr_connection *connection, bool with_news);
+void rings_wake_caller(tbr_engine *engine);
+void rings_discard(tbr_engine *engine);
+
+/* threads.c */
+bool threads_start(tbr_engine *engine);
+/* Whether another thread is free for the next event, so that this one may stay where it is. */
+bool threads_have_spare(tbr_engine *engine);
+void threads_schedule_tick(tbr_engine *engine, uint64_t deadline);
+void threads_stop(tbr_engine *engine);
+
+#endif

@@ -1,0 +1,220 @@
+/* Moving bytes between a rail and its link. Every function here is entered with the connection's
+ * lock, except port_serve; reading and writing release it meanwhile. */
+#include <errno.h>
+
+#include "engine.h"
+
+/* How long a thread stays with one rail while others may be waiting. */
+enum { TURN_ROUNDS = 4, OUTPUT_TOKEN = 1 };
+
+static uint64_t token_of(const struct port *port)
+{
+    return (uintptr_t)port;
+}
+
+static bool may_do_io(struct port *port)
+{
+    tbr_connection *connection = port->connection;
+    while (connection->pausing)
+        pthread_cond_wait(&connection->calm, &connection->lock);
+    return port->link && !link_is_done(port->link) &&
+           (!session_verdict(connection->session) || session_finished(connection->session));
+}
+
+static void begin_io(struct port *port, bool *activity)
+{
+    *activity = true;
+    port->users++;
+    port->connection->busy++;
+    connection_unlock(port->connection);
+}
+
+static uint64_t end_io(struct port *port, bool *activity, ssize_t outcome)
+{
+    tbr_connection *connection = port->connection;
+    uint64_t now = outcome ? os_now() : 0;
+    connection_lock(connection);
+    *activity = false;
+    port->users--;
+    if (--connection->busy == 0 && connection->pausing)
+        pthread_cond_broadcast(&connection->calm);
+    if (outcome < 0)
+        link_fail(port->link, (int)-outcome);
+    return now;
+}
+
+/* These two return whether any bytes moved. */
+
+bool port_read(struct port *port)
+{
+    if (!may_do_io(port) || port->reading)
+        return false;
+    struct space spaces[2];
+    unsigned count = link_expect(port->link, spaces);
+    bool spoiled = false;
+    begin_io(port, &port->reading);
+    ssize_t outcome = port->rail->kind->read(port->rail, spaces, count, &spoiled);
+    size_t nbytes = outcome > 0 ? (size_t)outcome : 0;
+    link_digest(port->link, nbytes, spoiled);
+    link_received(port->link, nbytes, end_io(port, &port->reading, outcome));
+    return nbytes != 0;
+}
+
+bool port_write(struct port *port)
+{
+    if (!may_do_io(port) || port->writing || port->blocked || !link_has_output(port->link) ||
+        !link_fill(port->link, os_now()))
+        return false;
+    port->rung = false;
+    begin_io(port, &port->writing);
+    unsigned count;
+    const struct piece *pieces = link_seal(port->link, &count);
+    ssize_t outcome = port->rail->kind->write(port->rail, pieces, count);
+    size_t nbytes = outcome > 0 ? (size_t)outcome : 0;
+    port->blocked =
+        !link_sent(port->link, nbytes, end_io(port, &port->writing, outcome)) && !port->rung;
+    return nbytes != 0;
+}
+
+static void arm_input(struct port *port, unsigned interests)
+{
+    os_arm(port->connection->engine->poller, port->rail->fd, token_of(port), interests);
+    port->input_armed = interests != OS_NOTHING;
+}
+
+static void watch_doorbell(struct port *port, bool dozing)
+{
+    bool falls_asleep = dozing && !port->dozing;
+    if (dozing != port->dozing)
+        port->rail->kind->doze(port->rail, port->dozing = dozing);
+    /* Nobody rang for what came while we were awake. The descriptor is always writable. */
+    if (falls_asleep && port->rail->kind->is_readable(port->rail))
+        arm_input(port, OS_READABLE | OS_WRITABLE);
+    else if (!port->input_armed && (!port->tended || port->blocked))
+        arm_input(port, OS_READABLE);
+}
+
+/* Sees to it that a thread comes when the port has work that nobody is doing. */
+void port_watch(struct port *port, bool for_output)
+{
+    bool has_doorbell = port->rail->kind->doze != NULL;
+    bool unread = !port->tended && !port->connection->lease_end;
+    if (has_doorbell)
+        watch_doorbell(port, unread);
+    else if (unread != port->input_armed)
+        arm_input(port, unread ? OS_READABLE : OS_NOTHING);
+    if (port->writing || port->output_armed)
+        return;
+    if (port->blocked ? !has_doorbell : for_output && link_has_output(port->link)) {
+        port->output_armed = true;
+        os_arm(port->connection->engine->poller, port->output_fd, token_of(port) | OUTPUT_TOKEN,
+               OS_WRITABLE);
+    }
+}
+
+/* Takes the rail, also on failure. Returns 0 or an errno. */
+int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options)
+{
+    tbr_connection *connection = port->connection;
+    int poller = connection->engine->poller;
+    port->rail = rail;
+    port->input_armed = port->output_armed = port->dozing = port->blocked = false;
+    port->spins = (struct spin_record){0};
+    port->output_fd = os_duplicate(rail->fd);
+    if (port->output_fd >= 0 && os_watch(poller, rail->fd, token_of(port)) &&
+        os_watch(poller, port->output_fd, token_of(port) | OUTPUT_TOKEN)) {
+        struct link_traits traits = {*options, rail->kind->handicap_ns};
+        port->link = link_new(connection->session, &traits, os_now());
+    }
+    int error = port->link ? 0 : errno;
+    if (error)
+        port_close(port);
+    port->taken = !error;
+    return error;
+}
+
+/* The port must have no users. */
+void port_close(struct port *port)
+{
+    int poller = port->connection->engine->poller;
+    os_unwatch(poller, port->rail->fd);
+    os_unwatch(poller, port->output_fd);
+    os_close(port->output_fd);
+    port->rail->kind->close(port->rail);
+    if (port->link) {
+        link_fail(port->link, 0);
+        link_stats(port->link, &port->last_stats);
+        link_free(port->link, os_now());
+    }
+    port->rail = NULL;
+    port->link = NULL;
+}
+
+/* The peer that has just asked for something will probably ask again. */
+static bool await_input(struct port *port)
+{
+    tbr_connection *connection = port->connection;
+    if (connection->lease_end || port->blocked || !spin_is_worthwhile(&port->spins) ||
+        !threads_have_spare(connection->engine))
+        return false;
+    connection_unlock(connection);
+    uint64_t began = os_now();
+    bool readable;
+    while (!(readable = port->rail->kind->is_readable(port->rail)) && spin_again(began)) {
+    }
+    connection_lock(connection);
+    spin_record(&port->spins, readable);
+    return readable;
+}
+
+static void work_on(struct port *port, bool reads)
+{
+    tbr_connection *connection = port->connection;
+    uint64_t served = link_stripes_served(port->link);
+    for (unsigned round = 1;; round++) {
+        bool moved = reads && port_read(port);
+        connection_settle(connection, port);
+        moved |= port_write(port);
+        if ((reads && connection->lease_end) ||
+            (round % TURN_ROUNDS == 0 && !threads_have_spare(connection->engine)))
+            return;
+        if (moved)
+            continue;
+        if (!reads || served == link_stripes_served(port->link) || !await_input(port))
+            return;
+        served = link_stripes_served(port->link);
+    }
+}
+
+static void take_event(struct port *port, bool for_output)
+{
+    if (for_output) {
+        port->output_armed = port->blocked = false;
+        return;
+    }
+    port->input_armed = false;
+    if (port->rail->kind->answer) {
+        port->rail->kind->answer(port->rail);
+        port->rail->kind->doze(port->rail, port->dozing = false);
+        port->rung = true;
+        port->blocked = false;
+    }
+}
+
+void port_serve(uint64_t token)
+{
+    struct port *port = (struct port *)(uintptr_t)(token & ~(uint64_t)OUTPUT_TOKEN);
+    tbr_connection *connection = port->connection;
+    connection_lock(connection);
+    if (port->link) {
+        take_event(port, token & OUTPUT_TOKEN);
+        bool reads = !(token & OUTPUT_TOKEN) && !port->tended;
+        port->users++;
+        port->tended |= reads;
+        work_on(port, reads);
+        port->tended &= !reads;
+        port->users--;
+        connection_settle(connection, NULL);
+    }
+    connection_unlock(connection);
+}

@@ -1,0 +1,194 @@
+/* The engine of aiotbrdma: one-sided operations and messages, striped over rails.
+ *
+ * One thread at a time, "the caller", may use an engine and its connections. The engine's own
+ * threads do the rest. This header is also the cffi declaration, so it holds plain C only. */
+#ifndef AIOTBRDMA_H
+#define AIOTBRDMA_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct tbr_engine tbr_engine;
+typedef struct tbr_connection tbr_connection;
+typedef struct tbr_rail tbr_rail;
+
+enum tbr_limit {
+    TBR_PROTOCOL_VERSION = 1,
+    TBR_MAX_RAILS = 32,
+    TBR_MIN_STRIPE = 4096,
+    TBR_MAX_STRIPE = 1048576,
+    TBR_RING_ENTRIES = 1024,
+    TBR_SHM_BYTES = 2105344
+};
+
+/* Values up to TBR_CANCELLED also travel on the wire. */
+enum tbr_status {
+    TBR_OK = 0,
+    TBR_NO_REGION = 1,
+    TBR_NO_RIGHT = 2,
+    TBR_OUT_OF_RANGE = 3,
+    TBR_MISALIGNED = 4,
+    TBR_UNSUPPORTED = 5,
+    TBR_CANCELLED = 6,
+    TBR_TOO_BIG = 7, /* the message stays; the completion's value is its size */
+    TBR_CLOSED = 8,
+    TBR_ABORTED = 9,
+    TBR_PEER_ABORTED = 10,
+    TBR_PEER_LOST = 11,
+    TBR_PEER_FAULTY = 12,
+    TBR_NO_MEMORY = 13,
+    TBR_INVALID = 14,
+    TBR_NEWS = 15 /* no operation ended: the connection tagged user_data has changed */
+};
+
+/* ---- Engines ---- */
+
+/* Returns NULL and sets errno on failure. Threads start as they are needed. */
+tbr_engine *tbr_engine_new(unsigned max_threads);
+/* Aborts all connections. Afterwards no memory of the caller's is touched. */
+void tbr_engine_free(tbr_engine *engine);
+/* Readable when completions wait. Cleared by tbr_poll with TBR_POLL_WOKEN. */
+int tbr_engine_fd(tbr_engine *engine);
+
+/* ---- Regions ---- */
+
+enum tbr_right { TBR_MAY_READ = 1, TBR_MAY_WRITE = 2, TBR_MAY_MODIFY = 4 };
+
+/* Peers address the first byte as `origin`. With `only`, no other connection has access.
+ * Returns TBR_INVALID if the key is in use. */
+int tbr_register(tbr_engine *engine, uint64_t key, void *memory, uint64_t nbytes, uint64_t origin,
+                 unsigned rights, tbr_connection *only);
+/* When this returns, no peer touches the memory again. */
+void tbr_unregister(tbr_engine *engine, uint64_t key);
+
+/* ---- Connections ---- */
+
+struct tbr_connection_state {
+    int status;                /* TBR_OK until the connection has ended */
+    unsigned open_rails;       /* after the end, those that still wait for the peer's goodbye */
+    uint64_t messages_waiting; /* notifications included */
+};
+
+tbr_connection *tbr_connection_new(tbr_engine *engine, uint64_t tag, uint64_t timeout_ns);
+/* Finishes what was posted, then ends. */
+void tbr_connection_close(tbr_connection *connection);
+/* Ends at once. What was posted completes with `status`. */
+void tbr_connection_abort(tbr_connection *connection, int status);
+void tbr_connection_state(tbr_connection *connection, struct tbr_connection_state *state);
+/* Aborts if need be, and drops the messages that were not received. */
+void tbr_connection_free(tbr_connection *connection);
+
+/* ---- Rails ---- */
+
+/* Each takes its own duplicate of the descriptors, or returns NULL and sets errno. */
+tbr_rail *tbr_tcp_rail(int socket_fd);
+tbr_rail *tbr_shm_rail(int socket_fd, int memory_fd, bool dialler, int peer_pid);
+/* Whether the kernel lets this process read that one's memory. */
+bool tbr_shm_can_pull(int peer_pid);
+
+struct tbr_rail_options {
+    uint32_t salt_out; /* seeds the checksums, so that frames fit this rail alone */
+    uint32_t salt_in;
+    bool checksum; /* of payloads; headers always have one */
+};
+
+enum tbr_rail_state {
+    TBR_RAIL_UP = 0,
+    TBR_RAIL_SILENT = 1, /* still open, and used again if it answers */
+    TBR_RAIL_BROKEN = 2, /* closed by an error, or by the end of the connection */
+    TBR_RAIL_REMOVED = 3 /* closed by agreement */
+};
+
+struct tbr_rail_stats {
+    int state;
+    int error; /* errno, if the rail is broken */
+    uint64_t bytes_sent;
+    uint64_t bytes_received;
+    uint64_t retransmits;
+    uint64_t rate; /* bytes a second; 0 until measured */
+    uint64_t rtt_ns;
+};
+
+/* Takes the rail, also on failure. Returns its slot, or a negative errno. */
+int tbr_rail_attach(tbr_connection *connection, tbr_rail *rail,
+                    const struct tbr_rail_options *options);
+/* A window of 0 keeps the rail in reserve: it is used only when no other works. */
+void tbr_rail_plan(tbr_connection *connection, int slot, uint64_t stripe_bytes,
+                   uint64_t window_bytes);
+void tbr_rail_stats(tbr_connection *connection, int slot, struct tbr_rail_stats *stats);
+/* Closes the rail if it is open, and gives up the slot. With `farewell` the peer learns that the
+ * rail was removed on purpose. */
+void tbr_rail_detach(tbr_connection *connection, int slot, bool farewell);
+
+/* ---- Submission and completion ---- */
+
+enum tbr_opcode {
+    TBR_WRITE = 0,
+    TBR_READ = 1,
+    TBR_FETCH_ADD = 2,
+    TBR_COMPARE_SWAP = 3,
+    TBR_SEND = 4,
+    TBR_RECEIVE = 5,
+    TBR_RECEIVE_NOTIFICATION = 6
+};
+
+enum tbr_flag { TBR_FENCE = 1, TBR_NOTIFY = 2 };
+
+struct tbr_request {
+    tbr_connection *connection;
+    uint64_t user_data;
+    uint8_t opcode;
+    uint8_t flags;
+    uint16_t channel;
+    void *local;
+    uint64_t nbytes;
+    uint64_t key;
+    uint64_t offset;
+    uint64_t operand;  /* the immediate, the addend or the new value */
+    uint64_t expected; /* of TBR_COMPARE_SWAP */
+    /* If not NULL, the remote offset of each `row_bytes` of `local`, in place of `offset`.
+     * UINT64_MAX skips a row. The array must live as long as `local`. */
+    const uint64_t *rows;
+    uint64_t row_bytes;
+};
+
+/* What TBR_RECEIVE_NOTIFICATION receives. */
+struct tbr_notification {
+    uint64_t immediate;
+    uint64_t key;
+    uint64_t offset; /* UINT64_MAX for picked rows */
+    uint64_t nbytes;
+};
+
+struct tbr_completion {
+    uint64_t operation; /* valid until the ring's head has passed this entry */
+    uint64_t status;
+    uint64_t value; /* an atomic's old value, or a message's size */
+    uint64_t user_data;
+};
+
+/* The next free entry of the submission ring, zeroed, or NULL if the ring is full. */
+struct tbr_request *tbr_next_request(tbr_engine *engine);
+/* The doorbell: starts all entries that were filled, and returns the last one's operation.
+ * Returns 0 if memory ran out; that entry and the later ones are dropped. */
+uint64_t tbr_submit(tbr_engine *engine);
+/* Fills one entry and rings, for callers to whom each call is dear.
+ * `command` is opcode | flags << 8 | channel << 16. */
+uint64_t tbr_post(tbr_connection *connection, uint32_t command, void *local, uint64_t nbytes,
+                  uint64_t key, uint64_t offset, uint64_t operand, uint64_t user_data);
+
+enum tbr_poll_flag {
+    TBR_POLL_WOKEN = 1, /* the engine's descriptor was readable */
+    TBR_POLL_LAST = 2   /* unless something has completed, the caller will now sleep */
+};
+
+/* The completion ring: TBR_RING_ENTRIES entries, indexed by a counter modulo that number. */
+struct tbr_completion *tbr_completions(tbr_engine *engine);
+/* Retires the entries before `head`, and returns the new tail. With `drive`, and while that pays,
+ * the caller's thread runs that connection for a few microseconds to get a completion. */
+uint64_t tbr_poll(tbr_engine *engine, uint64_t head, tbr_connection *drive, unsigned flags);
+/* When this returns, the operation's buffer is the caller's again. A completion still follows.
+ * Returns its value if the operation had already succeeded, and -1 otherwise. */
+int64_t tbr_cancel(uint64_t operation);
+
+#endif

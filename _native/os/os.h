@@ -1,0 +1,47 @@
+/* What the engine needs from the operating system beyond POSIX. */
+#ifndef TBR_OS_H
+#define TBR_OS_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/uio.h>
+
+uint64_t os_now(void);
+uint64_t os_random(void);
+/* The thread takes no signals. */
+bool os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
+/* Spins for a moment before it sleeps, since our locks are held briefly. */
+void os_lock(pthread_mutex_t *mutex);
+void os_relax(void);
+
+/* Descriptors made here are closed in a forked child, and must be closed by os_close. All return
+ * -1 and set errno on failure. */
+int os_duplicate(int fd);
+int os_poller_new(void);
+int os_event_new(void);
+int os_timer_new(void);
+void os_close(int fd);
+
+/* A watch fires once, and must then be armed again. */
+enum os_interest { OS_NOTHING = 0, OS_READABLE = 1, OS_WRITABLE = 2 };
+bool os_watch(int poller, int fd, uint64_t token);
+void os_arm(int poller, int fd, uint64_t token, unsigned interests);
+void os_unwatch(int poller, int fd);
+uint64_t os_wait(int poller);
+
+void os_event_signal(int fd);
+void os_event_clear(int fd);
+/* Also clears it. UINT64_MAX stops it. */
+void os_timer_set(int fd, uint64_t deadline);
+
+/* Maps memory that another process shares, if it has this size and cannot shrink. */
+void *os_map_sealed(int fd, size_t nbytes);
+/* The kernel reads `remote` when the call begins. Returns the count, or a negative errno. */
+ssize_t os_read_process(int pid, void *local, size_t nbytes, const struct iovec *remote);
+int os_thread_id(void);
+/* False only if the thread is known to be neither running nor blocked within a system call. */
+bool os_thread_may_be_copying(int pid, int thread_id);
+
+#endif

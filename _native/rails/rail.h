@@ -1,0 +1,38 @@
+/* A rail: an ordered stream of bytes to the peer. No call blocks.
+ *
+ * One thread may write while another reads. `is_readable` and `doze` may run beside anything;
+ * `recall` and `close` beside neither a read nor a write. */
+#ifndef TBR_RAIL_H
+#define TBR_RAIL_H
+
+#include <sys/types.h>
+
+#include "aiotbrdma.h"
+#include "core/piece.h"
+
+struct rail_kind {
+    /* These two return the count, which may be 0, or a negative errno. `spoiled` is set if bytes
+     * were counted that the rail could not get. */
+    ssize_t (*write)(tbr_rail *rail, const struct piece *pieces, unsigned count);
+    ssize_t (*read)(tbr_rail *rail, const struct space *spaces, unsigned count, bool *spoiled);
+    /* Cheap enough to spin on. */
+    bool (*is_readable)(tbr_rail *rail);
+    void (*close)(tbr_rail *rail);
+
+    /* For a rail that lends memory: when this returns, the peer no longer reads from the range. */
+    void (*recall)(tbr_rail *rail, const void *memory, size_t nbytes);
+
+    /* For a rail whose descriptor is only a doorbell, which the peer rings when it has written to
+     * a dozing reader or has made room for a writer. `answer` silences it. */
+    void (*doze)(tbr_rail *rail, bool dozing);
+    void (*answer)(tbr_rail *rail);
+
+    uint64_t handicap_ns; /* see struct link_traits */
+};
+
+struct tbr_rail {
+    const struct rail_kind *kind;
+    int fd;
+};
+
+#endif

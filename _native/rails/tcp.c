@@ -1,0 +1,75 @@
+/* A rail on a connected stream socket. */
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+
+#include "core/numbers.h"
+#include "os/os.h"
+#include "rail.h"
+
+static ssize_t outcome(ssize_t count)
+{
+    return count >= 0 ? count : errno == EAGAIN || errno == EINTR ? 0 : -errno;
+}
+
+static ssize_t tcp_write(tbr_rail *rail, const struct piece *pieces, unsigned count)
+{
+    const int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+    if (count == 1)
+        return outcome(send(rail->fd, pieces->data, pieces->nbytes, flags));
+    struct iovec parts[MAX_PIECES];
+    for (unsigned at = 0; at < count; at++)
+        parts[at] = (struct iovec){(void *)pieces[at].data, pieces[at].nbytes};
+    return outcome(
+        sendmsg(rail->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count}, flags));
+}
+
+static ssize_t tcp_read(tbr_rail *rail, const struct space *spaces, unsigned count, bool *spoiled)
+{
+    (void)spoiled;
+    ssize_t received;
+    if (!spaces->data) {
+        uint8_t sink[64 * KIB];
+        received = recv(rail->fd, sink, smaller(spaces->nbytes, sizeof sink), MSG_DONTWAIT);
+    } else if (count == 1) {
+        received = recv(rail->fd, spaces->data, spaces->nbytes, MSG_DONTWAIT);
+    } else {
+        struct iovec parts[] = {{spaces[0].data, spaces[0].nbytes},
+                                {spaces[1].data, spaces[1].nbytes}};
+        received =
+            recvmsg(rail->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_DONTWAIT);
+    }
+    return received ? outcome(received) : -ECONNRESET;
+}
+
+static bool tcp_is_readable(tbr_rail *rail)
+{
+    return poll(&(struct pollfd){.fd = rail->fd, .events = POLLIN}, 1, 0) > 0;
+}
+
+static void tcp_close(tbr_rail *rail)
+{
+    os_close(rail->fd);
+    free(rail);
+}
+
+static const struct rail_kind tcp_kind = {
+    .write = tcp_write,
+    .read = tcp_read,
+    .is_readable = tcp_is_readable,
+    .close = tcp_close,
+    .handicap_ns = 100 * MICROSECOND,
+};
+
+tbr_rail *tbr_tcp_rail(int socket_fd)
+{
+    tbr_rail *rail = malloc(sizeof *rail);
+    if (!rail)
+        return NULL;
+    *rail = (tbr_rail){&tcp_kind, os_duplicate(socket_fd)};
+    if (rail->fd >= 0)
+        return rail;
+    free(rail);
+    return NULL;
+}
