@@ -1,0 +1,40 @@
+"""RDMA for asyncio over Thunderbolt and USB4 cables."""
+
+from aiotbrdma._channel import Channel, Notification
+from aiotbrdma._connection import Connection
+from aiotbrdma._endpoint import Endpoint, run
+from aiotbrdma._errors import (
+    AccessError,
+    AuthenticationError,
+    ConnectError,
+    ConnectionClosedError,
+    PeerLostError,
+    RdmaError,
+    TokenError,
+)
+from aiotbrdma._listener import Listener
+from aiotbrdma._policy import DefaultPolicy, Policy, RailPlan, RailStats
+from aiotbrdma._region import Region
+from aiotbrdma._remote import RemoteRegion
+
+__all__ = [
+    "AccessError",
+    "AuthenticationError",
+    "Channel",
+    "ConnectError",
+    "Connection",
+    "ConnectionClosedError",
+    "DefaultPolicy",
+    "Endpoint",
+    "Listener",
+    "Notification",
+    "PeerLostError",
+    "Policy",
+    "RailPlan",
+    "RailStats",
+    "RdmaError",
+    "Region",
+    "RemoteRegion",
+    "TokenError",
+    "run",
+]

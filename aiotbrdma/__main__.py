@@ -1,0 +1,3 @@
+from aiotbrdma._cli import main
+
+main()

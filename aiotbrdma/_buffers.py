@@ -1,0 +1,133 @@
+"""Seeing what users hand us (arrays, tensors, bytes) as numpy arrays, without a copy."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+# Anything with the buffer protocol, or with DLPack on the CPU.
+Buffer: TypeAlias = Any
+
+BYTE = np.dtype(np.uint8)
+_HUGE_PAGE = 2 << 20
+
+
+class Elements(NamedTuple):
+    array: Array
+    # The name of a type that numpy lacks. The array then holds unsigned integers of its size.
+    foreign: str | None = None
+
+
+def elements_of(buffer: Buffer) -> Elements:
+    if isinstance(buffer, np.ndarray | np.generic):
+        return _from_numpy(buffer)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(buffer, torch.Tensor):
+        return _from_torch(buffer, torch)
+    try:
+        view = memoryview(buffer)
+    except TypeError:
+        return _from_dlpack(buffer)
+    if view.format == "c" and view.c_contiguous:
+        view = view.cast("B")
+    return _from_numpy(np.asarray(view))
+
+
+def _from_numpy(buffer: Array | np.generic) -> Elements:
+    array = np.asarray(buffer)
+    if isinstance(buffer, np.generic):
+        array.flags.writeable = False  # a copy: what is stored there would be lost
+    refuse_objects(array.dtype)
+    if array.dtype.isbuiltin == 2 and array.itemsize in (1, 2, 4, 8):  # ml_dtypes and its like
+        return Elements(array.view(f"u{array.itemsize}"), array.dtype.name)
+    return Elements(array)
+
+
+def _from_torch(tensor: Any, torch: Any) -> Elements:
+    if tensor.device.type != "cpu":
+        raise TypeError(f"the tensor is on {tensor.device}; move it with .cpu() first")
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        raise TypeError("sparse and quantized tensors have no plain memory; make it dense first")
+    if tensor.is_conj() or tensor.is_neg():
+        raise TypeError("the tensor is a lazy view; call .resolve_conj().resolve_neg() first")
+    tensor = tensor.detach()
+    try:
+        return Elements(tensor.numpy())
+    except TypeError:
+        size = tensor.element_size()
+        integers = tensor.view(getattr(torch, f"int{8 * size}")).numpy()
+        return Elements(integers.view(f"u{size}"), str(tensor.dtype).removeprefix("torch."))
+
+
+def _from_dlpack(buffer: Buffer) -> Elements:
+    if not hasattr(buffer, "__dlpack__"):
+        raise TypeError(
+            f"expected a buffer (a numpy array, bytes, a memoryview, a tensor), "
+            f"not {type(buffer).__name__}"
+        )
+    try:
+        return Elements(np.from_dlpack(buffer))
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"cannot use this {type(buffer).__name__} in place: {error}") from None
+
+
+def refuse_objects(dtype: np.dtype[Any]) -> None:
+    if dtype.hasobject:
+        raise TypeError(
+            f"dtype {dtype} holds pointers, which mean nothing to a peer; "
+            "convert it to numbers or bytes"
+        )
+
+
+def check_writable(array: Array) -> None:
+    if not array.flags.writeable:
+        raise ValueError("the buffer is read-only; use a bytearray or a writable array")
+
+
+def in_c_order(array: Array) -> Array:
+    return array if array.flags.c_contiguous else array.copy(order="C")
+
+
+def bytes_of(array: Array) -> Array:
+    """A C-contiguous array's memory."""
+    return array.reshape(-1).view(BYTE) if array.nbytes else np.empty(0, BYTE)
+
+
+def store_prefix(target: Array, data: Buffer) -> None:
+    """Stores `data` into the first bytes of `target`, counted in C order."""
+    staged = in_c_order(target)
+    source = np.frombuffer(data, BYTE)
+    bytes_of(staged)[: source.size] = source
+    if staged is not target:
+        target[...] = staged
+
+
+# bytearray(n) would zero the memory that a message is about to overwrite.
+uninitialised_bytearray: Callable[[None, int], bytearray] = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t
+)(("PyByteArray_FromStringAndSize", ctypes.pythonapi))
+
+
+def allocate(shape: int | Sequence[int], dtype: npt.DTypeLike) -> Array:
+    """An array on huge pages, which the kernel pins and copies with far fewer steps."""
+    layout = np.broadcast_to(np.empty((), BYTE), shape)
+    dtype = np.dtype(dtype)
+    refuse_objects(dtype)
+    nbytes = math.prod(layout.shape) * dtype.itemsize
+    if nbytes < _HUGE_PAGE:
+        return np.empty(layout.shape, dtype)
+    try:
+        memory = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError(f"cannot allocate {nbytes} bytes") from None
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    start = -np.frombuffer(memory, BYTE, 1).ctypes.data % _HUGE_PAGE
+    return np.ndarray(layout.shape, dtype, memory, start)

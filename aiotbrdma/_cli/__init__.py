@@ -1,0 +1,31 @@
+"""The `aiotbrdma` command. `import aiotbrdma` loads none of this."""
+
+import logging
+import sys
+
+import click
+
+from aiotbrdma._cli.bench import bench
+from aiotbrdma._cli.secret import secret
+from aiotbrdma._errors import RdmaError, explain, printable
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="aiotbrdma")
+@click.option("-v", "--verbose", is_flag=True, help="Log every change of a rail's state.")
+def command(verbose: bool) -> None:
+    """RDMA for asyncio over Thunderbolt and USB4 cables."""
+    logging.basicConfig(format="%(message)s", level=logging.INFO if verbose else logging.WARNING)
+
+
+for subcommand in (bench, secret):
+    command.add_command(subcommand)
+
+
+def main() -> None:
+    try:
+        command(prog_name="aiotbrdma")
+    except (RdmaError, OSError, ValueError, MemoryError) as error:
+        place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+        click.echo(f"Error: {printable(place + explain(error), 4096)}", err=True)
+        sys.exit(1)

@@ -1,0 +1,82 @@
+"""Showing rails and progress: live on a terminal, and as plain lines into a pipe."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+
+from aiotbrdma import Connection, RailStats
+
+_REFRESH_SECONDS = 0.25
+
+
+def make_console(*, stderr: bool = False) -> Console:
+    """Peers choose some of what is printed, so none of it is read as markup."""
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], *, text: Sequence[int] = (0,)
+) -> Table:
+    """The columns named in `text` hold words, and the others figures."""
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for column, heading in enumerate(headings):
+        result.add_column(heading, justify="left" if column in text else "right", overflow="fold")
+    for row in rows:
+        result.add_row(*row)
+    return result
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024 or unit == "GiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.1f}".removesuffix(".0") + f" {unit}"
+
+
+def rate_text(bytes_per_second: float) -> str:
+    return f"{bytes_per_second * 8 / 1e9:.2f} Gbit/s"
+
+
+def bytes_moved(rail: RailStats) -> int:
+    return rail.bytes_sent + rail.bytes_received
+
+
+@contextlib.asynccontextmanager
+async def watching_rails(
+    connection: Connection, headline: Callable[[], RenderableType]
+) -> AsyncIterator[None]:
+    console = make_console(stderr=True)
+    if not console.is_terminal:
+        yield  # a rail that goes down is logged
+        return
+    with Live(console=console, transient=True, auto_refresh=False) as live:
+        task = asyncio.create_task(_refresh(live, connection, headline))
+        try:
+            yield
+        finally:
+            task.cancel()
+
+
+async def _refresh(
+    live: Live, connection: Connection, headline: Callable[[], RenderableType]
+) -> None:
+    before: dict[tuple[int, str], int] = {}
+    then = time.monotonic() - _REFRESH_SECONDS
+    while True:
+        rails, now, rows = connection.rails, time.monotonic(), []
+        for at, rail in enumerate(rails):
+            moved = bytes_moved(rail) - before.get((at, rail.url), bytes_moved(rail))
+            rows.append((rail.url, rail.state, rate_text(max(moved, 0) / (now - then))))
+        before, then = {(at, rail.url): bytes_moved(rail) for at, rail in enumerate(rails)}, now
+        live.update(Group(headline(), table(("rail", "state", "rate"), rows)), refresh=True)
+        await asyncio.sleep(_REFRESH_SECONDS)

@@ -1,0 +1,37 @@
+"""`aiotbrdma secret`."""
+
+import hashlib
+import os
+
+import click
+
+from aiotbrdma import _secret
+
+
+@click.command()
+@click.option("--replace", is_flag=True, help="Make a new secret. Peers then need the new file.")
+@click.option("--path", "only_path", is_flag=True, help="Print the file's path and nothing else.")
+def secret(replace: bool, only_path: bool) -> None:
+    """Show where the secret is kept, or replace it.
+
+    The secret itself is never printed. Hosts that show the same fingerprint have the same secret.
+    """
+    path = _secret.secret_path()
+    if replace:
+        _secret.write_new(path, replace=True)
+    value = _secret.read_or_create(path)
+    if only_path:
+        click.echo(path)
+        return
+    click.echo(f"{'A new secret is' if replace else 'The secret is'} in {path}")
+    click.echo(f"Fingerprint: {_fingerprint(value)}")
+    click.echo("Copy the file to the same place on every other host.")
+    if path.stat().st_mode & 0o077:
+        click.echo(f"Other users may read it. Run: chmod 600 {path}")
+    if os.environ.get(_secret.VARIABLE):
+        overriding = _fingerprint(_secret.Secret(None).value())
+        click.echo(f"{_secret.VARIABLE} is set, and is used in its place: {overriding}")
+
+
+def _fingerprint(value: bytes) -> str:
+    return hashlib.sha256(b"aiotbrdma fingerprint " + value).hexdigest()[:8]

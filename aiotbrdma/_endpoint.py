@@ -1,0 +1,167 @@
+"""The endpoint: one engine, its regions, listeners and connections."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Coroutine, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy.typing as npt
+import uvloop
+
+from aiotbrdma import _url
+from aiotbrdma._buffers import Array, Buffer, allocate
+from aiotbrdma._connection import Connection
+from aiotbrdma._handshake import MAX_TEXT_LETTERS, Identity, new_id
+from aiotbrdma._listener import Listener
+from aiotbrdma._policy import DefaultPolicy, Policy
+from aiotbrdma._region import Region
+from aiotbrdma._secret import Secret
+from aiotbrdma._switchboard import Switchboard
+
+_Result = TypeVar("_Result")
+
+
+def run(coro: Coroutine[Any, Any, _Result]) -> _Result:
+    """`asyncio.run` on uvloop."""
+    return uvloop.run(coro)
+
+
+class Endpoint:
+    """Exposes memory, and connects to peers. It belongs to the loop that first uses it.
+
+    Args:
+        name: what peers see. The default is the host's name and the process id.
+        secret: what both ends of every rail must prove, 16 bytes at least. The default is
+            $AIOTBRDMA_SECRET, else the file aiotbrdma/secret in the configuration directory.
+        encrypt: whether every rail that leaves the host must be encrypted.
+        peer_timeout: how many seconds a peer may be unreachable before it counts as lost.
+        scheduler: replaces the policy that plans the stripes.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        secret: bytes | str | None = None,
+        encrypt: bool = False,
+        peer_timeout: float = 10.0,
+        scheduler: Policy | None = None,
+    ) -> None:
+        name = f"{socket.gethostname()}:{os.getpid()}" if name is None else name
+        if not isinstance(name, str) or len(name) > MAX_TEXT_LETTERS or not name.isprintable():
+            raise ValueError(f"name must be a str of at most {MAX_TEXT_LETTERS} printable letters")
+        if not peer_timeout > 0:
+            raise ValueError(f"peer_timeout must be a positive time in seconds, not {peer_timeout}")
+        if scheduler is not None and not callable(getattr(scheduler, "plan", None)):
+            raise TypeError("scheduler must have a method plan(rails); see aiotbrdma.Policy")
+        identity = Identity(name, Secret(secret), bool(encrypt))
+        policy = DefaultPolicy() if scheduler is None else scheduler
+        self._switchboard = Switchboard(identity, min(peer_timeout, 1e9), policy)
+        self._engine = self._switchboard.engine
+        self._listeners: list[Listener] = []
+
+    @property
+    def name(self) -> str:
+        return self._switchboard.identity.name
+
+    def register(
+        self,
+        buffer: Buffer,
+        name: str | None = None,
+        *,
+        access: str = "r",
+        peer: Connection | None = None,
+    ) -> Region:
+        """Exposes a C-contiguous buffer in place, until the region or the endpoint is closed.
+
+        `access` holds "r" (read), "w" (write) and "a" (atomics and accumulate). With `peer`, only
+        that connection is granted it.
+        """
+        self._engine.check_usable()
+        if peer is not None:
+            if not isinstance(peer, Connection) or peer._session.engine is not self._engine:
+                raise ValueError("peer must be a connection of this endpoint")
+            peer._check_open()
+        only = None if peer is None else peer._session.native
+        return self._switchboard.registry.register(buffer, name, access, only)
+
+    def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> Array:
+        """An ordinary uninitialised array, in the memory that rails move fastest."""
+        return allocate(shape, dtype)
+
+    async def listen(self, *urls: str) -> Listener:
+        """Lets peers connect at each URL. Raises OSError, naming the URL, if one cannot be had."""
+        parsed = _parse_rails(urls)
+        self._enter_loop()
+        listener = Listener(self._switchboard)
+        self._listeners = [*(old for old in self._listeners if not old._is_closed), listener]
+        try:
+            await listener._open(parsed)
+            self._enter_loop()
+        except BaseException:
+            listener._shut()
+            raise
+        return listener
+
+    async def connect(self, *urls: str, timeout: float | None = 10.0) -> Connection:
+        """Makes one connection, with each URL as a rail. Retries for `timeout` seconds.
+
+        Returns when all rails are up, or a moment after the first is. The rest join later.
+        """
+        parsed = _parse_rails(urls)
+        self._enter_loop()
+        connection = self._switchboard.new_connection(new_id(), founder=True)
+        try:
+            await connection._scheduler.dial(parsed, timeout)
+        except BaseException:
+            connection.abort()
+            raise
+        return connection
+
+    def _enter_loop(self) -> None:
+        self._engine.bind_to_running_loop()
+        if self._switchboard.is_closing:
+            raise RuntimeError("the endpoint is closed")
+
+    async def close(self) -> None:
+        """Closes the connections, finishing what was posted, and then all else."""
+        await self._shut(gracefully=True)
+
+    async def _shut(self, *, gracefully: bool) -> None:
+        if self._engine.forked:
+            return
+        self._engine.check_caller()
+        self._switchboard.is_closing = True
+        connections = list(self._switchboard.connections.values())
+        tasks = [connection._scheduler.task for connection in connections]
+        try:
+            # The listeners outlast this, since a connection may need a rail redialled to finish.
+            if gracefully:
+                await asyncio.gather(*(connection.close() for connection in connections))
+        finally:
+            for listener in self._listeners:
+                tasks += listener._shut()
+            for connection in connections:
+                connection.abort()
+            self._engine.close()
+            self._switchboard.registry.clear()
+        if unfinished := [task for task in tasks if not task.done()]:
+            await asyncio.wait(unfinished)
+
+    async def __aenter__(self) -> Self:
+        self._enter_loop()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not GeneratorExit:
+            await self._shut(gracefully=kind is None)
+
+    def __repr__(self) -> str:
+        return f"<Endpoint {self.name!r}>"
+
+
+def _parse_rails(urls: Sequence[str]) -> list[_url.RailUrl]:
+    if not urls:
+        raise ValueError("name at least one rail, such as 'shm://demo' or 'tcp://10.0.0.1:7471'")
+    return _url.parse_all(urls)

@@ -1,0 +1,1 @@
+"""The C engine, as Python objects. Nothing outside this package sees cffi."""

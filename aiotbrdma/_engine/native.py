@@ -1,0 +1,68 @@
+"""The one import of the compiled module, and its constants under short names."""
+
+import enum
+import os
+from typing import Any, TypeAlias
+
+from aiotbrdma._ffi import ffi, lib
+
+__all__ = ["ffi", "lib"]
+
+# A pointer of the engine's, or a buffer that cannot move or be resized while this object lives.
+Handle: TypeAlias = Any
+
+pin = ffi.from_buffer
+NULL = ffi.NULL
+
+PROTOCOL_VERSION = lib.TBR_PROTOCOL_VERSION
+MAX_RAILS = lib.TBR_MAX_RAILS
+MIN_STRIPE = lib.TBR_MIN_STRIPE
+MAX_STRIPE = lib.TBR_MAX_STRIPE
+SHM_BYTES = lib.TBR_SHM_BYTES
+
+RIGHTS = {"r": lib.TBR_MAY_READ, "w": lib.TBR_MAY_WRITE, "a": lib.TBR_MAY_MODIFY}
+
+# A command is an opcode, or-ed with flags.
+WRITE = lib.TBR_WRITE
+READ = lib.TBR_READ
+FETCH_ADD = lib.TBR_FETCH_ADD
+COMPARE_SWAP = lib.TBR_COMPARE_SWAP
+SEND = lib.TBR_SEND
+RECEIVE = lib.TBR_RECEIVE
+RECEIVE_NOTIFICATION = lib.TBR_RECEIVE_NOTIFICATION
+FENCE = lib.TBR_FENCE << 8
+NOTIFY = lib.TBR_NOTIFY << 8
+
+SKIPPED_ROW = 2**64 - 1
+
+
+class Status(enum.IntEnum):
+    OK = lib.TBR_OK
+    NO_REGION = lib.TBR_NO_REGION
+    NO_RIGHT = lib.TBR_NO_RIGHT
+    OUT_OF_RANGE = lib.TBR_OUT_OF_RANGE
+    MISALIGNED = lib.TBR_MISALIGNED
+    UNSUPPORTED = lib.TBR_UNSUPPORTED
+    CANCELLED = lib.TBR_CANCELLED
+    TOO_BIG = lib.TBR_TOO_BIG
+    CLOSED = lib.TBR_CLOSED
+    ABORTED = lib.TBR_ABORTED
+    PEER_ABORTED = lib.TBR_PEER_ABORTED
+    PEER_LOST = lib.TBR_PEER_LOST
+    PEER_FAULTY = lib.TBR_PEER_FAULTY
+    NO_MEMORY = lib.TBR_NO_MEMORY
+    INVALID = lib.TBR_INVALID
+
+
+class RailState(enum.IntEnum):
+    UP = lib.TBR_RAIL_UP
+    SILENT = lib.TBR_RAIL_SILENT
+    BROKEN = lib.TBR_RAIL_BROKEN
+    REMOVED = lib.TBR_RAIL_REMOVED
+
+
+def checked(pointer: Handle) -> Handle:
+    """Raises the C error number if a constructor returned NULL."""
+    if not pointer:
+        raise OSError(ffi.errno, os.strerror(ffi.errno))
+    return pointer

@@ -1,0 +1,50 @@
+"""The exceptions. All that a peer or a rail causes derive from RdmaError.
+
+RdmaError
+├── AccessError
+├── AuthenticationError
+├── TokenError             also a ValueError
+├── ConnectError           also a ConnectionError
+├── ConnectionClosedError  also a ConnectionError
+└── PeerLostError          also a ConnectionError
+"""
+
+
+class RdmaError(Exception):
+    """The root of all errors that a peer or a rail causes."""
+
+
+class AccessError(RdmaError):
+    """The peer refused one operation. The connection stays usable."""
+
+
+class AuthenticationError(RdmaError):
+    """The two ends could not prove the same secret."""
+
+
+class TokenError(RdmaError, ValueError):
+    """A region's token or description is damaged, or describes something unsafe."""
+
+
+class ConnectError(RdmaError, ConnectionError):
+    """No rail came up."""
+
+
+class ConnectionClosedError(RdmaError, ConnectionError):
+    """One of the two ends closed or aborted the connection."""
+
+
+class PeerLostError(RdmaError, ConnectionError):
+    """The peer died, broke the protocol, or was unreachable for `peer_timeout`."""
+
+
+def printable(text: object, limit: int = 255) -> str:
+    """A peer's text, made safe for terminals and logs."""
+    return "".join(letter if letter.isprintable() else "?" for letter in str(text)[:limit])
+
+
+def explain(error: BaseException) -> str:
+    """An error's cause in a few words, without the number that OSError puts first."""
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error) or ("no answer" if isinstance(error, TimeoutError) else repr(error))

@@ -1,0 +1,184 @@
+"""The four messages by which both ends of a rail prove the secret. docs/protocol.md has them."""
+
+import hashlib
+import hmac
+import json
+import secrets
+import struct
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar
+
+from aiotbrdma._engine.native import PROTOCOL_VERSION
+from aiotbrdma._errors import printable
+from aiotbrdma._rails.wire import Refusal, Wire
+from aiotbrdma._secret import Secret
+
+MAX_MESSAGE_BYTES = 4096
+MAX_TEXT_LETTERS = 255
+
+# This header stays the same in every version, so that any two can tell each other theirs.
+_HEADER = struct.Struct("<8sHH")  # magic, version, length of the body
+_MAGIC = b"\x89TBRDMA\n"
+_NONCE_BYTES = 32
+_ID_BYTES = 16
+_PROOF_BYTES = 32
+
+
+def new_id() -> str:
+    return secrets.token_hex(_ID_BYTES)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What an endpoint brings to every handshake."""
+
+    name: str
+    secret: Secret
+    encrypt: bool
+    id: str = field(default_factory=new_id)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The dialler asks for its rail to join a connection."""
+
+    name: str
+    connection: str
+    rail: str
+    # Whether the dialler is the end that called `connect`, and has had no rail so far.
+    founder: bool
+    founding: bool
+    encrypt: bool
+    checksum: bool
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # Empty if the rail is welcome.
+    refusal: str
+    name: str
+    encrypt: bool = False
+    checksum: bool = False
+
+
+@dataclass(frozen=True)
+class Agreement:
+    verdict: Verdict
+    # Fresh key material of this rail, for each direction.
+    key_out: bytes
+    key_in: bytes
+
+
+_Body = TypeVar("_Body", Request, Verdict)
+
+
+def decode_body(kind: type[_Body], text: bytes) -> _Body:
+    """Ignores fields that it does not know, so that later releases may add some."""
+    values: dict[str, Any] = {}
+    try:
+        given = json.loads(text)
+        for wanted in fields(kind):
+            value = given[wanted.name]
+            if type(value) is not wanted.type:
+                raise TypeError
+            values[wanted.name] = (
+                printable(value, MAX_TEXT_LETTERS) if type(value) is str else value
+            )
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise Refusal("the peer's handshake is malformed") from None
+    return kind(**values)
+
+
+class _Exchange:
+    """One end of a handshake. Every proof and key covers all that was said before it."""
+
+    def __init__(self, wire: Wire, identity: Identity, *, dialler: bool) -> None:
+        self._wire = wire
+        self._identity = identity
+        self._transcript = hashlib.sha256(_HEADER.pack(_MAGIC, PROTOCOL_VERSION, 0))
+        self._roles = (b"dialler", b"listener") if dialler else (b"listener", b"dialler")
+
+    def _note(self, body: bytes) -> None:
+        self._transcript.update(len(body).to_bytes(2, "little") + body)
+
+    def _derive(self, label: bytes) -> bytes:
+        """One block of HKDF-SHA256, salted with the transcript."""
+        secret = b"" if self._wire.is_local else self._identity.secret.value()
+        extracted = hmac.digest(self._transcript.digest(), secret, "sha256")
+        return hmac.digest(extracted, b"aiotbrdma " + label + b"\x01", "sha256")
+
+    def _send(self, body: bytes) -> None:
+        self._wire.send(_HEADER.pack(_MAGIC, PROTOCOL_VERSION, len(body)) + body)
+
+    async def _receive(self) -> bytes:
+        magic, version, length = _HEADER.unpack(await self._wire.receive(_HEADER.size))
+        if magic != _MAGIC or length > MAX_MESSAGE_BYTES:
+            raise ConnectionError("what answers there is not aiotbrdma")
+        body = await self._wire.receive(length)
+        if version != PROTOCOL_VERSION:
+            if self._roles[0] == b"listener":
+                self._send(b"")
+            raise Refusal(
+                f"the peer speaks protocol version {version} and this end version "
+                f"{PROTOCOL_VERSION}; install the same aiotbrdma on both"
+            )
+        return body
+
+    def send_hello(self) -> None:
+        body = secrets.token_bytes(_NONCE_BYTES) + bytes.fromhex(self._identity.id)
+        self._note(body)
+        self._send(body)
+
+    async def receive_hello(self) -> str:
+        """Returns the id of the peer's endpoint, which only a later proof confirms."""
+        body = await self._receive()
+        if len(body) != _NONCE_BYTES + _ID_BYTES:
+            raise ConnectionError("the peer's handshake is malformed")
+        self._note(body)
+        return body[_NONCE_BYTES:].hex()
+
+    def send_proven(self, body: Request | Verdict) -> None:
+        text = json.dumps(asdict(body), ensure_ascii=False).encode()
+        self._note(text)
+        self._send(self._derive(self._roles[0] + b" proof") + text)
+
+    async def receive_proven(self, kind: type[_Body]) -> _Body:
+        body = await self._receive()
+        proof, text = body[:_PROOF_BYTES], body[_PROOF_BYTES:]
+        self._note(text)
+        if not hmac.compare_digest(proof, self._derive(self._roles[1] + b" proof")):
+            if self._roles[0] == b"listener":
+                self._send(b"")
+            raise self._identity.secret.mismatch()
+        return decode_body(kind, text)
+
+    def agree(self, verdict: Verdict) -> Agreement:
+        return Agreement(verdict, *(self._derive(role + b" key") for role in self._roles))
+
+
+async def introduce(wire: Wire, identity: Identity, ask: Callable[[str], Request]) -> Agreement:
+    """The dialler's side. `ask` is given the id of the endpoint that answered."""
+    exchange = _Exchange(wire, identity, dialler=True)
+    exchange.send_hello()
+    exchange.send_proven(ask(await exchange.receive_hello()))
+    return exchange.agree(await exchange.receive_proven(Verdict))
+
+
+class Reception:
+    """The listener's side."""
+
+    def __init__(self, wire: Wire, identity: Identity) -> None:
+        self._exchange = _Exchange(wire, identity, dialler=False)
+        self.has_spoken = False
+        self.peer_id = ""
+
+    async def hear(self) -> Request:
+        self.peer_id = await self._exchange.receive_hello()
+        self.has_spoken = True
+        self._exchange.send_hello()
+        return await self._exchange.receive_proven(Request)
+
+    def answer(self, verdict: Verdict) -> Agreement:
+        self._exchange.send_proven(verdict)
+        return self._exchange.agree(verdict)

@@ -1,0 +1,156 @@
+"""Accepting connections."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Sequence
+from typing import Self
+
+from aiotbrdma._connection import Connection
+from aiotbrdma._errors import AuthenticationError, ConnectionClosedError, explain
+from aiotbrdma._handshake import Reception
+from aiotbrdma._rails import KINDS
+from aiotbrdma._rails.wire import Door, Refusal, Wire
+from aiotbrdma._switchboard import Switchboard
+from aiotbrdma._url import RailUrl
+
+logger = logging.getLogger("aiotbrdma")
+
+MAX_HANDSHAKES = 256
+HANDSHAKE_SECONDS = 10.0
+MAX_CONNECTIONS = 4096
+# Of connections that came and went unaccepted, and left no message, this many are kept.
+_KEPT_ENDED = 128
+_SECONDS_BETWEEN_WARNINGS = 10.0
+
+
+class _Lobby:
+    """Wires that have not yet proved the secret, and connections that wait for `accept`."""
+
+    def __init__(self, switchboard: Switchboard) -> None:
+        self.waiting: deque[Connection] = deque()
+        self.changed = asyncio.Event()
+        self.handshakes: dict[asyncio.Task[None], Reception] = {}
+        self._switchboard = switchboard
+        self._live = 0
+        self._quiet_until = 0.0
+
+    def greet(self, wire: Wire) -> None:
+        if len(self.handshakes) >= MAX_HANDSHAKES:
+            self.make_room()
+        reception = Reception(wire, self._switchboard.identity)
+        task = asyncio.create_task(self._admit(wire, reception), name="aiotbrdma handshake")
+        self.handshakes[task] = reception
+
+        def finish(_: object) -> None:
+            self.handshakes.pop(task, None)
+            wire.close()
+
+        task.add_done_callback(finish)
+
+    def make_room(self) -> None:
+        """An honest peer speaks at once and is soon done, so the silent and the old go first."""
+        silent = (task for task, reception in self.handshakes.items() if not reception.has_spoken)
+        if victim := next(silent, None) or next(iter(self.handshakes), None):
+            del self.handshakes[victim]
+            victim.cancel()
+
+    async def _admit(self, wire: Wire, reception: Reception) -> None:
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                request = await reception.hear()
+            connection = self._switchboard.admit(wire, reception, request, self._no_room)
+        except (OSError, AuthenticationError) as error:
+            self._log_refusal(wire, error)
+            return
+        if connection:
+            self._live += 1
+            connection._scheduler.task.add_done_callback(self._note_ending)
+            self.waiting.append(connection)
+            self.changed.set()
+
+    def _log_refusal(self, wire: Wire, error: Exception) -> None:
+        level, now = logging.DEBUG, asyncio.get_running_loop().time()
+        if isinstance(error, AuthenticationError | Refusal) and now >= self._quiet_until:
+            level, self._quiet_until = logging.WARNING, now + _SECONDS_BETWEEN_WARNINGS
+        logger.log(level, "refused a rail on %s: %s", wire.url, explain(error))
+
+    def _no_room(self) -> str:
+        if max(self._live, len(self.waiting)) < MAX_CONNECTIONS:
+            return ""
+        return f"the listener already has {MAX_CONNECTIONS} connections"
+
+    def _note_ending(self, _: object) -> None:
+        self._live -= 1
+        if len(self.waiting) > _KEPT_ENDED:
+            spent = [connection for connection in self.waiting if not connection._session.native]
+            for connection in spent[:-_KEPT_ENDED]:
+                self.waiting.remove(connection)
+
+
+class Listener:
+    """`Endpoint.listen` makes it. Peers are served whether or not they are accepted."""
+
+    def __init__(self, switchboard: Switchboard) -> None:
+        self._engine = switchboard.engine
+        self._lobby = _Lobby(switchboard)
+        self._doors: list[Door] = []
+        self._turn = asyncio.Lock()
+        self._is_closed = False
+
+    async def _open(self, urls: Sequence[RailUrl]) -> None:
+        for url in urls:
+            if url.port != 0 and any(door.url == url for door in self._doors):
+                continue
+            try:
+                self._doors.append(await KINDS[url.kind].listen(url, self._lobby))
+            except OSError as error:
+                raise OSError(error.errno, f"cannot listen on {url}: {explain(error)}") from None
+
+    @property
+    def urls(self) -> list[str]:
+        """What a peer passes to `connect`, with port 0 resolved."""
+        return [str(door.url) for door in self._doors]
+
+    async def accept(self) -> Connection:
+        """The next connection. Raises ConnectionClosedError once the listener is closed."""
+        lobby = self._lobby
+        async with self._turn:
+            while not lobby.waiting:
+                if self._is_closed:
+                    raise ConnectionClosedError("the listener is closed")
+                lobby.changed.clear()
+                await lobby.changed.wait()
+            return lobby.waiting.popleft()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Connection:
+        try:
+            return await self.accept()
+        except ConnectionClosedError:
+            raise StopAsyncIteration from None
+
+    def _shut(self) -> list[asyncio.Task[None]]:
+        self._is_closed = True
+        self._lobby.changed.set()
+        for door in self._doors:
+            door.close()
+        for task in self._lobby.handshakes:
+            task.cancel()
+        return list(self._lobby.handshakes)
+
+    async def close(self) -> None:
+        """Stops listening. Connections go on, but their rails can no longer be redialled here."""
+        if not self._engine.forked and (handshakes := self._shut()):
+            await asyncio.wait(handshakes)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"<Listener {' '.join(self.urls)}>"

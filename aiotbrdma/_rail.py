@@ -1,0 +1,113 @@
+"""One rail of a connection, through all its losses and returns."""
+
+import asyncio
+import errno
+import os
+
+from aiotbrdma._engine.native import MAX_STRIPE, RailState
+from aiotbrdma._engine.session import Counters, RailOptions, Session
+from aiotbrdma._handshake import Agreement
+from aiotbrdma._policy import RailPlan, RailStats
+from aiotbrdma._rails.wire import Wire
+from aiotbrdma._url import RailUrl
+
+_CAUSES = {
+    0: "closed",
+    errno.ECONNRESET: "the peer's end was closed or reset",
+    errno.EBADMSG: "damaged bytes arrived",
+}
+
+
+class Rail:
+    def __init__(self, session: Session, url: RailUrl, id: str, *, dialled: bool) -> None:
+        self.url = url
+        self.id = id
+        # Whether this end dialled the rail, and so must redial it.
+        self.dialled = dialled
+        self.dialling: asyncio.Task[None] | None = None
+        self.failure: Exception | None = None
+        self.attached_at: float | None = None
+        self.flaps = 0
+        self.reported_up = False
+        self.counters = Counters()
+        self._session = session
+        self._slot: int | None = None
+        self._earlier = Counters()
+        self._plan: RailPlan | None = None
+        self._mode = ""
+        self._trouble = "not connected yet"
+
+    @property
+    def is_up(self) -> bool:
+        return self.counters.state == RailState.UP
+
+    def attach(self, wire: Wire, agreement: Agreement) -> None:
+        """Puts the wire in the place of whatever carried this rail before."""
+        self._session.open()
+        native = wire.make_rail()
+        self.detach()
+        salts = (
+            int.from_bytes(key[-4:], "little") for key in (agreement.key_out, agreement.key_in)
+        )
+        options = RailOptions(next(salts), next(salts), agreement.verdict.checksum)
+        self._slot = self._session.attach(native, options)
+        self._mode = wire.detail
+        self._plan = self.failure = None
+        self.attached_at = asyncio.get_running_loop().time()
+        self.refresh()
+
+    def detach(self, *, farewell: bool = False) -> None:
+        if self._slot is None:
+            return
+        self.refresh()
+        self._session.detach(self._slot, farewell=farewell)
+        self._slot = None
+        self._earlier = self._totals()
+        state = RailState.BROKEN if self.counters.state < RailState.BROKEN else self.counters.state
+        self.counters = self.counters._replace(
+            state=state, bytes_sent=0, bytes_received=0, retransmits=0
+        )
+
+    def refresh(self) -> None:
+        if self._slot is None:
+            return
+        if self._session.native:
+            self.counters = self._session.counters(self._slot)
+        else:
+            self.counters = self.counters._replace(state=RailState.BROKEN)
+        error = self.counters.error
+        silent = self.counters.state == RailState.SILENT
+        self._trouble = "silent" if silent else _CAUSES.get(error) or os.strerror(error)
+
+    def note_failure(self, failure: Exception, explanation: str) -> None:
+        self.failure, self._trouble = failure, explanation
+
+    def follow(self, plan: RailPlan) -> None:
+        if self._slot is not None and plan != self._plan:
+            stripe, window = int(plan.stripe_bytes), int(plan.window_bytes)
+            if stripe < 0 or window < 0:
+                raise ValueError(f"{plan} has a negative size")
+            self._session.plan(self._slot, min(stripe, MAX_STRIPE), min(window, 2**40))
+            self._plan = plan
+
+    def _totals(self) -> Counters:
+        now, earlier = self.counters, self._earlier
+        return now._replace(
+            bytes_sent=now.bytes_sent + earlier.bytes_sent,
+            bytes_received=now.bytes_received + earlier.bytes_received,
+            retransmits=now.retransmits + earlier.retransmits,
+        )
+
+    def stats(self) -> RailStats:
+        totals = self._totals()
+        return RailStats(
+            url=str(self.url),
+            kind=self.url.kind,
+            state="up" if self.is_up else "down",
+            bytes_sent=totals.bytes_sent,
+            bytes_received=totals.bytes_received,
+            rate=float(totals.rate),
+            rtt=totals.rtt_ns / 1e9,
+            retransmits=totals.retransmits,
+            detail=self._mode if self.is_up else self._trouble,
+        )

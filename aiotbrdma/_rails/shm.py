@@ -1,0 +1,97 @@
+"""shm:// rails. The name is an abstract Unix socket, so nothing is left behind by a crash."""
+
+import fcntl
+import os
+import socket
+import struct
+
+from aiotbrdma._engine.native import SHM_BYTES, Handle
+from aiotbrdma._engine.rails import can_pull_from, shm_rail
+from aiotbrdma._errors import AuthenticationError
+from aiotbrdma._rails import sockets
+from aiotbrdma._rails.wire import Door, Doorman, Wire
+from aiotbrdma._url import RailUrl
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+def _address(url: RailUrl) -> str:
+    return f"\0aiotbrdma/{os.geteuid()}/{url.place}"
+
+
+class _ShmWire(sockets.SocketWire):
+    """The shared memory's descriptor rides on the dialler's first message."""
+
+    is_local = True
+
+    def __init__(self, sock: socket.socket, url: RailUrl, *, dialler: bool) -> None:
+        super().__init__(sock, url)
+        self._dialler = dialler
+        self._memory_fd = -1
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        self._peer_pid, self.peer_uid, _ = _CREDENTIALS.unpack(credentials)
+
+    def send(self, data: bytes) -> None:
+        if self._dialler and self._memory_fd < 0:
+            self._memory_fd = os.memfd_create("aiotbrdma", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            os.ftruncate(self._memory_fd, SHM_BYTES)
+            fcntl.fcntl(self._memory_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            socket.send_fds(self.socket, [data], [self._memory_fd])
+        else:
+            super().send(data)
+
+    def receive_some(self, nbytes: int) -> bytes:
+        if self._memory_fd >= 0:
+            return super().receive_some(nbytes)
+        data, extras, _, _ = self.socket.recvmsg(
+            nbytes, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
+        )
+        for level, kind, payload in extras:
+            if (level, kind, len(payload)) == (socket.SOL_SOCKET, socket.SCM_RIGHTS, 4):
+                (self._memory_fd,) = struct.unpack("i", payload)
+        return data
+
+    def make_rail(self) -> Handle:
+        self.detail = (
+            "one copy (process_vm_readv)"
+            if can_pull_from(self._peer_pid)
+            else "two copies (shared ring): the kernel refuses process_vm_readv"
+        )
+        return shm_rail(
+            self.socket.fileno(), self._memory_fd, dialler=self._dialler, peer_pid=self._peer_pid
+        )
+
+    def close(self) -> None:
+        super().close()
+        if self._memory_fd >= 0:
+            os.close(self._memory_fd)
+            self._memory_fd = -1
+
+
+async def dial(url: RailUrl) -> Wire:
+    sock = sockets.adopt(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
+    try:
+        await sockets.connect(sock, _address(url))
+        wire = _ShmWire(sock, url, dialler=True)
+        if wire.peer_uid != os.geteuid():
+            raise AuthenticationError(f"user {wire.peer_uid} holds this name; use another")
+    except BaseException:
+        sock.close()
+        raise
+    return wire
+
+
+async def listen(url: RailUrl, doorman: Doorman) -> Door:
+    def make_wire(accepted: socket.socket) -> Wire:
+        wire = _ShmWire(accepted, url, dialler=False)
+        if wire.peer_uid != os.geteuid():
+            raise PermissionError
+        return wire
+
+    sock = sockets.adopt(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
+    try:
+        sock.bind(_address(url))
+        return sockets.SocketDoor(sock, url, doorman, make_wire)
+    except BaseException:
+        sock.close()
+        raise

@@ -1,0 +1,97 @@
+"""tcp:// rails."""
+
+import asyncio
+import contextlib
+import socket
+from typing import Any
+
+from aiotbrdma._engine.native import Handle
+from aiotbrdma._engine.rails import tcp_rail
+from aiotbrdma._rails import sockets
+from aiotbrdma._rails.wire import Door, Doorman, Wire
+from aiotbrdma._url import RailUrl
+
+# The kernel would repeat a lost SYN only after 1, 3 and 7 seconds. A fresh socket is sooner.
+_CONNECT_SECONDS = 0.75
+
+
+class _TcpWire(sockets.SocketWire):
+    def make_rail(self) -> Handle:
+        return tcp_rail(self.socket.fileno())
+
+
+async def _resolve(url: RailUrl) -> list[tuple[socket.AddressFamily, Any]]:
+    try:
+        found = socket.getaddrinfo(
+            url.place, url.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
+        )
+    except socket.gaierror:
+        found = await asyncio.to_thread(
+            socket.getaddrinfo, url.place, url.port, type=socket.SOCK_STREAM
+        )
+    # IPv4 first: both ends then pick the same address of a name such as localhost.
+    return sorted({(entry[0], entry[4]): None for entry in found}, key=lambda pair: pair[0])
+
+
+def _new_socket(family: socket.AddressFamily, url: RailUrl) -> socket.socket:
+    sock = sockets.adopt(socket.socket(family, socket.SOCK_STREAM))
+    try:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Windows keep the queues short, so BBR's pacing and probing would only cost.
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+        if interface := url.option("interface"):
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def _connect(family: socket.AddressFamily, address: Any, url: RailUrl) -> socket.socket:
+    sock = _new_socket(family, url)
+    try:
+        if source := url.option("source"):
+            sock.bind(socket.getaddrinfo(source, 0, family, flags=socket.AI_NUMERICHOST)[0][4])
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            await sockets.connect(sock, address)
+        if sock.getsockname() == sock.getpeername():
+            # With no listener, TCP can connect a socket to itself, which would occupy the port.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, b"\1\0\0\0\0\0\0\0")
+            raise ConnectionRefusedError("Connection refused")
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+async def dial(url: RailUrl) -> Wire:
+    *others, last = await _resolve(url)
+    for family, address in others:
+        with contextlib.suppress(OSError):
+            return _TcpWire(await _connect(family, address, url), url)
+    return _TcpWire(await _connect(*last, url), url)
+
+
+def _local_url(sock: socket.socket, url: RailUrl) -> RailUrl:
+    host, port, *rest = sock.getsockname()
+    if rest and rest[1] and "%" not in host:
+        host = f"{host}%{socket.if_indextoname(rest[1])}"
+    return url.at(host.removeprefix("::ffff:") if "." in host else host, port)
+
+
+async def listen(url: RailUrl, doorman: Doorman) -> Door:
+    family, address = (await _resolve(url))[0]
+    sock = _new_socket(family, url)
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(address)
+        return sockets.SocketDoor(
+            sock,
+            url.at(url.place, sock.getsockname()[1]),
+            doorman,
+            lambda accepted: _TcpWire(accepted, _local_url(accepted, url)),
+        )
+    except BaseException:
+        sock.close()
+        raise

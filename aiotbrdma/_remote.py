@@ -1,0 +1,330 @@
+"""A peer's memory, and the one-sided operations on it."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex, TypeVar, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from aiotbrdma._buffers import (
+    BYTE,
+    Array,
+    Buffer,
+    check_writable,
+    elements_of,
+    in_c_order,
+    refuse_objects,
+)
+from aiotbrdma._descriptor import Descriptor
+from aiotbrdma._engine.lane import Lane, Operation
+from aiotbrdma._engine.native import (
+    COMPARE_SWAP,
+    FENCE,
+    FETCH_ADD,
+    NOTIFY,
+    NULL,
+    READ,
+    SKIPPED_ROW,
+    WRITE,
+    Handle,
+    pin,
+)
+
+_Out = TypeVar("_Out")
+_ndarray = np.ndarray
+_WORD = 2**64
+
+
+class RemoteRegion:
+    """A region of the peer's, or a view of one. It holds no data.
+
+    Operations start when called, raise argument errors at the call, and return a future. Once that
+    has any outcome, cancellation included, the local buffer is the caller's again.
+    """
+
+    __slots__ = (
+        "_dtype",
+        "_foreign",
+        "_key",
+        "_lane",
+        "_name",
+        "_nbytes",
+        "_offset",
+        "_rows",
+        "_shape",
+    )
+
+    def __init__(self, lane: Lane, descriptor: Descriptor) -> None:
+        self._lane = lane
+        self._key, self._name, self._shape, self._dtype, self._foreign = descriptor
+        self._nbytes = math.prod(self._shape) * self._dtype.itemsize
+        self._offset = 0
+        # Of picked rows, the offset of each.
+        self._rows: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Unsigned integers stand in for types that numpy lacks."""
+        return self._dtype
+
+    @property
+    def dtype_name(self) -> str:
+        """The type's own name, such as "float32" or "bfloat16"."""
+        return self._foreign or self._dtype.name
+
+    @property
+    def nbytes(self) -> int:
+        return self._nbytes
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("a 0-d region has no length")
+        return self._shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        peer = self._lane.session.peer
+        return f"<RemoteRegion {self._name!r} {self.dtype_name}{list(self._shape)} of {peer!r}>"
+
+    # ---- Views ----
+
+    def _derive(
+        self, shape: tuple[int, ...], nbytes: int, offset: int, rows: Array | None = None
+    ) -> RemoteRegion:
+        view = object.__new__(RemoteRegion)
+        view._lane, view._key, view._name = self._lane, self._key, self._name
+        view._dtype, view._foreign = self._dtype, self._foreign
+        view._shape, view._nbytes, view._offset, view._rows = shape, nbytes, offset, rows
+        return view
+
+    def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Array) -> RemoteRegion:
+        """A view along the first axis, by an integer, a slice or a 1-D array of integers."""
+        if not self._shape:
+            raise IndexError("a 0-d region cannot be indexed")
+        count = self._shape[0]
+        row_bytes = self._nbytes // count if count else 0
+        if type(index) is slice:
+            try:
+                start, stop, step = index.indices(count)
+            except TypeError:
+                raise IndexError("a slice's bounds must be integers") from None
+            if step != 1 or self._rows is not None:
+                return self._pick(np.arange(start, stop, step), row_bytes)
+            length = max(stop - start, 0)
+            shape = (length, *self._shape[1:])
+            return self._derive(shape, length * row_bytes, self._offset + start * row_bytes)
+        if type(index) is not int:
+            indices = _checked_indices(index, count)
+            if indices.ndim:
+                return self._pick(indices, row_bytes)
+            index = int(indices)
+        if not -count <= index < count:
+            raise IndexError(f"index {index} is out of bounds for {count} rows")
+        if self._rows is not None:
+            return self._derive(self._shape[1:], row_bytes, int(self._rows[index]))
+        return self._derive(self._shape[1:], row_bytes, self._offset + index % count * row_bytes)
+
+    def _pick(self, indices: Array, row_bytes: int) -> RemoteRegion:
+        if self._rows is None:
+            rows = (indices * row_bytes + self._offset).astype(np.uint64)
+        else:
+            rows = self._rows[indices]
+        return self._derive((len(rows), *self._shape[1:]), len(rows) * row_bytes, 0, rows)
+
+    def _stand_in(self) -> Array:
+        """An array of our shape that takes no memory, for numpy to apply its rules to."""
+        if self._rows is not None:
+            raise ValueError("picked rows are not contiguous; reshape or view before picking")
+        return np.broadcast_to(np.empty((), BYTE), self._shape)
+
+    def reshape(self, *shape: int | Sequence[int]) -> RemoteRegion:
+        reshaped = self._stand_in().reshape(*shape)  # type: ignore[arg-type]
+        return self._derive(reshaped.shape, self._nbytes, self._offset)
+
+    def view(self, dtype: npt.DTypeLike) -> RemoteRegion:
+        """The same bytes as another type. As in numpy, the last axis changes its length."""
+        self._stand_in()
+        refuse_objects(np.dtype(dtype))
+        sample, foreign = elements_of(np.empty(0, dtype))
+        shape, size = self._shape, np.dtype(dtype).itemsize
+        if size != self._dtype.itemsize:
+            if not shape or not size or shape[-1] * self._dtype.itemsize % size:
+                raise ValueError(f"the last axis of {self!r} is no whole number of {sample.dtype}")
+            shape = (*shape[:-1], shape[-1] * self._dtype.itemsize // size)
+        view = self._derive(shape + sample.shape[1:], self._nbytes, self._offset)
+        view._dtype, view._foreign = sample.dtype, foreign
+        return view
+
+    # ---- Operations ----
+
+    def _matching(self, buffer: Buffer) -> Array:
+        array, foreign = elements_of(buffer)
+        is_plain = (array.dtype == BYTE and not foreign) or (
+            self._dtype == BYTE and not self._foreign
+        )
+        clashes = foreign and self._foreign and foreign != self._foreign
+        if not is_plain and (array.dtype != self._dtype or clashes):
+            raise TypeError(
+                f"the buffer holds {foreign or array.dtype} and the region "
+                f"{self._foreign or self._dtype}; convert it, or use .view() to move the bits"
+            )
+        if array.nbytes != self._nbytes:
+            raise ValueError(
+                f"the buffer has {array.nbytes} bytes and the region's view {self._nbytes} "
+                f"(shape {self._shape}); slice one of them to fit"
+            )
+        return array
+
+    def _pin_source(self, source: Buffer) -> Handle:
+        kind = type(source)
+        if kind is bytes or kind is bytearray or (kind is _ndarray and source.dtype is self._dtype):
+            try:
+                memory = pin(source)
+            except ValueError:
+                pass  # not contiguous
+            else:
+                if len(memory) == self._nbytes:
+                    return memory
+        return pin(in_c_order(self._matching(source)))
+
+    def _post_rows(self, command: int, memory: Handle, rows: Array, operand: int = 0) -> Operation:
+        row_bytes = self._nbytes // max(len(rows), 1)
+        return self._lane.post_request(
+            command, memory, self._nbytes, rows, key=self._key, row_bytes=row_bytes, operand=operand
+        )
+
+    def write(
+        self, source: Buffer, *, imm: int | None = None, fence: bool = False
+    ) -> asyncio.Future[None]:
+        """Stores `source` here. Done when every byte is in the peer's memory.
+
+        With `imm`, the peer gets a notification once all of it has landed. With `fence`, it takes
+        effect only after all earlier operations of the channel have ended.
+        """
+        command, operand = WRITE | FENCE if fence else WRITE, 0
+        if imm is not None:
+            command, operand = command | NOTIFY, _checked_word(imm, 0, "imm")
+        memory = self._pin_source(source)
+        if self._rows is None:
+            done = self._lane.post(command, memory, self._nbytes, self._key, self._offset, operand)
+        else:
+            done = self._post_rows(command, memory, _last_of_each(self._rows), operand)
+        done.region_name = self._name
+        return done
+
+    @overload
+    def read(self, out: None = None) -> asyncio.Future[Array]: ...
+    @overload
+    def read(self, out: _Out) -> asyncio.Future[_Out]: ...
+    def read(self, out: Buffer = None) -> asyncio.Future[Any]:
+        """Fetches this view into `out`, or into a new array, and resolves to that."""
+        if out is None:
+            array = out = np.empty(self._shape, self._dtype)
+        elif type(out) is _ndarray and out.dtype is self._dtype and out.nbytes == self._nbytes:
+            array = out
+        else:
+            array = self._matching(out)
+        flags = array.flags
+        if not flags.writeable:
+            check_writable(array)
+        staged = array if flags.c_contiguous else np.empty(array.shape, array.dtype)
+        if self._rows is None:
+            done = self._lane.post(READ, pin(staged), self._nbytes, self._key, self._offset)
+        else:
+            done = self._post_rows(READ, pin(staged), self._rows)
+        done.region_name = self._name
+        done.outcome = out
+        if staged is not array:
+            done.finish = _scatterer(staged, array, out)
+        return done
+
+    def fetch_add(self, n: int) -> asyncio.Future[int]:
+        """Adds to one 64-bit integer, wrapping around, and resolves to its old value."""
+        offset, addend = self._word_offset(), _checked_word(n, -_WORD // 2, "n")
+        return self._as_atomic(self._lane.post(FETCH_ADD, NULL, 0, self._key, offset, addend))
+
+    def compare_swap(self, expected: int, new: int) -> asyncio.Future[int]:
+        """Stores `new` if one 64-bit integer equals `expected`, and resolves to its old value."""
+        offset = self._word_offset()
+        done = self._lane.post_request(
+            COMPARE_SWAP,
+            NULL,
+            0,
+            key=self._key,
+            offset=offset,
+            expected=_checked_word(expected, -_WORD // 2, "expected"),
+            operand=_checked_word(new, -_WORD // 2, "new"),
+        )
+        return self._as_atomic(done)
+
+    def _word_offset(self) -> int:
+        dtype = self._dtype
+        if dtype.kind not in "iu" or dtype.itemsize != 8 or not dtype.isnative or self._foreign:
+            raise TypeError(f"atomics need int64 or uint64, not {dtype}; .view(np.int64) may help")
+        if self._nbytes != 8:
+            raise ValueError(f"atomics work on one integer, not shape {self._shape}; use remote[i]")
+        return self._offset if self._rows is None else int(self._rows[0])
+
+    def _as_atomic(self, done: Operation) -> Operation:
+        done.region_name = self._name
+        done.finish = _signed if self._dtype.kind == "i" else int
+        return done
+
+
+def _checked_indices(index: object, count: int) -> Array:
+    try:
+        indices = np.asarray(index if not isinstance(index, tuple) else None)
+    except ValueError:
+        indices = np.asarray(None)
+    if indices.shape == (0,):
+        return indices.astype(np.int64)
+    if indices.dtype.kind not in "iu" or indices.ndim > 1:
+        raise IndexError(
+            "a region is indexed along its first axis alone, "
+            "by an integer, a slice or a 1-D array of integers"
+        )
+    for extreme in (int(indices.min()), int(indices.max())):
+        if not -count <= extreme < count:
+            raise IndexError(f"index {extreme} is out of bounds for {count} rows")
+    return np.asarray(indices.astype(np.int64) % count)
+
+
+def _last_of_each(rows: Array) -> Array:
+    """Skips every row that a later one overwrites, since rails deliver them in any order."""
+    _, first_from_end = np.unique(rows[::-1], return_index=True)
+    if len(first_from_end) == len(rows):
+        return rows
+    kept = len(rows) - 1 - first_from_end
+    thinned = np.full(len(rows), SKIPPED_ROW, np.uint64)
+    thinned[kept] = rows[kept]
+    return thinned
+
+
+def _checked_word(number: int, lowest: int, name: str) -> int:
+    number = operator.index(number)
+    if not lowest <= number < _WORD:
+        raise ValueError(f"{name} must lie between {lowest} and 2**64-1, not {number}")
+    return number % _WORD
+
+
+def _signed(word: int) -> int:
+    return word - _WORD if word >= _WORD // 2 else word
+
+
+def _scatterer(staged: Array, target: Array, outcome: Buffer) -> Callable[[int], Buffer]:
+    def scatter(_: int) -> Buffer:
+        target[...] = staged
+        return outcome
+
+    return scatter

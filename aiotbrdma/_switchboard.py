@@ -1,0 +1,76 @@
+"""An endpoint's connections, and the decision which one an arriving rail belongs to."""
+
+from collections import deque
+from collections.abc import Callable
+
+from aiotbrdma._connection import Connection
+from aiotbrdma._dialler import UNKNOWN_CONNECTION, Dialler
+from aiotbrdma._engine.engine import Engine
+from aiotbrdma._engine.session import Session
+from aiotbrdma._handshake import Identity, Reception, Request, Verdict
+from aiotbrdma._policy import Policy
+from aiotbrdma._rails.wire import Wire
+from aiotbrdma._region import Registry
+from aiotbrdma._scheduler import Scheduler
+
+_REMEMBERED_ENDINGS = 4096
+
+
+class Switchboard:
+    def __init__(self, identity: Identity, peer_timeout: float, policy: Policy) -> None:
+        self.identity = identity
+        self.engine = Engine()
+        self.registry = Registry(self.engine)
+        # By id and by role, since an endpoint may connect to itself.
+        self.connections: dict[tuple[str, bool], Connection] = {}
+        self.is_closing = False
+        self._peer_timeout = peer_timeout
+        self._policy = policy
+        # A slow rail of a connection that is over must not found it again.
+        self._ended: deque[str] = deque(maxlen=_REMEMBERED_ENDINGS)
+
+    def new_connection(self, id: str, *, founder: bool) -> Connection:
+        session = Session(self.engine, self._peer_timeout)
+        dialler = Dialler(session, self.identity, id, founder=founder)
+        scheduler = Scheduler(session, dialler, self._policy)
+        connection = self.connections[id, founder] = Connection(scheduler, self.registry)
+
+        def forget(_: object) -> None:
+            del self.connections[id, founder]
+            self._ended.append(id)
+
+        scheduler.task.add_done_callback(forget)
+        return connection
+
+    def admit(
+        self, wire: Wire, reception: Reception, request: Request, no_room: Callable[[], str]
+    ) -> Connection | None:
+        """Answers an authenticated request. Returns the connection if the rail founded one."""
+        connection = self.connections.get((request.connection, not request.founder))
+        is_new = connection is None
+        if connection is None:
+            may_found = request.founding and request.founder and not self.is_closing
+            is_fresh = may_found and request.connection not in self._ended
+            refusal = no_room() if is_fresh else UNKNOWN_CONNECTION
+        elif (
+            connection._session.has_ended()
+            or connection._scheduler.dialler.peer_id != reception.peer_id
+        ):
+            refusal = UNKNOWN_CONNECTION
+        else:
+            refusal = connection._scheduler.refusal(request.rail)
+        checksum = request.checksum and wire.url.switch("checksum", True)
+        agreement = reception.answer(Verdict(refusal, self.identity.name, False, checksum))
+        if refusal:
+            return None
+        if connection is None:
+            connection = self.new_connection(request.connection, founder=False)
+            connection._session.peer = request.name
+            connection._scheduler.dialler.peer_id = reception.peer_id
+        try:
+            connection._scheduler.admit(request.rail, wire, agreement)
+        except BaseException:
+            if is_new:
+                connection.abort()
+            raise
+        return connection if is_new else None

@@ -1,0 +1,107 @@
+"""Rail URLs."""
+
+import ipaddress
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from urllib.parse import parse_qsl, quote
+
+DEFAULT_PORT = 7471
+
+_FORMS = {
+    "shm": "shm://NAME",
+    "tcp": "tcp://HOST:PORT",
+}
+_OPTIONS = {
+    "shm": (),
+    "tcp": ("source", "interface", "checksum"),
+}
+_SWITCHES = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
+_SWITCH_OPTIONS = ("checksum",)
+_MAX_SHM_NAME_BYTES = 80
+_HOST_AND_PORT = re.compile(
+    r"(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[\w.\-]+))(?::(?P<port>[0-9]{1,5}))?"
+)
+
+
+@dataclass(frozen=True)
+class RailUrl:
+    kind: str
+    # A host, or the name of a shared-memory rail or a stream.
+    place: str
+    port: int | None = None
+    options: tuple[tuple[str, str], ...] = ()
+
+    def option(self, name: str) -> str | None:
+        return dict(self.options).get(name)
+
+    def switch(self, name: str, default: bool) -> bool:
+        value = self.option(name)
+        return default if value is None else _SWITCHES[value]
+
+    def at(self, host: str, port: int) -> "RailUrl":
+        return replace(self, place=host, port=port)
+
+    def __str__(self) -> str:
+        text = self.place
+        if self.port is not None:
+            text = f"[{text}]:{self.port}" if ":" in text else f"{text}:{self.port}"
+        query = "&".join(f"{name}={quote(value, safe=':')}" for name, value in self.options)
+        return f"{self.kind}://{text}{'?' if query else ''}{query}"
+
+
+def parse_all(urls: Iterable[str]) -> list[RailUrl]:
+    return [parse(url) for url in urls]
+
+
+def parse(url: str) -> RailUrl:
+    if not isinstance(url, str):
+        raise TypeError(f"a rail's URL is a str, not {type(url).__name__}; pass several as *urls")
+    kind, separator, rest = url.strip().partition("://")
+    kind = kind.lower()
+    if not separator or kind not in _FORMS:
+        raise ValueError(f"{url!r} is not a rail's URL; write {' or '.join(_FORMS.values())}")
+    place, _, query = rest.partition("?")
+    try:
+        options = _parse_options(kind, query.rstrip("/"))
+        return RailUrl(kind, *_parse_place(kind, place.rstrip("/")), options)
+    except ValueError as error:
+        raise ValueError(f"{url!r}: {error}; the form is {_FORMS[kind]}") from None
+
+
+def _parse_place(kind: str, place: str) -> tuple[str, int | None]:
+    if kind == "shm":
+        if not place or not place.isprintable() or len(place.encode()) > _MAX_SHM_NAME_BYTES:
+            raise ValueError(f"the name must have 1 to {_MAX_SHM_NAME_BYTES} printable bytes")
+        return place, None
+    match = _HOST_AND_PORT.fullmatch(place)
+    if not match:
+        raise ValueError("expected a host and a port, with an IPv6 address in [brackets]")
+    port = int(match["port"] or DEFAULT_PORT)
+    if port > 65535:
+        raise ValueError("the port must be at most 65535")
+    if match["v6"]:
+        # RFC 6874 writes a zone's percent sign as %25.
+        return str(ipaddress.IPv6Address(re.sub(r"%25(?=.)", "%", match["v6"]))), port
+    match["host"].encode("idna")
+    return match["host"].lower(), port
+
+
+def _parse_options(kind: str, query: str) -> tuple[tuple[str, str], ...]:
+    options = {}
+    for name, value in parse_qsl(query, keep_blank_values=True):
+        name = name.strip().lower()
+        if name not in _OPTIONS[kind]:
+            raise ValueError(
+                f"no option {name!r} (there is: {', '.join(_OPTIONS[kind]) or 'none'})"
+            )
+        if name in _SWITCH_OPTIONS:
+            value = value.lower()
+            if value not in _SWITCHES:
+                raise ValueError(f"{name} is on or off, not {value!r}")
+        if name == "source":
+            value = str(ipaddress.ip_address(value.strip("[]")))
+        if not value or not value.isprintable():
+            raise ValueError(f"{name} needs a value")
+        options[name] = value
+    return tuple(sorted(options.items()))
