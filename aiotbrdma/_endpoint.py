@@ -12,6 +12,7 @@ import uvloop
 from aiotbrdma import _url
 from aiotbrdma._buffers import Array, Buffer, allocate
 from aiotbrdma._connection import Connection
+from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._handshake import MAX_TEXT_LETTERS, Identity, new_id
 from aiotbrdma._listener import Listener
 from aiotbrdma._policy import DefaultPolicy, Policy
@@ -55,6 +56,8 @@ class Endpoint:
             raise ValueError(f"peer_timeout must be a positive time in seconds, not {peer_timeout}")
         if scheduler is not None and not callable(getattr(scheduler, "plan", None)):
             raise TypeError("scheduler must have a method plan(rails); see aiotbrdma.Policy")
+        if encrypt and not can_encrypt():
+            raise RuntimeError(f"cannot encrypt: {NO_OPENSSL}")
         identity = Identity(name, Secret(secret), bool(encrypt))
         policy = DefaultPolicy() if scheduler is None else scheduler
         self._switchboard = Switchboard(identity, min(peer_timeout, 1e9), policy)

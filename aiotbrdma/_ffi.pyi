@@ -4,17 +4,28 @@ from typing import Any
 
 class _Library:
     TBR_ABORTED: int
+    TBR_ACCUMULATE: int
+    TBR_BFLOAT16: int
     TBR_CANCELLED: int
     TBR_CLOSED: int
     TBR_COMPARE_SWAP: int
     TBR_FENCE: int
     TBR_FETCH_ADD: int
+    TBR_FLOAT16: int
+    TBR_FLOAT32: int
+    TBR_FLOAT64: int
+    TBR_INT16: int
+    TBR_INT32: int
+    TBR_INT64: int
+    TBR_INT8: int
     TBR_INVALID: int
+    TBR_MAXIMUM: int
     TBR_MAX_RAILS: int
     TBR_MAX_STRIPE: int
     TBR_MAY_MODIFY: int
     TBR_MAY_READ: int
     TBR_MAY_WRITE: int
+    TBR_MINIMUM: int
     TBR_MIN_STRIPE: int
     TBR_MISALIGNED: int
     TBR_NEWS: int
@@ -29,6 +40,7 @@ class _Library:
     TBR_PEER_LOST: int
     TBR_POLL_LAST: int
     TBR_POLL_WOKEN: int
+    TBR_PRODUCT: int
     TBR_PROTOCOL_VERSION: int
     TBR_RAIL_BROKEN: int
     TBR_RAIL_REMOVED: int
@@ -40,7 +52,12 @@ class _Library:
     TBR_RING_ENTRIES: int
     TBR_SEND: int
     TBR_SHM_BYTES: int
+    TBR_SUM: int
     TBR_TOO_BIG: int
+    TBR_UINT16: int
+    TBR_UINT32: int
+    TBR_UINT64: int
+    TBR_UINT8: int
     TBR_UNSUPPORTED: int
     TBR_WRITE: int
     def tbr_engine_new(self, max_threads: int, /) -> Any: ...
@@ -68,6 +85,8 @@ class _Library:
         self, socket_fd: int, memory_fd: int, dialler: bool, peer_pid: int, /
     ) -> Any: ...
     def tbr_shm_can_pull(self, peer_pid: int, /) -> bool: ...
+    def tbr_sealed_rail(self, inner: Any, key_out: Any, key_in: Any, /) -> Any: ...
+    def tbr_can_encrypt(self) -> bool: ...
     def tbr_rail_attach(self, connection: Any, rail: Any, options: Any, /) -> int: ...
     def tbr_rail_plan(
         self, connection: Any, slot: int, stripe_bytes: int, window_bytes: int, /

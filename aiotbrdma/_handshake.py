@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar
 
 from aiotbrdma._engine.native import PROTOCOL_VERSION
+from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._errors import printable
 from aiotbrdma._rails.wire import Refusal, Wire
 from aiotbrdma._secret import Secret
@@ -65,9 +66,11 @@ class Verdict:
 @dataclass(frozen=True)
 class Agreement:
     verdict: Verdict
-    # Fresh key material of this rail, for each direction.
-    key_out: bytes
-    key_in: bytes
+    # Fresh for each rail and direction. The salts seed the checksums.
+    key_out: bytes = field(repr=False)
+    key_in: bytes = field(repr=False)
+    salt_out: int
+    salt_in: int
 
 
 _Body = TypeVar("_Body", Request, Verdict)
@@ -154,7 +157,11 @@ class _Exchange:
         return decode_body(kind, text)
 
     def agree(self, verdict: Verdict) -> Agreement:
-        return Agreement(verdict, *(self._derive(role + b" key") for role in self._roles))
+        keys = [self._derive(role + b" key") for role in self._roles]
+        salts = [
+            int.from_bytes(self._derive(role + b" salt")[:4], "little") for role in self._roles
+        ]
+        return Agreement(verdict, keys[0], keys[1], salts[0], salts[1])
 
 
 async def introduce(wire: Wire, identity: Identity, ask: Callable[[str], Request]) -> Agreement:
@@ -162,7 +169,12 @@ async def introduce(wire: Wire, identity: Identity, ask: Callable[[str], Request
     exchange = _Exchange(wire, identity, dialler=True)
     exchange.send_hello()
     exchange.send_proven(ask(await exchange.receive_hello()))
-    return exchange.agree(await exchange.receive_proven(Verdict))
+    verdict = await exchange.receive_proven(Verdict)
+    if not verdict.refusal and identity.encrypt and not wire.is_local and not verdict.encrypt:
+        raise Refusal("the peer would not encrypt")
+    if verdict.encrypt and not can_encrypt():
+        raise Refusal(f"the peer requires encryption, and {NO_OPENSSL}")
+    return exchange.agree(verdict)
 
 
 class Reception:

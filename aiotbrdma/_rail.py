@@ -5,6 +5,7 @@ import errno
 import os
 
 from aiotbrdma._engine.native import MAX_STRIPE, RailState
+from aiotbrdma._engine.rails import sealed_rail
 from aiotbrdma._engine.session import Counters, RailOptions, Session
 from aiotbrdma._handshake import Agreement
 from aiotbrdma._policy import RailPlan, RailStats
@@ -45,13 +46,14 @@ class Rail:
         """Puts the wire in the place of whatever carried this rail before."""
         self._session.open()
         native = wire.make_rail()
+        modes = [wire.detail]
+        if agreement.verdict.encrypt:
+            native = sealed_rail(native, agreement.key_out, agreement.key_in)
+            modes.append("encrypted")
         self.detach()
-        salts = (
-            int.from_bytes(key[-4:], "little") for key in (agreement.key_out, agreement.key_in)
-        )
-        options = RailOptions(next(salts), next(salts), agreement.verdict.checksum)
+        options = RailOptions(agreement.salt_out, agreement.salt_in, agreement.verdict.checksum)
         self._slot = self._session.attach(native, options)
-        self._mode = wire.detail
+        self._mode = ", ".join(filter(None, modes))
         self._plan = self.failure = None
         self.attached_at = asyncio.get_running_loop().time()
         self.refresh()

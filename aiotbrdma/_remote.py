@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -23,7 +24,9 @@ from aiotbrdma._buffers import (
 from aiotbrdma._descriptor import Descriptor
 from aiotbrdma._engine.lane import Lane, Operation
 from aiotbrdma._engine.native import (
+    ACCUMULATE_BY_OPERATOR,
     COMPARE_SWAP,
+    ELEMENTS,
     FENCE,
     FETCH_ADD,
     NOTIFY,
@@ -249,6 +252,37 @@ class RemoteRegion:
             done.finish = _scatterer(staged, array, out)
         return done
 
+    def accumulate(
+        self, source: Buffer, *, op: str = "sum", imm: int | None = None
+    ) -> asyncio.Future[None]:
+        """`remote += source`, by the peer's engine. `op` may also be "min", "max" or "prod".
+
+        Each element changes atomically among peers, but not against the owner's own code.
+        """
+        command, operand = accumulate_command(op, self._dtype, self._foreign), 0
+        if imm is not None:
+            command, operand = command | NOTIFY, _checked_word(imm, 0, "imm")
+        if type(source) is not _ndarray or source.dtype is not self._dtype:
+            self._check_same_numbers(source)
+        memory = self._pin_source(source)
+        if self._rows is None:
+            done = self._lane.post(command, memory, self._nbytes, self._key, self._offset, operand)
+        else:
+            done = self._post_rows(command, memory, self._rows, operand)
+        done.region_name = self._name
+        return done
+
+    def _check_same_numbers(self, source: Buffer) -> None:
+        """A region of bytes takes any write, but would add up floats byte by byte."""
+        array, foreign = elements_of(source)
+        if self._dtype == BYTE and (array.dtype != BYTE or foreign):
+            raise TypeError(
+                f"the region holds bytes and the buffer {foreign or array.dtype}; "
+                "use remote.view(dtype) to say what the region's numbers are"
+            )
+        if foreign and not self._foreign:
+            raise TypeError(f"the buffer holds {foreign} and the region {self._dtype}")
+
     def fetch_add(self, n: int) -> asyncio.Future[int]:
         """Adds to one 64-bit integer, wrapping around, and resolves to its old value."""
         offset, addend = self._word_offset(), _checked_word(n, -_WORD // 2, "n")
@@ -280,6 +314,18 @@ class RemoteRegion:
         done.region_name = self._name
         done.finish = _signed if self._dtype.kind == "i" else int
         return done
+
+
+@functools.cache
+def accumulate_command(op: str, dtype: np.dtype[Any], foreign: str | None) -> int:
+    if op not in ACCUMULATE_BY_OPERATOR:
+        raise ValueError(f"op is one of {', '.join(ACCUMULATE_BY_OPERATOR)}; not {op!r}")
+    if (foreign or dtype.name) not in ELEMENTS or not dtype.isnative:
+        raise TypeError(
+            f"cannot accumulate {foreign or dtype}; it works on integers, float16, bfloat16, "
+            "float32 and float64, in this machine's byte order"
+        )
+    return ACCUMULATE_BY_OPERATOR[op] | ELEMENTS[foreign or dtype.name]
 
 
 def _checked_indices(index: object, count: int) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from aiotbrdma._connection import Connection
 from aiotbrdma._dialler import UNKNOWN_CONNECTION, Dialler
 from aiotbrdma._engine.engine import Engine
+from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._engine.session import Session
 from aiotbrdma._handshake import Identity, Reception, Request, Verdict
 from aiotbrdma._policy import Policy
@@ -59,9 +60,8 @@ class Switchboard:
             refusal = UNKNOWN_CONNECTION
         else:
             refusal = connection._scheduler.refusal(request.rail)
-        checksum = request.checksum and wire.url.switch("checksum", True)
-        agreement = reception.answer(Verdict(refusal, self.identity.name, False, checksum))
-        if refusal:
+        agreement = reception.answer(self._verdict(wire, request, refusal))
+        if agreement.verdict.refusal:
             return None
         if connection is None:
             connection = self.new_connection(request.connection, founder=False)
@@ -74,3 +74,10 @@ class Switchboard:
                 connection.abort()
             raise
         return connection if is_new else None
+
+    def _verdict(self, wire: Wire, request: Request, refusal: str) -> Verdict:
+        encrypt = (request.encrypt or self.identity.encrypt) and not wire.is_local
+        if encrypt and not can_encrypt():
+            return Verdict(f"the peer cannot encrypt, since there {NO_OPENSSL}", self.identity.name)
+        wants_checksum = request.checksum and wire.url.switch("checksum", True) and not encrypt
+        return Verdict(refusal, self.identity.name, encrypt, wants_checksum or wire.is_lossy)

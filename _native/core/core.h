@@ -50,17 +50,22 @@ struct op {
     uint64_t body[4];   /* an atomic's operands, or a struct tbr_notification */
 };
 
+#define GUARD_BYTES (64 * KIB)
+
 struct session_host {
     void *context;
     /* NULL if the key is unknown or not this session's. Valid until session_forget_region. */
     const struct region *(*find_region)(void *context, uint64_t key);
     /* The operation's buffer is free, and its status final. */
     void (*report)(void *context, struct op *op);
+    /* Keeps other sessions from modifying the GUARD_BYTES around an address, or lets them again. */
+    void (*guard)(void *context, const void *address, bool held);
 };
 
 struct link_traits {
     struct tbr_rail_options options;
     uint64_t handicap_ns; /* added to the round trip when rails compete for a small operation */
+    bool lossy;           /* the rail damages and loses bytes, and cannot be redialled */
 };
 
 /* ---- Operations ---- */

@@ -2,6 +2,9 @@
  * and links cut from them as they have room, with the channels taking turns. */
 #include "session.h"
 
+/* The target gathers an accumulate's stripe before it applies it, and this much stays in cache. */
+#define STAGED_STRIPE (16 * LEAST_SHARE)
+
 /* With one rail there is nothing to share, and one stripe is cheaper than several. */
 bool op_is_small(const struct op *op)
 {
@@ -22,7 +25,7 @@ static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes
     static const enum frame_type types[] = {
         [TBR_WRITE] = FRAME_WRITE,         [TBR_READ] = FRAME_READ,
         [TBR_FETCH_ADD] = FRAME_FETCH_ADD, [TBR_COMPARE_SWAP] = FRAME_COMPARE_SWAP,
-        [TBR_SEND] = FRAME_MESSAGE,
+        [TBR_SEND] = FRAME_MESSAGE,        [TBR_ACCUMULATE] = FRAME_ACCUMULATE,
     };
     const struct tbr_request *request = &op->request;
     struct stripe *stripe = stripe_new(op->channel->session, op, types[request->opcode]);
@@ -32,7 +35,8 @@ static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes
     frame->key = request->key;
     frame->offset = remote_offset;
     frame->size = nbytes;
-    if (frame->type == FRAME_WRITE) {
+    if (frame->type == FRAME_WRITE || frame->type == FRAME_ACCUMULATE) {
+        frame->lane = request->reduction;
         /* A write that overshoots its region is then refused in every stripe. */
         frame->size = op->high - remote_offset;
     } else if (frame->type == FRAME_READ) {
@@ -123,6 +127,8 @@ struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nb
     list_remove(turn);
     list_append(&session->bulk[direction], turn);
 
+    if (op->request.opcode == TBR_ACCUMULATE)
+        nbytes = smaller(nbytes, STAGED_STRIPE);
     uint64_t before = op->cursor, left = op->request.nbytes - before;
     if (left <= smaller(nbytes + LEAST_SHARE / 2, TBR_MAX_STRIPE))
         nbytes = left;

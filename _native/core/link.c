@@ -77,7 +77,9 @@ void link_free(struct link *link, uint64_t now)
 
 void link_plan(struct link *link, uint64_t stripe_bytes, uint64_t window_bytes)
 {
-    link->stripe_bytes = clamp(stripe_bytes, LEAST_SHARE / 4, TBR_MAX_STRIPE);
+    /* One damaged byte costs a whole stripe. */
+    uint64_t largest = link->traits.lossy ? 16 * LEAST_SHARE : TBR_MAX_STRIPE;
+    link->stripe_bytes = clamp(stripe_bytes, LEAST_SHARE / 4, largest);
     link->window_bytes = window_bytes;
     links_rank(link->session);
     session_advance(link->session);

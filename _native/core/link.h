@@ -68,6 +68,7 @@ struct intake {
     struct frame frame;
     struct placement placement;
     size_t remaining;
+    uint8_t *arriving; /* where the read in progress puts it */
     uint32_t crc;
     bool spoiled, busy;
 };
@@ -89,6 +90,7 @@ struct link {
 
     uint64_t rtt, delay; /* of a small stripe on an idle rail, and of any stripe */
     uint64_t answered_at, pinged_at, ping_awaited_since, stalled_at, parted_at;
+    unsigned probes; /* pings since anything arrived */
     bool ping_due, stalled, silent;
     bool parting, bye_due, bye_received, removed, failed;
     enum bye_reason bye_reason;

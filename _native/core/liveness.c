@@ -11,6 +11,7 @@
 #define SILENT_AFTER (750 * MILLISECOND)
 #define LINGER (500 * MILLISECOND)
 #define NEWS_INTERVAL (40 * MILLISECOND)
+#define MOST_PROBES 7
 
 static uint64_t heartbeat(const struct session *session)
 {
@@ -109,7 +110,11 @@ static void nurse_stalled(struct link *link)
     uint64_t stalled_for = session->now - link->stalled_at;
     if (!link_is_usable(link))
         stripes_evacuate(link);
-    if (session->now - link->pinged_at > clamp(stalled_for / 2, BUSY_TICK, heartbeat(session)))
+    /* Writing to a DMA ring that nobody has open can hang its cable. */
+    uint64_t pause = link->traits.lossy ? BUSY_TICK << smaller(link->probes + link->probes / 2, 20)
+                                        : clamp(stalled_for / 2, BUSY_TICK, heartbeat(session));
+    if (session->now - link->pinged_at > pause &&
+        (!link->traits.lossy || link->probes < MOST_PROBES))
         link->ping_due = true;
     if (!link->silent &&
         smaller(stalled_for, session->now - link->answered_at) > SILENT_AFTER + 4 * link->delay)

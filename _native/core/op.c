@@ -5,6 +5,7 @@
  * until its stripes are settled: otherwise one of them could land on top of a later write. */
 #include <stdlib.h>
 
+#include "reduce.h"
 #include "session.h"
 
 static bool measure_rows(struct op *op)
@@ -36,9 +37,14 @@ static bool prepare(struct op *op)
         request->nbytes = sizeof(uint64_t);
         request->flags |= TBR_FENCE;
     }
-    if (request->opcode > TBR_RECEIVE_NOTIFICATION || (request->nbytes && !request->local) ||
-        (request->opcode != TBR_WRITE && (request->flags & TBR_NOTIFY)) ||
-        (request->opcode > TBR_READ && request->rows))
+    bool accumulates = request->opcode == TBR_ACCUMULATE;
+    bool stores = accumulates || request->opcode == TBR_WRITE;
+    if (request->opcode > TBR_ACCUMULATE || (request->nbytes && !request->local) ||
+        (!stores && (request->flags & TBR_NOTIFY)) ||
+        (!stores && request->opcode != TBR_READ && request->rows))
+        return false;
+    size_t element_bytes = accumulates ? reduction_element_bytes(request->reduction) : 1;
+    if (!element_bytes || ((request->nbytes | request->row_bytes) & (element_bytes - 1)))
         return false;
     if (request->rows) {
         request->offset = UINT64_MAX;

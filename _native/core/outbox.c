@@ -79,8 +79,7 @@ void outbox_add(struct link *link, struct frame frame, const uint8_t *payload,
                 struct piece_owner owner)
 {
     struct outbox *outbox = &link->outbox;
-    bool is_data = frame.type == FRAME_WRITE || frame.type == FRAME_ANSWER ||
-                   (frame.type == FRAME_MESSAGE && (frame.lane & 1) == MESSAGES);
+    bool is_data = frame_carries_data(&frame);
     bool is_inline = frame.length <= INLINE_PAYLOAD;
     frame.magic = FRAME_MAGIC;
     if (frame.length && (!is_data || link->traits.options.checksum))

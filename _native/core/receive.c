@@ -218,6 +218,40 @@ static void begin_direct(struct link *link, const struct frame *frame)
     advance_direct(link, nbytes);
 }
 
+static bool is_header(const struct link *link, const struct frame *frame)
+{
+    return frame->magic == FRAME_MAGIC && frame->length <= TBR_MAX_STRIPE &&
+           frame->header_crc == frame_crc(frame, link->traits.options.salt_in);
+}
+
+static void skip_to_magic(struct intake *intake)
+{
+    const uint8_t *from = intake->buffer + intake->start + 1;
+    const uint8_t *found = memchr(from, FRAME_MAGIC & 0xff, intake->end - intake->start - 1);
+    intake->start = found ? (size_t)(found - intake->buffer) : intake->end;
+    intake->lookahead = BUFFER_BYTES;
+}
+
+/* A frame that has lost bytes would swallow all that follows, the sender's probes included. So a
+ * probe at the very end of what has arrived ends the frame that it seems to be part of. */
+static void end_frame_at_probe(struct link *link, const uint8_t *arrived, size_t nbytes)
+{
+    struct intake *intake = &link->intake;
+    struct frame probe;
+    if (!link->traits.lossy || !arrived || nbytes < sizeof probe)
+        return;
+    memcpy(&probe, arrived + nbytes - sizeof probe, sizeof probe);
+    if (probe.length || probe.type >= FRAME_FIRST_STRIPE || !is_header(link, &probe))
+        return;
+    if (intake->remaining) {
+        intake->spoiled = true;
+        advance_direct(link, intake->remaining);
+    }
+    intake->start = intake->end;
+    intake->shortfall = 0;
+    take_whole(link, &probe, NULL);
+}
+
 /* Returns false when it needs more bytes. */
 static bool parse_frame(struct link *link)
 {
@@ -228,10 +262,12 @@ static bool parse_frame(struct link *link)
     if (available < sizeof frame)
         return false;
     memcpy(&frame, intake->buffer + intake->start, sizeof frame);
-    if (frame.magic != FRAME_MAGIC || frame.length > TBR_MAX_STRIPE ||
-        frame.header_crc != frame_crc(&frame, link->traits.options.salt_in)) {
-        link_fail(link, EBADMSG);
-        return false;
+    if (!is_header(link, &frame)) {
+        if (link->traits.lossy)
+            skip_to_magic(intake);
+        else
+            link_fail(link, EBADMSG);
+        return link->traits.lossy;
     }
     if (goes_direct(&frame)) {
         intake->start += sizeof frame;
@@ -256,7 +292,7 @@ static void make_room(struct link *link)
     memmove(intake->buffer, intake->buffer + intake->start, intake->end);
     intake->start = 0;
     size_t needed = larger(intake->end + intake->shortfall + LEAST_LOOKAHEAD, BUFFER_BYTES);
-    if (needed > intake->capacity || (needed < intake->capacity && !intake->end)) {
+    if (needed > intake->capacity) {
         uint8_t *buffer = realloc(intake->buffer, needed);
         if (!buffer) {
             link_fail(link, ENOMEM);
@@ -271,11 +307,18 @@ unsigned link_expect(struct link *link, struct space spaces[2])
 {
     struct intake *intake = &link->intake;
     unsigned count = 0;
+    intake->busy = true;
+    intake->arriving = intake->remaining ? next_target(intake) : NULL;
+    /* Even what is discarded must be looked at, for end_frame_at_probe. */
+    if (intake->remaining && !intake->arriving && link->traits.lossy) {
+        intake->arriving = intake->buffer;
+        spaces[0] = (struct space){intake->buffer, smaller(intake->remaining, intake->capacity)};
+        return 1;
+    }
     if (intake->remaining)
-        spaces[count++] = (struct space){next_target(intake), intake->remaining};
+        spaces[count++] = (struct space){intake->arriving, intake->remaining};
     size_t room = smaller(intake->capacity - intake->end, intake->shortfall + intake->lookahead);
     spaces[count++] = (struct space){intake->buffer + intake->end, room};
-    intake->busy = true;
     return count;
 }
 
@@ -296,14 +339,19 @@ void link_received(struct link *link, size_t nbytes, uint64_t now)
         return;
     session_enter(session, now);
     session->heard_at = session->now;
+    link->probes = 0;
     size_t direct = smaller(nbytes, intake->remaining);
     intake->end += nbytes - direct;
     if (direct)
         advance_direct(link, direct);
     else if (nbytes >= intake->shortfall + intake->lookahead)
         intake->lookahead = smaller(16 * intake->lookahead, BUFFER_BYTES);
+    if (intake->remaining)
+        end_frame_at_probe(link, intake->arriving, direct);
     while (!intake->remaining && !link->failed && parse_frame(link)) {
     }
+    if (intake->shortfall)
+        end_frame_at_probe(link, intake->buffer + intake->start, intake->end - intake->start);
     make_room(link);
     session_advance(session);
 }

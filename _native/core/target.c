@@ -1,6 +1,7 @@
 /* Carrying out the peer's stripes: each once, in the order that it asks for, within its rights. */
 #include <string.h>
 
+#include "reduce.h"
 #include "session.h"
 
 int region_locate(struct session *session, uint64_t key, uint64_t offset, uint64_t nbytes,
@@ -74,6 +75,19 @@ static int place_atomic(struct session *session, const struct frame *frame,
     return !status && (uintptr_t)placement->target % sizeof(uint64_t) ? TBR_MISALIGNED : status;
 }
 
+static int place_accumulate(struct session *session, const struct frame *frame,
+                            struct placement *placement)
+{
+    size_t element_bytes = reduction_element_bytes(frame->lane);
+    if (!element_bytes)
+        return TBR_UNSUPPORTED;
+    int status = region_locate(session, frame->key, frame->offset,
+                               larger(frame->size, frame->length), TBR_MAY_MODIFY, placement);
+    return !status && ((uintptr_t)placement->target | frame->length) % element_bytes
+               ? TBR_MISALIGNED
+               : status;
+}
+
 static int place_by_type(struct session *session, const struct frame *frame,
                          struct placement *placement)
 {
@@ -86,6 +100,8 @@ static int place_by_type(struct session *session, const struct frame *frame,
         return place_atomic(session, frame, placement);
     case FRAME_MESSAGE:
         return place_message(session, frame, placement);
+    case FRAME_ACCUMULATE:
+        return place_accumulate(session, frame, placement);
     case FRAME_VOID:
         return TBR_CANCELLED;
     default:
@@ -126,14 +142,26 @@ static uint64_t apply_atomic(const struct frame *frame, uint8_t *target, const u
     return operands[1];
 }
 
+static void apply_accumulate(const struct session_host *host, const struct frame *frame,
+                             uint8_t *target, const uint8_t *payload)
+{
+    for (size_t done = 0, nbytes; done < frame->length; done += nbytes) {
+        nbytes =
+            smaller(frame->length - done, GUARD_BYTES - (uintptr_t)(target + done) % GUARD_BYTES);
+        host->guard(host->context, target + done, true);
+        reduce(frame->lane, target + done, payload + done, nbytes);
+        host->guard(host->context, target + done, false);
+    }
+}
+
 /* A peer may not announce a write that it could not have made. */
 static int check_notification(struct session *session, const uint8_t *payload)
 {
     struct tbr_notification notification;
     memcpy(&notification, payload, sizeof notification);
     uint64_t nbytes = notification.offset == UINT64_MAX ? 0 : notification.nbytes;
-    return region_locate(session, notification.key, notification.offset, nbytes, TBR_MAY_WRITE,
-                         &(struct placement){0});
+    return region_locate(session, notification.key, notification.offset, nbytes,
+                         TBR_MAY_WRITE | TBR_MAY_MODIFY, &(struct placement){0});
 }
 
 static int land_message(struct session *session, const struct frame *frame,
@@ -183,7 +211,12 @@ static int apply(struct session *session, const struct frame *frame, struct plac
         return placement->message ? land_message(session, frame, placement, payload) : TBR_OK;
     case FRAME_FETCH_ADD:
     case FRAME_COMPARE_SWAP:
+        session->host.guard(session->host.context, placement->target, true);
         *value = apply_atomic(frame, placement->target, payload);
+        session->host.guard(session->host.context, placement->target, false);
+        return TBR_OK;
+    case FRAME_ACCUMULATE:
+        apply_accumulate(&session->host, frame, placement->target, payload);
         return TBR_OK;
     case FRAME_CLOSE:
         if (!session->peer_closed)
@@ -205,7 +238,7 @@ void target_finish(struct link *link, const struct frame *frame, struct placemen
         link_answer(link, frame, placement->status);
         return;
     }
-    if (frame->type == FRAME_WRITE || (frame->type == FRAME_MESSAGE && !(frame->lane & 1)))
+    if (frame_carries_data(frame))
         link->stats.bytes_received += frame->length;
     int status = placement->status;
     uint64_t value = 0;

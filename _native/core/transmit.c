@@ -83,6 +83,7 @@ static void send_acks(struct link *link)
 static void send_ping(struct link *link)
 {
     link->ping_due = false;
+    link->probes++;
     link->pinged_at = link->session->now;
     if (!link->ping_awaited_since)
         link->ping_awaited_since = link->pinged_at;

@@ -2,6 +2,7 @@
 #ifndef TBR_WIRE_H
 #define TBR_WIRE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -47,6 +48,7 @@ enum frame_type {
     FRAME_CREDIT = 24,
     FRAME_VOID = 25,
     FRAME_CLOSE = 26,
+    FRAME_ACCUMULATE = 27,
 };
 
 enum frame_flag {
@@ -73,7 +75,7 @@ struct frame {
     uint8_t status;
     uint16_t after;  /* if not 0, stripe `sequence - after` must have been carried out */
     uint32_t length; /* of the payload */
-    uint32_t lane;
+    uint32_t lane;   /* or an accumulate's reduction */
     uint64_t sequence;
     uint64_t key; /* of a region, or the number of a message */
     uint64_t offset;
@@ -93,6 +95,14 @@ struct ack {
     uint8_t reserved[5];
 };
 _Static_assert(sizeof(struct ack) == 24, "no padding");
+
+/* Whether the payload is the user's, and counts in the statistics. */
+static inline bool frame_carries_data(const struct frame *frame)
+{
+    return frame->type == FRAME_WRITE || frame->type == FRAME_ANSWER ||
+           frame->type == FRAME_ACCUMULATE ||
+           (frame->type == FRAME_MESSAGE && (frame->lane & 1) == MESSAGES);
+}
 
 static inline uint32_t frame_crc(const struct frame *frame, uint32_t salt)
 {

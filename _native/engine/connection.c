@@ -150,7 +150,7 @@ tbr_connection *tbr_connection_new(tbr_engine *engine, uint64_t tag, uint64_t ti
     tbr_connection *connection = find_unused(engine);
     if (!connection)
         return NULL;
-    struct session_host host = {connection, regions_find, collect_report};
+    struct session_host host = {connection, regions_find, collect_report, regions_guard};
     struct session *session = session_new(&host, timeout_ns, os_random(), os_now());
     if (!session)
         return NULL;

@@ -16,6 +16,8 @@ tbr_engine *tbr_engine_new(unsigned max_threads)
     pthread_mutex_init(&engine->timer_lock, NULL);
     pthread_mutex_init(&engine->regions_lock, NULL);
     pthread_mutex_init(&engine->done_lock, NULL);
+    for (unsigned at = 0; at < GUARDS; at++)
+        pthread_mutex_init(&engine->guards[at], NULL);
     list_init(&engine->done);
     list_init(&engine->news);
     list_init(&engine->leases);

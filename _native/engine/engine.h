@@ -11,6 +11,7 @@
 #include "rails/rail.h"
 
 #define MAX_THREADS 32
+#define GUARDS 61
 /* Timers this close to due fire together. */
 #define TICK_SLACK (200 * MICROSECOND)
 
@@ -25,11 +26,12 @@ struct port {
     tbr_rail *rail; /* NULL when closed */
     struct link *link;
     int output_fd;  /* a duplicate, so that the two directions can wake different threads */
+    int nudge_fd;   /* always readable, for input that the rail's descriptor does not show */
     unsigned users; /* threads that use the rail without the lock */
     bool taken;     /* the caller knows this slot */
     bool reading, writing;
     bool tended; /* a thread keeps reading, so nobody need be woken */
-    bool input_armed, output_armed, dozing;
+    bool input_armed, output_armed, nudged, dozing;
     bool blocked; /* the rail took less than it was given */
     bool rung;    /* its doorbell rang during a write */
     struct spin_record spins;
@@ -76,6 +78,7 @@ struct tbr_engine {
 
     pthread_mutex_t regions_lock;
     struct table regions;
+    pthread_mutex_t guards[GUARDS];
 
     pthread_mutex_t done_lock;
     struct list done, news;
@@ -120,6 +123,7 @@ void drive_hand_back(tbr_engine *engine, bool keep_leases);
 
 /* regions.c */
 const struct region *regions_find(void *connection, uint64_t key);
+void regions_guard(void *connection, const void *address, bool held);
 
 /* rings.c */
 void rings_publish(tbr_connection *connection, bool with_news);

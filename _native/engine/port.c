@@ -82,6 +82,22 @@ static void arm_input(struct port *port, unsigned interests)
     port->input_armed = interests != OS_NOTHING;
 }
 
+static void nudge(struct port *port)
+{
+    int poller = port->connection->engine->poller;
+    if (port->nudge_fd < 0) {
+        if ((port->nudge_fd = os_event_new()) < 0 ||
+            !os_watch(poller, port->nudge_fd, token_of(port))) {
+            link_fail(port->link, errno);
+            return;
+        }
+        os_event_signal(port->nudge_fd);
+    }
+    if (!port->nudged)
+        os_arm(poller, port->nudge_fd, token_of(port), OS_READABLE);
+    port->nudged = true;
+}
+
 static void watch_doorbell(struct port *port, bool dozing)
 {
     bool falls_asleep = dozing && !port->dozing;
@@ -103,6 +119,8 @@ void port_watch(struct port *port, bool for_output)
         watch_doorbell(port, unread);
     else if (unread != port->input_armed)
         arm_input(port, unread ? OS_READABLE : OS_NOTHING);
+    if (unread && port->rail->holds_input)
+        nudge(port);
     if (port->writing || port->output_armed)
         return;
     if (port->blocked ? !has_doorbell : for_output && link_has_output(port->link)) {
@@ -118,12 +136,13 @@ int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *
     tbr_connection *connection = port->connection;
     int poller = connection->engine->poller;
     port->rail = rail;
-    port->input_armed = port->output_armed = port->dozing = port->blocked = false;
+    port->input_armed = port->output_armed = port->nudged = port->dozing = port->blocked = false;
+    port->nudge_fd = -1;
     port->spins = (struct spin_record){0};
     port->output_fd = os_duplicate(rail->fd);
     if (port->output_fd >= 0 && os_watch(poller, rail->fd, token_of(port)) &&
         os_watch(poller, port->output_fd, token_of(port) | OUTPUT_TOKEN)) {
-        struct link_traits traits = {*options, rail->kind->handicap_ns};
+        struct link_traits traits = {*options, rail->kind->handicap_ns, rail->kind->lossy};
         port->link = link_new(connection->session, &traits, os_now());
     }
     int error = port->link ? 0 : errno;
@@ -139,7 +158,9 @@ void port_close(struct port *port)
     int poller = port->connection->engine->poller;
     os_unwatch(poller, port->rail->fd);
     os_unwatch(poller, port->output_fd);
+    os_unwatch(poller, port->nudge_fd);
     os_close(port->output_fd);
+    os_close(port->nudge_fd);
     port->rail->kind->close(port->rail);
     if (port->link) {
         link_fail(port->link, 0);
@@ -192,7 +213,7 @@ static void take_event(struct port *port, bool for_output)
         port->output_armed = port->blocked = false;
         return;
     }
-    port->input_armed = false;
+    port->input_armed = port->nudged = false;
     if (port->rail->kind->answer) {
         port->rail->kind->answer(port->rail);
         port->rail->kind->doze(port->rail, port->dozing = false);

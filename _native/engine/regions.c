@@ -21,6 +21,17 @@ const struct region *regions_find(void *context, uint64_t key)
     return granted ? &exposed->region : NULL;
 }
 
+/* By address, since the same memory may be registered for each peer. */
+void regions_guard(void *connection, const void *address, bool held)
+{
+    tbr_engine *engine = ((tbr_connection *)connection)->engine;
+    pthread_mutex_t *guard = &engine->guards[(uintptr_t)address / GUARD_BYTES % GUARDS];
+    if (held)
+        os_lock(guard);
+    else
+        pthread_mutex_unlock(guard);
+}
+
 int tbr_register(tbr_engine *engine, uint64_t key, void *memory, uint64_t nbytes, uint64_t origin,
                  unsigned rights, tbr_connection *only)
 {

@@ -48,7 +48,7 @@ uint64_t tbr_submit(tbr_engine *engine)
     return (uintptr_t)op;
 }
 
-uint64_t tbr_post(tbr_connection *connection, uint32_t command, void *local, uint64_t nbytes,
+uint64_t tbr_post(tbr_connection *connection, uint64_t command, void *local, uint64_t nbytes,
                   uint64_t key, uint64_t offset, uint64_t operand, uint64_t user_data)
 {
     struct tbr_request *request = tbr_next_request(connection->engine);
@@ -58,6 +58,7 @@ uint64_t tbr_post(tbr_connection *connection, uint32_t command, void *local, uin
     request->opcode = (uint8_t)command;
     request->flags = (uint8_t)(command >> 8);
     request->channel = (uint16_t)(command >> 16);
+    request->reduction = (uint8_t)(command >> 32);
     request->local = local;
     request->nbytes = nbytes;
     request->key = key;
@@ -74,7 +75,7 @@ int64_t tbr_cancel(uint64_t operation)
     connection_lock(connection);
     if (op_is_moving(op)) {
         connection_quiesce(connection);
-        if (!op->reported && (op->request.opcode == TBR_WRITE || op->request.opcode == TBR_SEND))
+        if (!op->reported && op->request.opcode != TBR_READ)
             connection_recall(connection, op->request.local, op->request.nbytes);
     }
     int64_t value = op->reported && !op->status ? (int64_t)op->value : -1;

@@ -85,6 +85,11 @@ tbr_rail *tbr_tcp_rail(int socket_fd);
 tbr_rail *tbr_shm_rail(int socket_fd, int memory_fd, bool dialler, int peer_pid);
 /* Whether the kernel lets this process read that one's memory. */
 bool tbr_shm_can_pull(int peer_pid);
+/* Encrypts all that passes `inner`, which it takes, also on failure. The keys have 32 bytes, and
+ * must never be used again. */
+tbr_rail *tbr_sealed_rail(tbr_rail *inner, const uint8_t *key_out, const uint8_t *key_in);
+/* Whether OpenSSL's libcrypto is installed. */
+bool tbr_can_encrypt(void);
 
 struct tbr_rail_options {
     uint32_t salt_out; /* seeds the checksums, so that frames fit this rail alone */
@@ -129,8 +134,27 @@ enum tbr_opcode {
     TBR_COMPARE_SWAP = 3,
     TBR_SEND = 4,
     TBR_RECEIVE = 5,
-    TBR_RECEIVE_NOTIFICATION = 6
+    TBR_RECEIVE_NOTIFICATION = 6,
+    TBR_ACCUMULATE = 7
 };
+
+/* These two travel on the wire. */
+enum tbr_element {
+    TBR_INT8 = 0,
+    TBR_INT16 = 1,
+    TBR_INT32 = 2,
+    TBR_INT64 = 3,
+    TBR_UINT8 = 4,
+    TBR_UINT16 = 5,
+    TBR_UINT32 = 6,
+    TBR_UINT64 = 7,
+    TBR_FLOAT16 = 8,
+    TBR_BFLOAT16 = 9,
+    TBR_FLOAT32 = 10,
+    TBR_FLOAT64 = 11
+};
+
+enum tbr_operator { TBR_SUM = 0, TBR_MINIMUM = 16, TBR_MAXIMUM = 32, TBR_PRODUCT = 48 };
 
 enum tbr_flag { TBR_FENCE = 1, TBR_NOTIFY = 2 };
 
@@ -140,6 +164,7 @@ struct tbr_request {
     uint8_t opcode;
     uint8_t flags;
     uint16_t channel;
+    uint8_t reduction; /* of TBR_ACCUMULATE: an element or-ed with an operator */
     void *local;
     uint64_t nbytes;
     uint64_t key;
@@ -173,8 +198,8 @@ struct tbr_request *tbr_next_request(tbr_engine *engine);
  * Returns 0 if memory ran out; that entry and the later ones are dropped. */
 uint64_t tbr_submit(tbr_engine *engine);
 /* Fills one entry and rings, for callers to whom each call is dear.
- * `command` is opcode | flags << 8 | channel << 16. */
-uint64_t tbr_post(tbr_connection *connection, uint32_t command, void *local, uint64_t nbytes,
+ * `command` is opcode | flags << 8 | channel << 16 | reduction << 32. */
+uint64_t tbr_post(tbr_connection *connection, uint64_t command, void *local, uint64_t nbytes,
                   uint64_t key, uint64_t offset, uint64_t operand, uint64_t user_data);
 
 enum tbr_poll_flag {

@@ -5,6 +5,7 @@
 #ifndef TBR_RAIL_H
 #define TBR_RAIL_H
 
+#include <stdatomic.h>
 #include <sys/types.h>
 
 #include "aiotbrdma.h"
@@ -27,12 +28,15 @@ struct rail_kind {
     void (*doze)(tbr_rail *rail, bool dozing);
     void (*answer)(tbr_rail *rail);
 
-    uint64_t handicap_ns; /* see struct link_traits */
+    /* See struct link_traits. */
+    uint64_t handicap_ns;
+    bool lossy;
 };
 
 struct tbr_rail {
     const struct rail_kind *kind;
     int fd;
+    atomic_bool holds_input; /* a read would return bytes that the descriptor does not show */
 };
 
 #endif

@@ -295,7 +295,8 @@ tbr_rail *tbr_shm_rail(int socket_fd, int memory_fd, bool dialler, int peer_pid)
     struct shm_rail *shm = aligned_alloc(_Alignof(struct shm_rail), sizeof *shm);
     if (!shm)
         return NULL;
-    *shm = (struct shm_rail){.rail = {&shm_kind, os_duplicate(socket_fd)}, .peer_pid = peer_pid};
+    *shm = (struct shm_rail){.rail = {.kind = &shm_kind, .fd = os_duplicate(socket_fd)},
+                             .peer_pid = peer_pid};
     if (shm->rail.fd < 0 || !(shm->mapping = os_map_sealed(memory_fd, TBR_SHM_BYTES))) {
         shm_close(&shm->rail);
         return NULL;

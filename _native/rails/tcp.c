@@ -67,7 +67,7 @@ tbr_rail *tbr_tcp_rail(int socket_fd)
     tbr_rail *rail = malloc(sizeof *rail);
     if (!rail)
         return NULL;
-    *rail = (tbr_rail){&tcp_kind, os_duplicate(socket_fd)};
+    *rail = (tbr_rail){.kind = &tcp_kind, .fd = os_duplicate(socket_fd)};
     if (rail->fd >= 0)
         return rail;
     free(rail);

@@ -147,7 +147,8 @@ class Lane:
         token = id(operation)
         request = ffi.new("struct tbr_request *", fields)
         request.connection = engine.last_used = session.native
-        request.opcode, request.flags, request.channel = command & 0xFF, command >> 8, self.number
+        request.opcode, request.flags = command & 0xFF, command >> 8 & 0xFF
+        request.channel, request.reduction = self.number, command >> 32
         request.local, request.nbytes, request.rows = memory, nbytes, pinned_rows
         request.user_data = token
         engine.pending[token] = self.transfers[token] = operation

@@ -33,6 +33,19 @@ RECEIVE_NOTIFICATION = lib.TBR_RECEIVE_NOTIFICATION
 FENCE = lib.TBR_FENCE << 8
 NOTIFY = lib.TBR_NOTIFY << 8
 
+# The command of an accumulate is one of each.
+ACCUMULATE_BY_OPERATOR = {
+    "sum": lib.TBR_ACCUMULATE | lib.TBR_SUM << 32,
+    "min": lib.TBR_ACCUMULATE | lib.TBR_MINIMUM << 32,
+    "max": lib.TBR_ACCUMULATE | lib.TBR_MAXIMUM << 32,
+    "prod": lib.TBR_ACCUMULATE | lib.TBR_PRODUCT << 32,
+}
+ELEMENTS: dict[str, int] = {
+    name: getattr(lib, f"TBR_{name.upper()}") << 32
+    for name in ["float16", "bfloat16", "float32", "float64"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+}
+
 SKIPPED_ROW = 2**64 - 1
 
 

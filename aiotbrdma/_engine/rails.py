@@ -13,3 +13,14 @@ def shm_rail(socket_fd: int, memory_fd: int, *, dialler: bool, peer_pid: int) ->
 
 def can_pull_from(pid: int) -> bool:
     return lib.tbr_shm_can_pull(pid)
+
+
+NO_OPENSSL = "OpenSSL's libcrypto is not installed (on Debian: apt install libssl3)"
+
+
+def can_encrypt() -> bool:
+    return lib.tbr_can_encrypt()
+
+
+def sealed_rail(inner: Handle, key_out: bytes, key_in: bytes) -> Handle:
+    return checked(lib.tbr_sealed_rail(inner, key_out, key_in))

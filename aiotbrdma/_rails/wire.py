@@ -17,6 +17,7 @@ class Wire(abc.ABC):
     url: RailUrl
     # Whether the kernel has vouched that the peer is this user, on this host.
     is_local = False
+    is_lossy = False
     detail = ""
 
     @abc.abstractmethod
