@@ -93,7 +93,7 @@ static void owe(struct session *session, struct inbox *inbox, uint64_t size)
     inbox->owed.messages++;
     list_append_once(&session->owing, &inbox->owing_node);
     if (session->open_offers || inbox->owed.bytes >= LANE_CREDIT_BYTES / 8 ||
-        inbox->owed.messages >= SESSION_CREDIT_MESSAGES / 64)
+        inbox->owed.messages > SESSION_CREDIT_MESSAGES / 64)
         speak_up(session, inbox);
 }
 

@@ -115,7 +115,9 @@ static void leave_write(struct op *notification)
 {
     struct op *write = notification->partner;
     notification->partner = write->partner = NULL;
-    if (!write->status && !write->reported)
+    /* If the peer dropped the notification because the write failed, the write's answer says why.
+     */
+    if (!write->status && !write->reported && notification->status != TBR_CANCELLED)
         write->status = notification->status;
     op_let_go(notification->channel->session, write);
 }

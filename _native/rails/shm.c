@@ -23,6 +23,7 @@
 #define RECALL_PATIENCE (2 * SECOND)
 
 typedef _Atomic uint64_t counter;
+typedef _Atomic uint8_t flag; /* not bool, since the peer can store any value */
 
 struct loan {
     counter position; /* of the ring, where these bytes belong */
@@ -35,8 +36,8 @@ struct controls {
     counter lent;
     _Alignas(64) counter consumed;
     counter returned;
-    _Alignas(64) atomic_bool reader_dozes;
-    atomic_bool writer_waits, reader_pulls;
+    _Alignas(64) flag reader_dozes;
+    flag writer_waits, reader_pulls;
     _Alignas(64) counter pulls; /* odd during a pull */
     atomic_int puller;
     /* The pull's struct iovec. It lies here so that the lender can void a pull that the kernel has
@@ -68,7 +69,7 @@ static struct shm_rail *shm_of(tbr_rail *rail)
     return (struct shm_rail *)(void *)rail;
 }
 
-static void ring_if(struct shm_rail *shm, atomic_bool *wanted)
+static void ring_if(struct shm_rail *shm, flag *wanted)
 {
     if (atomic_load(wanted) && atomic_exchange(wanted, false))
         send(shm->rail.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);

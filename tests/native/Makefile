@@ -1,0 +1,43 @@
+# The engine's own tests. Run from the top-level Makefile, or by test_native.py.
+NATIVE ?= ../../_native
+OUT ?= ../../build/native
+SEEDS ?= 1000000
+SECONDS ?= 600
+PYTHON ?= python3
+
+FLAGS = -std=c11 -D_GNU_SOURCE -g -Wall -Wextra -Werror -I$(NATIVE) -I$(NATIVE)/include
+SMALL = -DSMALL_LIMITS
+ASAN = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
+CORE = $(wildcard $(NATIVE)/core/*.c)
+RAILS = $(wildcard $(NATIVE)/rails/*.c $(NATIVE)/os/*.c)
+ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c)
+HEADERS = $(wildcard $(NATIVE)/*/*.h *.h */*.h)
+BUILD = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c,$^) -pthread -ldl
+FUZZERS = frames records shared_memory
+
+$(OUT)/simulator: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
+	$(BUILD) $(SMALL) -O2
+$(OUT)/simulator-asan: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
+	$(BUILD) $(SMALL) $(ASAN)
+$(OUT)/threads-asan: $(ENGINE) threads.c $(HEADERS)
+	$(BUILD) $(ASAN)
+$(OUT)/threads-tsan: $(ENGINE) threads.c $(HEADERS)
+	$(BUILD) -O1 -fsanitize=thread
+$(OUT)/arithmetic $(OUT)/arithmetic-arm64: $(NATIVE)/core/crc32c.c $(NATIVE)/core/reduce.c arithmetic.c $(HEADERS)
+	$(BUILD) -O3
+$(OUT)/arithmetic-arm64: CC = aarch64-linux-gnu-gcc -static
+$(OUT)/fuzz-%: CC = clang
+$(OUT)/fuzz-%: $(CORE) $(RAILS) fuzz/%.c $(HEADERS)
+	$(BUILD) $(SMALL) $(ASAN) -fsanitize=fuzzer
+
+simulate: $(OUT)/simulator
+	$< 0 $(SEEDS)
+
+FUZZ_OPTIONS = -max_total_time=$(SECONDS) -timeout=20 -artifact_prefix=$(OUT)/ -verbosity=0 -print_funcs=0 -print_final_stats=1
+fuzz: $(FUZZERS:%=fuzz-%) fuzz-handshake
+fuzz-handshake:
+	mkdir -p $(OUT) && $(PYTHON) -P fuzz/handshake.py $(FUZZ_OPTIONS)
+$(FUZZERS:%=fuzz-%): fuzz-%: $(OUT)/fuzz-%
+	$< $(FUZZ_OPTIONS) -max_len=1024
+
+.PHONY: simulate fuzz fuzz-handshake $(FUZZERS:%=fuzz-%)

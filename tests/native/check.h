@@ -1,0 +1,45 @@
+/* What the C tests share: a check that is never compiled out, and seeded randomness. */
+#ifndef TBR_CHECK_H
+#define TBR_CHECK_H
+
+#include <inttypes.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "core/numbers.h"
+
+extern _Thread_local uint64_t seed, random_state;
+
+#define CHECK(condition) \
+    do { \
+        if (!(condition)) { \
+            fprintf(stderr, "seed %" PRIu64 ": %s:%d: %s\n", seed, __FILE__, __LINE__, \
+                    #condition); \
+            abort(); \
+        } \
+    } while (0)
+
+static inline uint64_t random_word(void)
+{
+    return scramble(random_state += UINT64_C(0x9e3779b97f4a7c15));
+}
+
+static inline uint64_t below(uint64_t limit)
+{
+    return limit ? random_word() % limit : 0;
+}
+
+static inline bool one_in(uint64_t count)
+{
+    return count && !below(count);
+}
+
+static inline void fill_randomly(uint8_t *bytes, size_t nbytes)
+{
+    uint64_t word = 0;
+    for (size_t at = 0; at < nbytes; at++, word >>= 8)
+        bytes[at] = (uint8_t)(at % 8 ? word : (word = random_word()));
+}
+
+#endif

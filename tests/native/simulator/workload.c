@@ -1,0 +1,249 @@
+/* The two applications: they post, cancel and receive at random, and close a region. */
+#include <string.h>
+
+#include "world.h"
+
+static const struct region *find_region(void *context, uint64_t key)
+{
+    struct side *peer = &world.sides[context == &world.sides[0]];
+    return key < CHANNELS && !peer->streams[key].closed ? &peer->streams[key].region : NULL;
+}
+
+/* From this moment the buffer is the application's. */
+static void report(void *context, struct op *op)
+{
+    struct side *side = context;
+    side->reported[side->reported_count++] = op;
+    if (op->request.opcode == TBR_RECEIVE || op->request.opcode == TBR_RECEIVE_NOTIFICATION)
+        return;
+    struct stream *stream = &side->streams[op->request.channel];
+    struct record *record = &stream->records[op->request.user_data];
+    CHECK(!record->reported);
+    record->reported = true;
+    record->status = op->status;
+    record->value = op->value;
+    if (op->request.opcode == TBR_READ)
+        memcpy(record->data, record->buffer, record->request.nbytes);
+    memset(record->buffer, POISON, record->request.nbytes);
+    model_sight(stream, &record->at_report);
+}
+
+static void guard(void *context, const void *address, bool held)
+{
+    static bool is_held;
+    CHECK(context && address && held != is_held);
+    is_held = held;
+}
+
+void workload_init(unsigned index)
+{
+    struct side *side = &world.sides[index];
+    struct session_host host = {side, find_region, report, guard};
+    CHECK((side->session = session_new(&host, 60 * SECOND, random_word(), world.now)));
+    side->reported_count = 0;
+    for (unsigned channel = 0; channel < CHANNELS; channel++) {
+        struct stream *stream = &side->streams[channel];
+        stream->posted = stream->next_delivery[0] = stream->next_delivery[1] = 0;
+        stream->closed = false;
+        stream->region = (struct region){channel, stream->memory, REGION_BYTES, 0, 7};
+        fill_randomly(stream->memory, REGION_BYTES);
+        memcpy(stream->initial, stream->memory, REGION_BYTES);
+        for (unsigned kind = 0; kind < LANE_KINDS; kind++) {
+            struct receiver *receiver = &stream->receivers[kind];
+            receiver->op = NULL;
+            receiver->finished = false;
+            receiver->needed = 0;
+            memset(receiver->buffer, POISON, MAX_MESSAGE);
+        }
+    }
+}
+
+static void pick_rows(struct record *record, uint64_t unit)
+{
+    struct tbr_request *request = &record->request;
+    uint64_t count = 1 + below(MAX_ROWS), first = below(MAX_ROWS),
+             stride = one_in(2) ? 1 : MAX_ROWS - 1;
+    request->rows = record->rows;
+    request->row_bytes = unit * (1 + below(REGION_BYTES / MAX_ROWS / unit));
+    request->nbytes = count * request->row_bytes;
+    for (uint64_t row = 0; row < count; row++) {
+        uint64_t index =
+            request->opcode == TBR_WRITE ? (first + row * stride) % MAX_ROWS : below(MAX_ROWS);
+        bool skipped = request->opcode == TBR_WRITE && row + 1 < count && one_in(6);
+        record->rows[row] = skipped ? UINT64_MAX : index * request->row_bytes;
+    }
+}
+
+static void choose_range(struct record *record)
+{
+    struct tbr_request *request = &record->request;
+    uint64_t unit = request->opcode == TBR_ACCUMULATE ? 4 : 1, units = REGION_BYTES / unit;
+    request->nbytes = unit * below((one_in(2) ? units : units / 8) + 1);
+    request->offset = unit * below((REGION_BYTES - request->nbytes) / unit + 1);
+    if (one_in(8)) {
+        pick_rows(record, unit);
+    } else if (request->nbytes && one_in(24)) {
+        request->offset = REGION_BYTES - request->nbytes + unit;
+        record->is_refusable = true;
+    }
+}
+
+static struct record *new_record(struct stream *stream, uint8_t opcode)
+{
+    struct record *record = &stream->records[stream->posted];
+    memset(record, 0, offsetof(struct record, buffer));
+    record->at_report.posted = record->at_delivery.posted = 0;
+    record->request = (struct tbr_request){.opcode = opcode,
+                                           .channel = (uint16_t)stream->region.key,
+                                           .key = stream->region.key,
+                                           .user_data = stream->posted++};
+    return record;
+}
+
+static void post(struct side *side, struct stream *stream)
+{
+    static const uint8_t opcodes[] = {TBR_WRITE,        TBR_WRITE,     TBR_WRITE, TBR_READ,
+                                      TBR_READ,         TBR_SEND,      TBR_SEND,  TBR_FETCH_ADD,
+                                      TBR_COMPARE_SWAP, TBR_ACCUMULATE};
+    struct record *record = new_record(stream, opcodes[below(sizeof opcodes)]);
+    struct tbr_request *request = &record->request;
+    if (request->opcode == TBR_SEND) {
+        request->nbytes = one_in(10) ? 0 : 1 + below(one_in(3) ? MAX_MESSAGE : 200);
+    } else if (request->opcode == TBR_FETCH_ADD || request->opcode == TBR_COMPARE_SWAP) {
+        request->offset = 8 * below(one_in(2) ? 2 : REGION_BYTES / 8);
+        request->operand = random_word();
+        if (!stream->closed)
+            memcpy(&request->expected, stream->memory + request->offset, 8);
+    } else {
+        choose_range(record);
+        request->reduction = request->opcode == TBR_ACCUMULATE ? TBR_UINT32 | TBR_SUM : 0;
+        request->operand = request->user_data;
+        if (request->opcode != TBR_READ)
+            request->flags = (one_in(4) ? TBR_NOTIFY : 0) | (one_in(8) ? TBR_FENCE : 0);
+    }
+    fill_randomly(record->data, request->nbytes);
+    record->data[0] = (uint8_t)request->user_data; /* tells messages of one size apart */
+    memcpy(record->buffer, record->data, request->nbytes);
+    request->local = record->buffer;
+    CHECK((record->op = op_new(request)));
+    session_post(side->session, record->op, world.now);
+}
+
+static void cancel(unsigned index, struct op *op)
+{
+    if (op_is_moving(op))
+        rails_quiesce(index);
+    session_cancel(world.sides[index].session, op, world.now);
+    CHECK(op->reported);
+}
+
+static bool is_idle(const struct stream *stream)
+{
+    for (unsigned at = 0; at < stream->posted; at++)
+        if (!stream->records[at].reported)
+            return false;
+    return true;
+}
+
+/* A late copy of an earlier stripe would undo this. */
+static void store_as_owner(struct stream *stream)
+{
+    struct record *record = new_record(stream, OWNERS_STORE);
+    record->reported = true;
+    fill_randomly(record->data, REGION_BYTES);
+    memcpy(stream->memory, record->data, REGION_BYTES);
+}
+
+static void close_region(unsigned owner, struct stream *stream)
+{
+    rails_quiesce(owner);
+    stream->closed = true;
+    session_forget_region(world.sides[owner].session, &stream->region);
+    memset(stream->memory, POISON, REGION_BYTES);
+}
+
+void workload_act(unsigned index)
+{
+    struct side *side = &world.sides[index];
+    struct stream *stream = &side->streams[one_in(2) ? 0 : below(CHANNELS)];
+    struct record *victim =
+        &stream->records[stream->posted - smaller(1 + below(4), stream->posted)];
+    struct receiver *receiver = &stream->receivers[below(LANE_KINDS)];
+    bool has_room = stream->posted < MAX_RECORDS;
+    if (one_in(10)) {
+        /* Empty messages cannot be told apart, so none of them may go missing. */
+        if (stream->posted && victim->op &&
+            (victim->request.nbytes || victim->request.opcode != TBR_SEND)) {
+            victim->cancelled = true;
+            cancel(index, victim->op);
+        }
+    } else if (one_in(10)) {
+        if (receiver->op)
+            cancel(!index, receiver->op);
+    } else if (stream == &side->streams[FRAGILE] && !stream->closed && one_in(8)) {
+        close_region(!index, stream);
+    } else if (has_room && !stream->closed && is_idle(stream) && one_in(2)) {
+        store_as_owner(stream);
+    } else if (has_room) {
+        post(side, stream);
+    }
+}
+
+/* Returns whether it posted a receive. */
+bool workload_receive(unsigned index, bool eagerly)
+{
+    bool posted = false;
+    for (unsigned lane = 0; lane < CHANNELS * LANE_KINDS; lane++) {
+        struct receiver *receiver = &world.sides[!index].streams[lane / 2].receivers[lane % 2];
+        if (receiver->op || receiver->finished || !(eagerly || one_in(4)))
+            continue;
+        uint64_t room = lane % 2 ? sizeof(struct tbr_notification) : one_in(2) ? MAX_MESSAGE : 100;
+        receiver->op = op_new(
+            &(struct tbr_request){.opcode = lane % 2 ? TBR_RECEIVE_NOTIFICATION : TBR_RECEIVE,
+                                  .channel = (uint16_t)(lane / 2),
+                                  .local = receiver->buffer,
+                                  .nbytes = larger(room, receiver->needed)});
+        CHECK(receiver->op && is_poisoned(receiver->buffer, MAX_MESSAGE));
+        session_post(world.sides[index].session, receiver->op, world.now);
+        posted = true;
+    }
+    return posted;
+}
+
+static void take_receive(struct stream *stream, const struct op *op)
+{
+    enum lane_kind kind = op->request.opcode == TBR_RECEIVE ? MESSAGES : NOTIFICATIONS;
+    struct receiver *receiver = &stream->receivers[kind];
+    CHECK(receiver->op == op);
+    receiver->op = NULL;
+    receiver->needed = op->status == TBR_TOO_BIG ? op->value : 0;
+    if (op->status == TBR_TOO_BIG)
+        CHECK(op->value > op->request.nbytes && op->value <= MAX_MESSAGE);
+    else if (!op->status)
+        model_deliver(stream, kind, receiver->buffer, op->value);
+    else if (op->status != TBR_CANCELLED)
+        CHECK((receiver->finished = world.is_ending));
+    memset(receiver->buffer, POISON, op->request.nbytes);
+}
+
+void workload_reap(unsigned index)
+{
+    struct side *side = &world.sides[index];
+    for (unsigned at = 0; at < side->reported_count; at++) {
+        struct op *op = side->reported[at];
+        if (op->request.opcode == TBR_RECEIVE || op->request.opcode == TBR_RECEIVE_NOTIFICATION)
+            take_receive(&world.sides[!index].streams[op->request.channel], op);
+        else
+            side->streams[op->request.channel].records[op->request.user_data].op = NULL;
+        op_release(op);
+    }
+    side->reported_count = 0;
+}
+
+bool workload_is_done(unsigned index)
+{
+    for (unsigned channel = 0; channel < CHANNELS; channel++)
+        if (!is_idle(&world.sides[index].streams[channel]))
+            return false;
+    return true;
+}

@@ -1,0 +1,199 @@
+/* Two whole engines in one process, for the sanitizers: each caller posts, cancels, closes regions
+ * and replaces rails while the engines' threads move bytes. Usage: threads FIRST_SEED COUNT */
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "aiotbrdma.h"
+#include "check.h"
+
+_Thread_local uint64_t seed, random_state;
+
+enum {
+    SLOTS = 8,
+    SLOT_BYTES = 600000,
+    ROUNDS = 150,
+    RAILS = 3,
+    ARENA = 1,
+    COUNTER = 2,
+    FRAGILE = 3
+};
+
+struct slot {
+    uint64_t operation, nbytes;
+    uint8_t *written, *read;
+    bool is_reading, was_cancelled, is_fragile;
+};
+
+struct side {
+    tbr_engine *engine;
+    tbr_connection *connection;
+    uint64_t seed, head, counter, added;
+    uint8_t *arena, *fragile;
+    struct slot slots[SLOTS];
+    unsigned busy;
+};
+
+static uint64_t post(struct side *side, unsigned index, unsigned opcode, void *local)
+{
+    struct slot *slot = &side->slots[index];
+    side->busy++;
+    return tbr_post(side->connection, opcode | index % 2 << 16, local, slot->nbytes,
+                    slot->is_fragile ? FRAGILE : ARENA, index * SLOT_BYTES, 0, index);
+}
+
+static void release(struct slot *slot)
+{
+    free(slot->written);
+    free(slot->read);
+    slot->written = slot->read = NULL;
+}
+
+static void complete(struct side *side, const struct tbr_completion *completion)
+{
+    side->busy--;
+    if (completion->user_data == SLOTS) {
+        CHECK(!completion->status && completion->value == side->added++);
+        return;
+    }
+    struct slot *slot = &side->slots[completion->user_data];
+    slot->operation = 0;
+    CHECK(!completion->status || slot->was_cancelled ||
+          (slot->is_fragile && completion->status == TBR_NO_REGION));
+    if (!slot->was_cancelled && !slot->is_reading) {
+        slot->is_reading = true;
+        slot->operation = post(side, (unsigned)completion->user_data, TBR_READ, slot->read);
+        return;
+    }
+    CHECK(slot->was_cancelled || slot->is_fragile ||
+          !memcmp(slot->written, slot->read, slot->nbytes));
+    release(slot);
+}
+
+static void reap(struct side *side)
+{
+    unsigned flags = one_in(2) ? TBR_POLL_LAST : 0;
+    uint64_t tail = tbr_poll(side->engine, side->head, one_in(2) ? side->connection : NULL, flags);
+    if (tail == side->head && flags) {
+        CHECK(poll(&(struct pollfd){tbr_engine_fd(side->engine), POLLIN, 0}, 1, 30000) == 1);
+        tail = tbr_poll(side->engine, side->head, NULL, TBR_POLL_WOKEN);
+    }
+    for (; side->head != tail; side->head++) {
+        const struct tbr_completion *completion =
+            &tbr_completions(side->engine)[side->head % TBR_RING_ENTRIES];
+        if (completion->status != TBR_NEWS)
+            complete(side, completion);
+    }
+}
+
+static void replace_fragile_region(struct side *side)
+{
+    tbr_unregister(side->engine, FRAGILE);
+    free(side->fragile);
+    side->fragile = calloc(SLOTS, SLOT_BYTES);
+    CHECK(!tbr_register(side->engine, FRAGILE, side->fragile, SLOTS * SLOT_BYTES, 0, 7, NULL));
+}
+
+static void act(struct side *side)
+{
+    unsigned index = (unsigned)below(SLOTS);
+    struct slot *slot = &side->slots[index];
+    if (one_in(20)) {
+        replace_fragile_region(side);
+    } else if (one_in(6)) {
+        side->busy++;
+        tbr_post(side->connection, TBR_FETCH_ADD | 5 << 16, NULL, 0, COUNTER, 0, 1, SLOTS);
+    } else if (!slot->operation) {
+        *slot = (struct slot){.nbytes = 1 + below(one_in(2) ? SLOT_BYTES : 2000),
+                              .is_fragile = one_in(4)};
+        fill_randomly(slot->written = malloc(slot->nbytes), slot->nbytes);
+        slot->read = malloc(slot->nbytes);
+        slot->operation = post(side, index, TBR_WRITE, slot->written);
+    } else if (one_in(3)) {
+        tbr_cancel(slot->operation);
+        slot->was_cancelled = true;
+        release(slot);
+    }
+}
+
+static void *call(void *argument)
+{
+    struct side *side = argument;
+    random_state = scramble(seed = side->seed) + (uintptr_t)side % 251;
+    for (int round = 0; round < ROUNDS; round++) {
+        act(side);
+        if (side->busy && one_in(2))
+            reap(side);
+        if (one_in(ROUNDS))
+            tbr_rail_detach(side->connection, 1 + (int)below(RAILS - 1), one_in(2));
+    }
+    while (side->busy)
+        reap(side);
+    return NULL;
+}
+
+static void join_by_rail(struct side sides[2])
+{
+    static const uint8_t keys[2][32] = {{1}, {2}};
+    int sockets[2], memory = memfd_create("rail", MFD_ALLOW_SEALING);
+    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) && !ftruncate(memory, TBR_SHM_BYTES) &&
+          !fcntl(memory, F_ADD_SEALS, F_SEAL_SHRINK));
+#ifdef __SANITIZE_THREAD__
+    /* It cannot see that two mappings are one memory, and so misses the order that they give. */
+    bool is_shm = false;
+#else
+    bool is_shm = one_in(3);
+#endif
+    bool is_sealed = !is_shm && tbr_can_encrypt() && one_in(3);
+    struct tbr_rail_options options = {.checksum = one_in(2)};
+    for (int at = 0; at < 2; at++) {
+        tbr_rail *rail =
+            is_shm ? tbr_shm_rail(sockets[at], memory, at, getpid()) : tbr_tcp_rail(sockets[at]);
+        CHECK(rail && (!is_sealed || (rail = tbr_sealed_rail(rail, keys[at], keys[!at]))));
+        CHECK(tbr_rail_attach(sides[at].connection, rail, &options) >= 0);
+        close(sockets[at]);
+    }
+    close(memory);
+}
+
+static void run(void)
+{
+    struct side sides[2] = {{.seed = seed}, {.seed = seed}};
+    pthread_t callers[2];
+    random_state = scramble(seed);
+    for (struct side *side = sides; side < sides + 2; side++) {
+        CHECK((side->engine = tbr_engine_new(1 + (unsigned)below(4))));
+        CHECK((side->connection = tbr_connection_new(side->engine, 0, 60 * SECOND)));
+        side->arena = calloc(SLOTS, SLOT_BYTES);
+        CHECK(!tbr_register(side->engine, ARENA, side->arena, SLOTS * SLOT_BYTES, 0, 7, NULL));
+        CHECK(!tbr_register(side->engine, COUNTER, &side->counter, 8, 0, 7, side->connection));
+    }
+    for (int rail = 0; rail < RAILS; rail++)
+        join_by_rail(sides);
+    for (int at = 0; at < 2; at++)
+        CHECK(!pthread_create(&callers[at], NULL, call, &sides[at]));
+    for (int at = 0; at < 2; at++)
+        pthread_join(callers[at], NULL);
+    for (int at = 0; at < 2; at++) {
+        if (one_in(2))
+            tbr_connection_free(sides[at].connection);
+        tbr_engine_free(sides[at].engine);
+        CHECK(sides[at].counter == sides[!at].added);
+        free(sides[at].arena);
+        free(sides[at].fragile);
+    }
+}
+
+int main(int count, char **arguments)
+{
+    CHECK(count == 3);
+    uint64_t first = strtoull(arguments[1], NULL, 10), seeds = strtoull(arguments[2], NULL, 10);
+    for (seed = first; seed < first + seeds; seed++)
+        run();
+    printf("%" PRIu64 " seeds passed\n", seeds);
+    return 0;
+}
