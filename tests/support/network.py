@@ -1,0 +1,88 @@
+"""Hosts as network namespaces, joined by shaped virtual links. This needs root."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import subprocess
+
+PORT = 7471
+
+
+def why_unavailable():
+    if os.geteuid() or not shutil.which("tc"):
+        return "network namespaces need root and iproute2"
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        return "this container may not make network namespaces"
+    return None
+
+
+def _run(command):
+    subprocess.run(command.split(), check=True)
+
+
+class Link:
+    def __init__(self, name, hosts, addresses, megabits, burst_ms):
+        self.name, self.hosts, self.addresses = name, hosts, addresses
+        self.url = f"tcp://{addresses[1]}:{PORT}"
+        self._burst_ms = burst_ms
+        _run(f"ip link add {name} netns {hosts[0]} type veth peer {name} netns {hosts[1]}")
+        for host, address in zip(hosts, addresses, strict=True):
+            _run(f"ip -n {host} address add {address}/24 dev {name}")
+            _run(f"ip -n {host} link set {name} mtu 9000 up")
+        self.shape(megabits)
+
+    def shape(self, megabits):
+        self.megabits = megabits
+        burst = max(int(megabits * 125 * self._burst_ms), 128 << 10)
+        shaper = f"tbf rate {megabits}mbit burst {burst} latency 10ms"
+        for host in self.hosts if megabits else ():
+            _run(f"tc -n {host} qdisc replace dev {self.name} root {shaper}")
+
+    def cut(self):
+        _run(f"ip -n {self.hosts[0]} link set {self.name} down")
+
+    def silence(self, ends=(0, 1)):
+        """Drops what these ends receive, with no sign to either."""
+        chain = f"type filter hook prerouting priority 0; iifname {self.name} drop;"
+        rules = f"table inet {self.name} {{ chain drops {{ {chain} }}; }}"
+        for end in ends:
+            subprocess.run(["ip", "netns", "exec", self.hosts[end], "nft", rules], check=True)
+
+    def mend(self):
+        _run(f"ip -n {self.hosts[0]} link set {self.name} up")
+        for host in self.hosts:
+            command = f"ip netns exec {host} nft delete table inet {self.name}"
+            subprocess.run(command.split(), capture_output=True)
+
+    def bytes_sent(self, end=0):
+        path = f"/sys/class/net/{self.name}/statistics/tx_bytes"
+        return int(subprocess.check_output(["ip", "netns", "exec", self.hosts[end], "cat", path]))
+
+
+class Network:
+    def __init__(self, hosts=2):
+        self.hosts = [f"tbr-{secrets.token_hex(3)}-{number}" for number in range(hosts)]
+        self.links = []
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            for host in self.hosts:
+                _run(f"ip netns add {host}")
+                stack.callback(_run, f"ip netns delete {host}")
+                _run(f"ip -n {host} link set lo up")
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception):
+        self._stack.close()
+
+    def join(self, *megabits, between=(0, 1), burst_ms=4, one_subnet=False):
+        """Adds one link for each rate (0 for no shaping), and returns their URLs."""
+        for rate in megabits:
+            number = len(self.links)
+            subnet, first = (0, 2 * number + 1) if one_subnet else (number, 1)
+            addresses = [f"10.77.{subnet}.{first + end}" for end in (0, 1)]
+            hosts = [self.hosts[at] for at in between]
+            self.links.append(Link(f"rail{number}", hosts, addresses, rate, burst_ms))
+        return [link.url for link in self.links[-len(megabits) :]]

@@ -1,0 +1,115 @@
+"""Promise 1: futures, flushing, and receivers that take turns."""
+
+import asyncio
+import time
+
+import numpy as np
+import pytest
+
+import aiotbrdma as rdma
+
+from support import MIB, expose, pattern, stays_pending
+
+
+async def test_an_operation_starts_when_called(pair):
+    memory = np.zeros((5, 8), np.uint8)
+    remote = expose(pair, memory)
+    writes = [remote[row].write(b"12345678") for row in range(5)]
+    assert all(isinstance(write, asyncio.Future) for write in writes)
+    deadline = time.monotonic() + 20
+    while not memory.all():  # the loop never runs
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+async def test_100_000_operations_at_once(pair):
+    memory, data = np.zeros(100_000, np.int64), np.arange(100_000)
+    remote = expose(pair, memory)
+    await asyncio.gather(*(remote[at].write(data[at : at + 1]) for at in range(100_000)))
+    assert np.array_equal(memory, data)
+
+
+async def test_quick_awaits_let_other_tasks_run(pair):
+    remote = expose(pair, bytearray(1))
+    other = asyncio.create_task(asyncio.sleep(0))
+    for _ in range(200):
+        await remote.write(b"x")
+    assert other.done()
+
+
+async def test_flush_raises_the_first_failure_that_no_one_awaited(pair):
+    remote = expose(pair, bytearray(8), "r")
+    with pytest.raises(rdma.AccessError):
+        await remote.write(bytes(8))
+    await asyncio.gather(remote.write(bytes(8)), return_exceptions=True)
+    awaited_later = remote.write(bytes(8))
+    await remote.read()
+    with pytest.raises(rdma.AccessError):
+        await awaited_later
+    await pair.to_server.flush()
+
+    remote.write(bytes(8))
+    remote.write(bytes(8))
+    read = remote.read()
+    with pytest.raises(rdma.AccessError):
+        await pair.to_server.flush()
+    assert read.done()
+    await pair.to_server.flush()
+
+
+async def test_cancelling_a_flush_cancels_no_operation(pair):
+    send = pair.to_server.send(pattern(5 * MIB))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(pair.to_server.flush(), 0.01)
+    assert len(await pair.to_client.recv()) == 5 * MIB
+    await send
+
+
+async def test_waiting_receivers_are_served_in_order(pair):
+    receivers = [asyncio.create_task(pair.to_client.recv()) for _ in range(6)]
+    await asyncio.sleep(0)
+    receivers.pop(0).cancel()
+    receivers.pop(2).cancel()
+    for number in range(4):
+        pair.to_server.send(bytes([number]))
+    assert await asyncio.gather(*receivers) == [b"\0", b"\1", b"\2", b"\3"]
+
+
+@pytest.mark.parametrize("unit", [1, MIB])
+async def test_a_message_that_does_not_fit_stays(pair, unit):
+    sends = [pair.to_server.send(pattern(count * unit)) for count in (3, 5, 1)]
+    room = np.zeros(5 * unit, np.uint8)
+    assert await pair.to_client.recv_into(room) == 3 * unit
+    with pytest.raises(ValueError, match=f"has {5 * unit} bytes"):
+        await pair.to_client.recv_into(room[: 3 * unit])
+    with pytest.raises(ValueError, match="max_size"):
+        await pair.to_client.recv(5 * unit - 1)
+    assert await pair.to_client.recv(5 * unit) == pattern(5 * unit).tobytes()
+    assert await pair.to_client.recv() == pattern(unit).tobytes()
+    await asyncio.gather(*sends)
+
+
+async def test_senders_wait_at_4_mib_a_channel_and_64_mib_a_connection(pair):
+    sender, receiver, data = pair.to_server, pair.to_client, pattern(MIB)
+    await asyncio.gather(*(sender.send(data) for _ in range(4)))
+    fifth = sender.send(b"x")
+    assert await stays_pending(fifth)
+    await asyncio.gather(*(sender.channel(n).send(data) for n in range(1, 16) for _ in range(4)))
+    beyond = sender.channel(16).send(data)
+    assert await stays_pending(beyond)
+    await expose(pair, bytearray(1)).write(b"x")
+    assert await receiver.channel(16).recv() == data.tobytes()
+    await receiver.recv()
+    await asyncio.gather(fifth, beyond)
+
+
+async def test_other_threads_are_told_how_to_reach_the_endpoint(pair):
+    remote = expose(pair, bytearray(1))
+    for call in (
+        lambda: remote.write(b"x"),
+        lambda: pair.server.register(b"x"),
+        pair.to_server.abort,
+    ):
+        with pytest.raises(RuntimeError, match="run_coroutine_threadsafe"):
+            await asyncio.to_thread(call)
+    await remote.write(b"x")
