@@ -17,6 +17,7 @@ from aiotbrdma._url import RailUrl
 logger = logging.getLogger("aiotbrdma")
 
 MAX_HANDSHAKES = 256
+_LEAST_HANDSHAKES = 8
 HANDSHAKE_SECONDS = 10.0
 MAX_CONNECTIONS = 4096
 # Of connections that came and went unaccepted, and left no message, this many are kept.
@@ -32,12 +33,14 @@ class _Lobby:
         self.changed = asyncio.Event()
         self.handshakes: dict[asyncio.Task[None], Reception] = {}
         self._switchboard = switchboard
+        self._capacity = MAX_HANDSHAKES
         self._live = 0
         self._quiet_until = 0.0
 
     def greet(self, wire: Wire) -> None:
-        if len(self.handshakes) >= MAX_HANDSHAKES:
-            self.make_room()
+        if not self.handshakes:
+            self._capacity = MAX_HANDSHAKES
+        self._evict_down_to(self._capacity - 1)
         reception = Reception(wire, self._switchboard.identity)
         task = asyncio.create_task(self._admit(wire, reception), name="aiotbrdma handshake")
         self.handshakes[task] = reception
@@ -49,9 +52,15 @@ class _Lobby:
         task.add_done_callback(finish)
 
     def make_room(self) -> None:
+        """Strangers may have only part of the descriptors, since a rail needs several."""
+        self._capacity = max(len(self.handshakes) // 2, _LEAST_HANDSHAKES)
+        self._evict_down_to(self._capacity)
+
+    def _evict_down_to(self, count: int) -> None:
         """An honest peer speaks at once and is soon done, so the silent and the old go first."""
-        silent = (task for task, reception in self.handshakes.items() if not reception.has_spoken)
-        if victim := next(silent, None) or next(iter(self.handshakes), None):
+        while len(self.handshakes) > count:
+            silent = (task for task, heard in self.handshakes.items() if not heard.has_spoken)
+            victim = next(silent, None) or next(iter(self.handshakes))
             del self.handshakes[victim]
             victim.cancel()
 

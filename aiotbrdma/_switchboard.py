@@ -1,5 +1,6 @@
 """An endpoint's connections, and the decision which one an arriving rail belongs to."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable
 
@@ -67,12 +68,9 @@ class Switchboard:
             connection = self.new_connection(request.connection, founder=False)
             connection._session.peer = request.name
             connection._scheduler.dialler.peer_id = reception.peer_id
-        try:
+        # The peer has been welcomed. If descriptors have run out, it must be able to redial.
+        with contextlib.suppress(OSError):
             connection._scheduler.admit(request.rail, wire, agreement)
-        except BaseException:
-            if is_new:
-                connection.abort()
-            raise
         return connection if is_new else None
 
     def _verdict(self, wire: Wire, request: Request, refusal: str) -> Verdict:

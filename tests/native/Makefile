@@ -3,6 +3,8 @@ NATIVE ?= ../../_native
 OUT ?= ../../build/native
 SEEDS ?= 1000000
 SECONDS ?= 600
+# 0 lets the fuzzer choose.
+SEED ?= 0
 PYTHON ?= python3
 
 FLAGS = -std=c11 -D_GNU_SOURCE -g -Wall -Wextra -Werror -I$(NATIVE) -I$(NATIVE)/include
@@ -33,7 +35,7 @@ $(OUT)/fuzz-%: $(CORE) $(RAILS) fuzz/%.c $(HEADERS)
 simulate: $(OUT)/simulator
 	$< 0 $(SEEDS)
 
-FUZZ_OPTIONS = -max_total_time=$(SECONDS) -timeout=20 -artifact_prefix=$(OUT)/ -verbosity=0 -print_funcs=0 -print_final_stats=1
+FUZZ_OPTIONS = -max_total_time=$(SECONDS) -timeout=20 -artifact_prefix=$(OUT)/ -seed=$(SEED) -verbosity=0 -print_funcs=0 -print_final_stats=1
 fuzz: $(FUZZERS:%=fuzz-%) fuzz-handshake
 fuzz-handshake:
 	mkdir -p $(OUT) && $(PYTHON) -P fuzz/handshake.py $(FUZZ_OPTIONS)

@@ -1,0 +1,78 @@
+import hashlib
+import re
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from support.processes import ROOT, python, run_python
+
+EXAMPLES = ROOT / "examples"
+PUSH_WEIGHTS = EXAMPLES / "push_weights.py"
+
+
+@pytest.fixture
+def real_model():
+    fetch = "hf_hub_download('distilbert/distilgpt2', 'model.safetensors')"
+    result = run_python(
+        "-c", f"from huggingface_hub import hf_hub_download; print({fetch})", seconds=250
+    )
+    if result.returncode:
+        pytest.skip("needs huggingface_hub, and a way to the hub")
+    return result.stdout.strip()
+
+
+def sha256_of(path):
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def test_push_weights_runs_with_no_arguments():
+    result = run_python(PUSH_WEIGHTS)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "the hash is right" in result.stdout
+
+
+def test_push_weights_delivers_the_very_file(tmp_path):
+    tensors = {
+        "wéight": np.arange(90_000.0),
+        "empty": np.zeros((0, 2), np.int8),
+        "scalar": np.array(True),
+    }
+    save_file(tensors, tmp_path / "a model.safetensors", metadata={"format": "np"})
+    result = run_python(
+        PUSH_WEIGHTS, tmp_path / "a model.safetensors", "--output", tmp_path / "copy"
+    )
+    assert sha256_of(tmp_path / "copy") == sha256_of(tmp_path / "a model.safetensors")
+    assert sha256_of(tmp_path / "copy") in result.stdout
+
+
+@pytest.mark.parametrize("content", [None, b"", b"not a model", b"\x02" + bytes(7) + b"{}trailing"])
+def test_push_weights_explains_a_bad_file(tmp_path, content):
+    if content is not None:
+        (tmp_path / "model.safetensors").write_bytes(content)
+    result = run_python(PUSH_WEIGHTS, tmp_path / "model.safetensors")
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: ")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_real_model_arrives_over_shm(real_model):
+    assert sha256_of(real_model) in run_python(PUSH_WEIGHTS, "distilbert/distilgpt2").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_a_real_model_arrives_over_four_rails(real_model, hosts):
+    urls = hosts.join(2000, 2000, 2000, 2000)
+    with python(PUSH_WEIGHTS, "--listen", *urls, namespace=hosts.hosts[1]) as receiver:
+        sender = run_python(PUSH_WEIGHTS, real_model, "--connect", *urls, namespace=hosts.hosts[0])
+        assert sha256_of(real_model) in receiver.stdout.read()
+    assert sender.returncode == 0
+    assert all(link.bytes_sent() > 50e6 for link in hosts.links)
+
+
+def test_the_parameter_server_fits_its_model():
+    result = run_python(EXAMPLES / "parameter_server.py")
+    assert float(re.search(r"error after \d+ steps: (\S+)", result.stdout)[1]) < 1e-6

@@ -1,0 +1,137 @@
+"""The C tests: the simulator, the sanitizers, the fuzz targets, and arithmetic on other CPUs."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from aiotbrdma._ffi import lib
+
+from support.processes import ROOT, TESTS
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"needs {program}")
+
+
+def make(target, *settings):
+    need("make", "cc")
+    subprocess.run(["make", "-s", "-C", TESTS / "native", target, *settings], check=True)
+    return target
+
+
+def build(name):
+    out = ROOT / "build" / "native"
+    return make(out / name, f"OUT={out}")
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_stub_matches_the_compiled_module():
+    stub = (ROOT / "aiotbrdma" / "_ffi.pyi").read_text()
+    assert sorted(re.findall(r"(?i)\btbr_\w+", stub)) == sorted(dir(lib))
+
+
+def test_the_simulator_agrees_with_its_model():
+    assert output_of(build("simulator"), "0", "10000") == "10000 seeds passed\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("program", "seeds"), [("simulator-asan", 5000), ("threads-asan", 100), ("threads-tsan", 25)]
+)
+def test_sanitizers_find_nothing(program, seeds):
+    assert output_of(build(program), "0", str(seeds)) == f"{seeds} seeds passed\n"
+
+
+PLANTED_FAULTS = {
+    "a stripe that comes twice is applied twice": (
+        "target.c",
+        "receipt->sequence == frame->sequence && receipt->done))) {",
+        "false))) {",
+    ),
+    "a payload is not verified in its place": (
+        "receive.c",
+        "checked && intake->crc != intake->frame.payload_crc",
+        "checked && false",
+    ),
+    "an overtaken copy goes on storing": (
+        "receive.c",
+        "        intake_divert(rival, RETRY_BUSY);\n",
+        "",
+    ),
+    "a write does not wait for a read": (
+        "order.c",
+        "(modifies(op) || modifies(earlier))",
+        "modifies(earlier)",
+    ),
+    "a stripe does not wait for its predecessor": (
+        "target.c",
+        "frame->after && !predecessor(session, frame)",
+        "frame->after && !predecessor(session, frame) && (frame->flags & FLAG_NEEDS_SUCCESS)",
+    ),
+    "a cancelled buffer stays in the outbox": (
+        "op.c",
+        "    detach_from_rails(op);\n    op_report",
+        "    op_report",
+    ),
+    "a closed region is still stored to": (
+        "session.c",
+        "intake_divert(link, TBR_NO_REGION);",
+        "{}",
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", PLANTED_FAULTS)
+def test_the_simulator_catches_a_planted_fault(fault, tmp_path):
+    name, right, wrong = PLANTED_FAULTS[fault]
+    source = shutil.copytree(ROOT / "_native", tmp_path / "native") / "core" / name
+    assert source.read_text().count(right) == 1
+    source.write_text(source.read_text().replace(right, wrong))
+    simulator = make(tmp_path / "simulator", f"OUT={tmp_path}", f"NATIVE={tmp_path}/native")
+    result = subprocess.run([simulator, "0", "10000"], capture_output=True, text=True)
+    seed = re.match(r"seed (\d+): ", result.stderr)[1]
+    assert (
+        subprocess.run([simulator, seed, "1"], capture_output=True, text=True).stderr
+        == result.stderr
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["frames", "records", "shared_memory", "handshake"])
+def test_a_short_fuzz_finds_nothing(target):
+    need("clang")
+    if target == "handshake" and not importlib.util.find_spec("atheris"):
+        pytest.skip("needs atheris")
+    make(f"fuzz-{target}", "SECONDS=5", "SEED=1", f"PYTHON={sys.executable}")
+
+
+DIGEST = "digest 4f6a2dfc\n"
+
+
+def test_the_cpus_instructions_agree_with_the_portable_code():
+    assert output_of(build("arithmetic")).endswith(DIGEST)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="emulates other CPUs from x86-64")
+def test_other_cpus_give_the_same_bits():
+    need("qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-gcc")
+    assert output_of("qemu-aarch64", build("arithmetic-arm64")) == "vectors 1 " + DIGEST
+    for cpu, vectors in (("qemu64", 0), ("Nehalem", 0), ("max", 1)):
+        assert (
+            output_of("qemu-x86_64", "-cpu", cpu, build("arithmetic"))
+            == f"vectors {vectors} {DIGEST}"
+        )
