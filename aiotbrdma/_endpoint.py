@@ -13,9 +13,11 @@ from aiotbrdma import _url
 from aiotbrdma._buffers import Array, Buffer, allocate
 from aiotbrdma._connection import Connection
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
+from aiotbrdma._errors import ConnectError
 from aiotbrdma._handshake import MAX_TEXT_LETTERS, Identity, new_id
 from aiotbrdma._listener import Listener
 from aiotbrdma._policy import DefaultPolicy, Policy
+from aiotbrdma._rails import stands_alone
 from aiotbrdma._region import Region
 from aiotbrdma._secret import Secret
 from aiotbrdma._switchboard import Switchboard
@@ -113,6 +115,13 @@ class Endpoint:
         Returns when all rails are up, or a moment after the first is. The rest join later.
         """
         parsed = _parse_rails(urls)
+        if not any(map(stands_alone, parsed)):
+            raise ConnectError(
+                f"{', '.join(map(str, parsed))} cannot come up alone; add a tcp:// rail, however "
+                "slow. Writing to a stream that the peer has not opened can hang the cable, and "
+                "that rail confirms it. Or start the listener first, and vouch for it with "
+                "?peer_open=1 on a tb:// URL"
+            )
         self._enter_loop()
         connection = self._switchboard.new_connection(new_id(), founder=True)
         try:
@@ -149,6 +158,7 @@ class Endpoint:
                 connection.abort()
             self._engine.close()
             self._switchboard.registry.clear()
+        await self._switchboard.site.devices.close()
         if unfinished := [task for task in tasks if not task.done()]:
             await asyncio.wait(unfinished)
 

@@ -52,6 +52,8 @@ class Request:
     founding: bool
     encrypt: bool
     checksum: bool
+    # What the kind of rail has to tell its other end.
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Verdict:
     name: str
     encrypt: bool = False
     checksum: bool = False
+    description: str = ""
 
 
 @dataclass(frozen=True)
@@ -82,13 +85,13 @@ def decode_body(kind: type[_Body], text: bytes) -> _Body:
     try:
         given = json.loads(text)
         for wanted in fields(kind):
-            value = given[wanted.name]
+            value = given.get(wanted.name, wanted.default)
             if type(value) is not wanted.type:
                 raise TypeError
             values[wanted.name] = (
                 printable(value, MAX_TEXT_LETTERS) if type(value) is str else value
             )
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, AttributeError, RecursionError):
         raise Refusal("the peer's handshake is malformed") from None
     return kind(**values)
 
@@ -174,6 +177,8 @@ async def introduce(wire: Wire, identity: Identity, ask: Callable[[str], Request
         raise Refusal("the peer would not encrypt")
     if verdict.encrypt and not can_encrypt():
         raise Refusal(f"the peer requires encryption, and {NO_OPENSSL}")
+    if not verdict.refusal:
+        wire.learn(verdict.description)
     return exchange.agree(verdict)
 
 

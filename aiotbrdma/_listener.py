@@ -32,6 +32,7 @@ class _Lobby:
         self.waiting: deque[Connection] = deque()
         self.changed = asyncio.Event()
         self.handshakes: dict[asyncio.Task[None], Reception] = {}
+        self.devices = switchboard.site.devices
         self._switchboard = switchboard
         self._capacity = MAX_HANDSHAKES
         self._live = 0
@@ -102,6 +103,7 @@ class Listener:
 
     def __init__(self, switchboard: Switchboard) -> None:
         self._engine = switchboard.engine
+        self._all_doors = switchboard.site.doors
         self._lobby = _Lobby(switchboard)
         self._doors: list[Door] = []
         self._turn = asyncio.Lock()
@@ -115,6 +117,7 @@ class Listener:
                 self._doors.append(await KINDS[url.kind].listen(url, self._lobby))
             except OSError as error:
                 raise OSError(error.errno, f"cannot listen on {url}: {explain(error)}") from None
+            self._all_doors.append(self._doors[-1])
 
     @property
     def urls(self) -> list[str]:
@@ -146,6 +149,8 @@ class Listener:
         self._lobby.changed.set()
         for door in self._doors:
             door.close()
+            if door in self._all_doors:
+                self._all_doors.remove(door)
         for task in self._lobby.handshakes:
             task.cancel()
         return list(self._lobby.handshakes)

@@ -50,6 +50,8 @@ class DefaultPolicy:
 
     def _plan_one(self, rail: RailStats) -> RailPlan:
         rate = rail.rate or self._UNMEASURED_RATE
-        stripe = min(max(int(rate * self._STRIPE_SECONDS), 16 << 10), 1 << 20)
+        # Only a stripe of some size is worth an RDMA READ of its own.
+        least = 128 << 10 if rail.kind == "verbs" else 16 << 10
+        stripe = min(max(int(rate * self._STRIPE_SECONDS), least), 1 << 20)
         window = int(rate * (2 * rail.rtt + self._QUEUE_SECONDS))
         return RailPlan(stripe, min(max(window, 4 * stripe), 64 << 20))

@@ -15,6 +15,7 @@ from aiotbrdma._url import RailUrl
 _CAUSES = {
     0: "closed",
     errno.ECONNRESET: "the peer's end was closed or reset",
+    errno.ENXIO: "the cable was unplugged",
     errno.EBADMSG: "damaged bytes arrived",
 }
 
@@ -28,7 +29,8 @@ class Rail:
         self.dialling: asyncio.Task[None] | None = None
         self.failure: Exception | None = None
         self.attached_at: float | None = None
-        self.flaps = 0
+        self.flaps = self.silent_handshakes = 0
+        self.has_spoken = False
         self.reported_up = False
         self.counters = Counters()
         self._session = session

@@ -51,7 +51,7 @@ class Scheduler:
     def __init__(self, session: Session, dialler: Dialler, policy: Policy) -> None:
         self.session = session
         self.dialler = dialler
-        self.rails: list[Rail] = []
+        self.rails = dialler.rails
         self._policy = policy
         self._removed: deque[str] = deque(maxlen=4 * MAX_RAILS)
         self._readers: weakref.WeakSet[RailEvents] = weakref.WeakSet()
@@ -64,14 +64,17 @@ class Scheduler:
     # ---- The task ----
 
     async def _run(self) -> None:
+        serving: list[asyncio.Task[None]] = []
         while not self.session.has_ended():
             self._news.clear()
+            if self.session.native and not serving:
+                serving.append(asyncio.create_task(self.dialler.serve_control()))
             self._review()
             await self._news.wait()
-        dialling = [rail.dialling for rail in self.rails if rail.dialling]
-        for task in dialling:
+        helpers = serving + [rail.dialling for rail in self.rails if rail.dialling]
+        for task in helpers:
             task.cancel()
-        await asyncio.gather(*dialling, return_exceptions=True)
+        await asyncio.gather(*helpers, return_exceptions=True)
         while self.session.is_saying_goodbye():
             self._news.clear()
             await self._news.wait()
@@ -94,7 +97,7 @@ class Scheduler:
             if rail.counters.state == RailState.BROKEN:
                 rail.detach()
             self._report(rail)
-            if rail.dialled and not rail.is_up and (not rail.dialling or rail.dialling.done()):
+            if _dialler.needs_dialling(rail):
                 rail.dialling = asyncio.create_task(self.dialler.bring_up(rail))
         if not any(rail.is_up for rail in self.rails) and any(map(_proves_peer_gone, self.rails)):
             self.session.abort(Status.PEER_LOST)

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable
 
 from aiotbrdma._connection import Connection
-from aiotbrdma._dialler import UNKNOWN_CONNECTION, Dialler
+from aiotbrdma._dialler import PEERS_TROUBLE, UNKNOWN_CONNECTION, Dialler, Site
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._engine.session import Session
+from aiotbrdma._errors import explain
 from aiotbrdma._handshake import Identity, Reception, Request, Verdict
 from aiotbrdma._policy import Policy
 from aiotbrdma._rails.wire import Wire
@@ -21,6 +22,7 @@ _REMEMBERED_ENDINGS = 4096
 class Switchboard:
     def __init__(self, identity: Identity, peer_timeout: float, policy: Policy) -> None:
         self.identity = identity
+        self.site = Site(identity)
         self.engine = Engine()
         self.registry = Registry(self.engine)
         # By id and by role, since an endpoint may connect to itself.
@@ -33,7 +35,7 @@ class Switchboard:
 
     def new_connection(self, id: str, *, founder: bool) -> Connection:
         session = Session(self.engine, self._peer_timeout)
-        dialler = Dialler(session, self.identity, id, founder=founder)
+        dialler = Dialler(session, self.site, id, founder=founder)
         scheduler = Scheduler(session, dialler, self._policy)
         connection = self.connections[id, founder] = Connection(scheduler, self.registry)
 
@@ -78,4 +80,12 @@ class Switchboard:
         if encrypt and not can_encrypt():
             return Verdict(f"the peer cannot encrypt, since there {NO_OPENSSL}", self.identity.name)
         wants_checksum = request.checksum and wire.url.switch("checksum", True) and not encrypt
-        return Verdict(refusal, self.identity.name, encrypt, wants_checksum or wire.is_lossy)
+        description = ""
+        try:
+            if not refusal:
+                description = wire.describe()
+                wire.learn(request.description)
+        except OSError as error:
+            refusal = f"{PEERS_TROUBLE}{explain(error)}"
+        checksum = wants_checksum or wire.is_lossy
+        return Verdict(refusal, self.identity.name, encrypt, checksum, description)

@@ -11,13 +11,18 @@ DEFAULT_PORT = 7471
 _FORMS = {
     "shm": "shm://NAME",
     "tcp": "tcp://HOST:PORT",
+    "tb": "tb://STREAM or tb:///dev/tbstream0",
+    "verbs": "verbs://HOST:PORT?device=NAME or verbs://?device=NAME",
 }
 _OPTIONS = {
     "shm": (),
     "tcp": ("source", "interface", "checksum"),
+    "tb": ("peer_open",),
+    "verbs": ("device", "port", "gid", "source", "interface", "checksum"),
 }
 _SWITCHES = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
-_SWITCH_OPTIONS = ("checksum",)
+_SWITCH_OPTIONS = ("checksum", "peer_open")
+_STREAM = re.compile(r"/[^\0]+|([0-9a-f.-]+/)?[\w.-]{1,8}")
 _MAX_SHM_NAME_BYTES = 80
 _HOST_AND_PORT = re.compile(
     r"(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[\w.\-]+))(?::(?P<port>[0-9]{1,5}))?"
@@ -60,7 +65,7 @@ def parse(url: str) -> RailUrl:
     kind, separator, rest = url.strip().partition("://")
     kind = kind.lower()
     if not separator or kind not in _FORMS:
-        raise ValueError(f"{url!r} is not a rail's URL; write {' or '.join(_FORMS.values())}")
+        raise ValueError(f"{url!r} is not a rail's URL; write {', '.join(_FORMS.values())}")
     place, _, query = rest.partition("?")
     try:
         options = _parse_options(kind, query.rstrip("/"))
@@ -73,6 +78,12 @@ def _parse_place(kind: str, place: str) -> tuple[str, int | None]:
     if kind == "shm":
         if not place or not place.isprintable() or len(place.encode()) > _MAX_SHM_NAME_BYTES:
             raise ValueError(f"the name must have 1 to {_MAX_SHM_NAME_BYTES} printable bytes")
+        return place, None
+    if kind == "tb":
+        if not _STREAM.fullmatch(place):
+            raise ValueError("expected a stream's name, of at most 8 letters, or a device's path")
+        return place, None
+    if kind == "verbs" and not place:
         return place, None
     match = _HOST_AND_PORT.fullmatch(place)
     if not match:
@@ -99,6 +110,10 @@ def _parse_options(kind: str, query: str) -> tuple[tuple[str, str], ...]:
             value = value.lower()
             if value not in _SWITCHES:
                 raise ValueError(f"{name} is on or off, not {value!r}")
+        if name in ("port", "gid"):
+            if not re.fullmatch("[0-9]{1,3}", value) or int(value) > 255:
+                raise ValueError(f"{name} is a number up to 255, not {value!r}")
+            value = str(int(value))
         if name == "source":
             value = str(ipaddress.ip_address(value.strip("[]")))
         if not value or not value.isprintable():

@@ -18,6 +18,10 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
     config.addinivalue_line("markers", "one_loop: its work is in other processes, or is heavy")
+    config.addinivalue_line("markers", "verbs: needs a verbs device")
+    config.addinivalue_line(
+        "markers", "driver: needs the kernel's stream driver on a simulated cable"
+    )
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -49,7 +53,9 @@ def no_stray_loop_errors(caplog):
     assert not [r.getMessage() for r in records if r.name == "asyncio" and r.levelname == "ERROR"]
 
 
-@pytest.fixture(params=RAIL_SETS)
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.verbs] * ("verbs" in name)) for name in RAIL_SETS]
+)
 async def any_pair(request):
     async with RAIL_SETS[request.param]() as pair:
         yield pair

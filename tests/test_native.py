@@ -11,26 +11,10 @@ import pytest
 
 from aiotbrdma._ffi import lib
 
-from support.processes import ROOT, TESTS
+from support.native import build, make, need
+from support.processes import ROOT
 
 pytestmark = pytest.mark.timeout(600)
-
-
-def need(*programs):
-    for program in programs:
-        if not shutil.which(program):
-            pytest.skip(f"needs {program}")
-
-
-def make(target, *settings):
-    need("make", "cc")
-    subprocess.run(["make", "-s", "-C", TESTS / "native", target, *settings], check=True)
-    return target
-
-
-def build(name):
-    out = ROOT / "build" / "native"
-    return make(out / name, f"OUT={out}")
 
 
 def output_of(*command):

@@ -173,8 +173,9 @@ async def test_ctrl_c_ends_the_program_cleanly(url, activity):
 async def leave_in_flight(url, way):
     endpoint = rdma.Endpoint()
     remote = await (await endpoint.connect(url)).region("memory")
-    for future in [remote.write(pattern(8 * MIB)), *(remote.read() for _ in range(20))]:
-        future.add_done_callback(lambda done: done.exception())
+    remote.write(pattern(8 * MIB))
+    for _ in range(20):
+        remote.read()
     if way == "sys.exit":
         sys.exit(0)
 

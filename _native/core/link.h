@@ -57,6 +57,7 @@ struct placement {
     struct link **claim; /* names this link as the stripe's one writer */
     const struct region *region;
     struct message *message;
+    const struct op *read;
 };
 
 /* Frames on their way out of the rail. */

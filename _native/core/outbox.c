@@ -38,7 +38,7 @@ static uint8_t *reserve(struct outbox *outbox, size_t nbytes)
         last->nbytes += nbytes;
         outbox->nbytes += nbytes;
     } else {
-        add_piece(outbox, (struct piece){start, nbytes, false}, (struct piece_owner){0});
+        add_piece(outbox, (struct piece){.data = start, .nbytes = nbytes}, (struct piece_owner){0});
     }
     return start;
 }
@@ -70,7 +70,7 @@ static void privatise(struct link *link, unsigned at)
         memcpy(copy, piece->data, piece->nbytes);
     else
         link_fail(link, ENOMEM);
-    *piece = (struct piece){copy, piece->nbytes, false};
+    *piece = (struct piece){.data = copy, .nbytes = piece->nbytes};
     release_owner(link, &link->outbox.owners[at]);
     link->outbox.owners[at].copy = copy;
 }
@@ -97,7 +97,8 @@ void outbox_add(struct link *link, struct frame frame, const uint8_t *payload,
     owner.unsealed_header = header;
     if (owner.op)
         owner.op->holds++;
-    add_piece(outbox, (struct piece){payload, frame.length, !(frame.flags & FLAG_CHECKED)}, owner);
+    add_piece(outbox, (struct piece){payload, frame.length, extent_of(owner.op, owner.region)},
+              owner);
     if (frame.flags & FLAG_CAREFUL)
         privatise(link, outbox->count - 1);
 }

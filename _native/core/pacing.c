@@ -90,7 +90,9 @@ uint64_t pacing_share(const struct link *link, enum direction direction)
     }
     share = smaller(share, smaller(link->stripe_bytes, larger(window / 2, LEAST_SHARE)));
     /* Whole pages, or on a small scale whole elements of any type. */
-    return share & ~(uint64_t)(share >= LEAST_SHARE ? LEAST_SHARE / 4 - 1 : 15);
+    share &= ~(uint64_t)(share >= LEAST_SHARE ? LEAST_SHARE / 4 - 1 : 15);
+    /* A DMA ring moves frames of a page, so there the stripe's header comes out of the last one. */
+    return link->traits.lossy ? share - LEAST_SHARE / 256 : share;
 }
 
 /* The rate counts only the time when the link had work, so pauses do not lower it. */

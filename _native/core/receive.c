@@ -80,6 +80,7 @@ static void place_answer(struct link *link, const struct frame *frame, struct pl
     } else if (placement_claim(link, frame, &stripe->writer, placement)) {
         placement->status = frame->status;
         placement->target = stripe->data;
+        placement->read = stripe->op;
     }
 }
 
@@ -312,13 +313,17 @@ unsigned link_expect(struct link *link, struct space spaces[2])
     /* Even what is discarded must be looked at, for end_frame_at_probe. */
     if (intake->remaining && !intake->arriving && link->traits.lossy) {
         intake->arriving = intake->buffer;
-        spaces[0] = (struct space){intake->buffer, smaller(intake->remaining, intake->capacity)};
+        spaces[0] = (struct space){.data = intake->buffer,
+                                   .nbytes = smaller(intake->remaining, intake->capacity)};
         return 1;
     }
+    const struct placement *placement = &intake->placement;
+    const struct op *op = placement->message ? placement->message->receive : placement->read;
     if (intake->remaining)
-        spaces[count++] = (struct space){intake->arriving, intake->remaining};
+        spaces[count++] =
+            (struct space){intake->arriving, intake->remaining, extent_of(op, placement->region)};
     size_t room = smaller(intake->capacity - intake->end, intake->shortfall + intake->lookahead);
-    spaces[count++] = (struct space){intake->buffer + intake->end, room};
+    spaces[count++] = (struct space){.data = intake->buffer + intake->end, .nbytes = room};
     return count;
 }
 

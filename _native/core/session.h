@@ -127,6 +127,13 @@ struct session {
 /* Whether an attempt to start an operation did, or what it waits for. */
 enum start { STARTED, AWAITS_ITS_CHANNEL, AWAITS_ROOM };
 
+static inline struct extent extent_of(const struct op *op, const struct region *region)
+{
+    if (region)
+        return (struct extent){region, region->memory, region->nbytes};
+    return op ? (struct extent){op, op->request.local, op->request.nbytes} : (struct extent){0};
+}
+
 /* session.c */
 struct channel *session_channel(struct session *session, uint16_t number);
 void session_enter(struct session *session, uint64_t now);

@@ -20,13 +20,24 @@ void connection_unlock(tbr_connection *connection)
 /* Waits until no thread reads or writes. None starts again while the caller holds the lock. */
 void connection_quiesce(tbr_connection *connection)
 {
-    if (!connection->busy)
-        return;
-    connection->pausing = true;
-    while (connection->busy)
-        pthread_cond_wait(&connection->calm, &connection->lock);
-    connection->pausing = false;
-    pthread_cond_broadcast(&connection->calm);
+    if (connection->busy) {
+        connection->pausing = true;
+        while (connection->busy)
+            pthread_cond_wait(&connection->calm, &connection->lock);
+        connection->pausing = false;
+        pthread_cond_broadcast(&connection->calm);
+    }
+    for (unsigned slot = 0; slot < connection->port_count; slot++)
+        port_stop_storing(&connection->ports[slot]);
+}
+
+void connection_forget(tbr_connection *connection, const void *owner)
+{
+    for (unsigned slot = 0; slot < connection->port_count; slot++) {
+        tbr_rail *rail = connection->ports[slot].rail;
+        if (rail && rail->kind->forget)
+            rail->kind->forget(rail, owner);
+    }
 }
 
 /* The connection must be quiet. */
@@ -43,6 +54,7 @@ static void finish_if_condemned(tbr_connection *connection)
 {
     struct session *session = connection->session;
     if (session_verdict(session) && !session_finished(session) && !connection->busy) {
+        connection_quiesce(connection);
         connection_recall(connection, NULL, SIZE_MAX);
         session_finish(session, os_now());
     }
@@ -114,6 +126,10 @@ void connection_tick(tbr_connection *connection, uint64_t now)
     if (connection->lease_end <= now + TICK_SLACK)
         connection->lease_end = 0;
     connection->gathering = false;
+    /* A damaged frame wakes no reader of a DMA ring. Arming the watch anew polls it. */
+    for (struct port *port = connection->ports; port < connection->ports + connection->port_count;
+         port++)
+        port->input_armed &= !(port->rail && port->rail->kind->lossy);
     if (connection->session && session_deadline(connection->session) <= now + TICK_SLACK)
         session_tick(connection->session, now);
     settle_and_unlock(connection);
@@ -121,6 +137,8 @@ void connection_tick(tbr_connection *connection, uint64_t now)
 
 static void collect_report(void *connection, struct op *op)
 {
+    if (op->request.nbytes > TBR_MIN_STRIPE)
+        connection_forget(connection, op);
     list_append(&((tbr_connection *)connection)->reported, &op->report_node);
 }
 
@@ -229,6 +247,11 @@ void tbr_connection_state(tbr_connection *connection, struct tbr_connection_stat
 }
 
 /* ---- Rails ---- */
+
+void tbr_rail_close(tbr_rail *rail)
+{
+    rail->kind->close(rail);
+}
 
 int tbr_rail_attach(tbr_connection *connection, tbr_rail *rail,
                     const struct tbr_rail_options *options)

@@ -30,7 +30,8 @@ struct port {
     unsigned users; /* threads that use the rail without the lock */
     bool taken;     /* the caller knows this slot */
     bool reading, writing;
-    bool tended; /* a thread keeps reading, so nobody need be woken */
+    bool storing; /* a read is still in progress in the device, with no thread in it */
+    bool tended;  /* a thread keeps reading, so nobody need be woken */
     bool input_armed, output_armed, nudged, dozing;
     bool blocked; /* the rail took less than it was given */
     bool rung;    /* its doorbell rang during a write */
@@ -98,6 +99,7 @@ void connection_settle(tbr_connection *connection, const struct port *tending);
 void connection_unlock(tbr_connection *connection);
 void connection_quiesce(tbr_connection *connection);
 void connection_recall(tbr_connection *connection, const void *memory, size_t nbytes);
+void connection_forget(tbr_connection *connection, const void *owner);
 void connection_tick(tbr_connection *connection, uint64_t now);
 /* Frees the session without waiting for goodbyes. The threads must have stopped. */
 void connection_end_now(tbr_connection *connection);
@@ -105,6 +107,7 @@ void connection_end_now(tbr_connection *connection);
 /* port.c */
 bool port_read(struct port *port);
 bool port_write(struct port *port);
+void port_stop_storing(struct port *port);
 void port_watch(struct port *port, bool for_output);
 int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options);
 void port_close(struct port *port);

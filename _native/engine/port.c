@@ -56,7 +56,10 @@ bool port_read(struct port *port)
     ssize_t outcome = port->rail->kind->read(port->rail, spaces, count, &spoiled);
     size_t nbytes = outcome > 0 ? (size_t)outcome : 0;
     link_digest(port->link, nbytes, spoiled);
-    link_received(port->link, nbytes, end_io(port, &port->reading, outcome));
+    uint64_t now = end_io(port, &port->reading, outcome == -EINPROGRESS ? 0 : outcome);
+    port->storing = outcome == -EINPROGRESS;
+    if (!port->storing)
+        link_received(port->link, nbytes, now);
     return nbytes != 0;
 }
 
@@ -74,6 +77,15 @@ bool port_write(struct port *port)
     port->blocked =
         !link_sent(port->link, nbytes, end_io(port, &port->writing, outcome)) && !port->rung;
     return nbytes != 0;
+}
+
+void port_stop_storing(struct port *port)
+{
+    if (!port->storing)
+        return;
+    port->rail->kind->stop_storing(port->rail);
+    port->storing = false;
+    link_received(port->link, 0, 0);
 }
 
 static void arm_input(struct port *port, unsigned interests)
@@ -103,10 +115,10 @@ static void watch_doorbell(struct port *port, bool dozing)
     bool falls_asleep = dozing && !port->dozing;
     if (dozing != port->dozing)
         port->rail->kind->doze(port->rail, port->dozing = dozing);
-    /* Nobody rang for what came while we were awake. The descriptor is always writable. */
+    /* Nobody rang for what came while we were awake. */
     if (falls_asleep && port->rail->kind->is_readable(port->rail))
-        arm_input(port, OS_READABLE | OS_WRITABLE);
-    else if (!port->input_armed && (!port->tended || port->blocked))
+        nudge(port);
+    if (!port->input_armed && (!port->tended || port->blocked))
         arm_input(port, OS_READABLE);
 }
 
@@ -162,12 +174,13 @@ void port_close(struct port *port)
     os_close(port->output_fd);
     os_close(port->nudge_fd);
     port->rail->kind->close(port->rail);
+    port->rail = NULL;
+    port->storing = false;
     if (port->link) {
         link_fail(port->link, 0);
         link_stats(port->link, &port->last_stats);
         link_free(port->link, os_now());
     }
-    port->rail = NULL;
     port->link = NULL;
 }
 

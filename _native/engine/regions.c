@@ -63,6 +63,7 @@ void tbr_unregister(tbr_engine *engine, uint64_t key)
         if (connection->session) {
             session_forget_region(connection->session, &exposed->region);
             connection_recall(connection, exposed->region.memory, exposed->region.nbytes);
+            connection_forget(connection, &exposed->region);
         }
         connection_settle(connection, NULL);
         connection_unlock(connection);

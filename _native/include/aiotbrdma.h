@@ -18,7 +18,8 @@ enum tbr_limit {
     TBR_MIN_STRIPE = 4096,
     TBR_MAX_STRIPE = 1048576,
     TBR_RING_ENTRIES = 1024,
-    TBR_SHM_BYTES = 2105344
+    TBR_SHM_BYTES = 2105344,
+    TBR_VERBS_POOL_BYTES = 1572864
 };
 
 /* Values up to TBR_CANCELLED also travel on the wire. */
@@ -85,6 +86,29 @@ tbr_rail *tbr_tcp_rail(int socket_fd);
 tbr_rail *tbr_shm_rail(int socket_fd, int memory_fd, bool dialler, int peer_pid);
 /* Whether the kernel lets this process read that one's memory. */
 bool tbr_shm_can_pull(int peer_pid);
+/* The peer must have the stream open. When the rail closes, it writes one byte to `report_fd`: 0,
+ * or the errno that broke it. */
+tbr_rail *tbr_stream_rail(int device_fd, int report_fd);
+
+struct tbr_verbs_address {
+    uint8_t gid[16];
+    uint32_t queue_pair;
+    uint32_t first_packet;
+    uint16_t lid;
+    uint8_t mtu;
+};
+
+/* 0, ENOSYS if this build had no verbs headers, or ELIBACC if libibverbs is not installed. */
+int tbr_verbs_support(void);
+/* The rail must be connected before it is attached. */
+tbr_rail *tbr_verbs_rail(const char *device, uint8_t port, uint8_t gid_index,
+                         struct tbr_verbs_address *local);
+/* Unless the peer is ready, the rail waits for it to speak first. Returns 0 or an errno. */
+int tbr_verbs_connect(tbr_rail *rail, const struct tbr_verbs_address *remote, bool peer_is_ready);
+
+/* For a rail that was never attached. */
+void tbr_rail_close(tbr_rail *rail);
+
 /* Encrypts all that passes `inner`, which it takes, also on failure. The keys have 32 bytes, and
  * must never be used again. */
 tbr_rail *tbr_sealed_rail(tbr_rail *inner, const uint8_t *key_out, const uint8_t *key_in);

@@ -1,7 +1,7 @@
 /* A rail: an ordered stream of bytes to the peer. No call blocks.
  *
  * One thread may write while another reads. `is_readable` and `doze` may run beside anything;
- * `recall` and `close` beside neither a read nor a write. */
+ * `recall`, `stop_storing` and `close` beside neither a read nor a write. */
 #ifndef TBR_RAIL_H
 #define TBR_RAIL_H
 
@@ -22,6 +22,14 @@ struct rail_kind {
 
     /* For a rail that lends memory: when this returns, the peer no longer reads from the range. */
     void (*recall)(tbr_rail *rail, const void *memory, size_t nbytes);
+
+    /* For a rail that registers memory: this owner of extents has ended. May run beside anything.
+     */
+    void (*forget)(tbr_rail *rail, const void *owner);
+
+    /* For a rail whose device stores by itself. Its `read` returns -EINPROGRESS meanwhile, and is
+     * called again with the same spaces. This gives that read up, and loses no bytes. */
+    void (*stop_storing)(tbr_rail *rail);
 
     /* For a rail whose descriptor is only a doorbell, which the peer rings when it has written to
      * a dozing reader or has made room for a writer. `answer` silences it. */

@@ -101,7 +101,7 @@ static ssize_t drain(struct sealed_rail *sealed)
     struct half *out = &sealed->out;
     if (out->start == out->end)
         return 0;
-    struct piece piece = {out->buffer + out->start, out->end - out->start, false};
+    struct piece piece = {.data = out->buffer + out->start, .nbytes = out->end - out->start};
     ssize_t written = sealed->inner->kind->write(sealed->inner, &piece, 1);
     if (written < 0)
         return written;
@@ -184,7 +184,7 @@ static bool read_more(struct sealed_rail *sealed)
         in->end -= in->start;
         in->start = 0;
     }
-    struct space space = {in->buffer + in->end, BUFFER_BYTES - in->end};
+    struct space space = {.data = in->buffer + in->end, .nbytes = BUFFER_BYTES - in->end};
     bool spoiled = false;
     ssize_t count = sealed->inner->kind->read(sealed->inner, &space, 1, &spoiled);
     if (count < 0)
@@ -288,6 +288,7 @@ tbr_rail *tbr_sealed_rail(tbr_rail *inner, const uint8_t *key_out, const uint8_t
     sealed->kind.is_readable = sealed_is_readable;
     sealed->kind.close = sealed_close;
     sealed->kind.recall = NULL;
+    sealed->kind.forget = NULL;
     sealed->kind.doze = inner->kind->doze ? sealed_doze : NULL;
     sealed->kind.answer = inner->kind->answer ? sealed_answer : NULL;
     if (crypto_load() && half_init(&sealed->out, key_out, true) &&

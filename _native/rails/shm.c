@@ -111,7 +111,7 @@ static ssize_t shm_write(tbr_rail *rail, const struct piece *pieces, unsigned co
     size_t total = 0, done = 0;
     bool asked_for_room = false;
     while (count) {
-        size_t taken = pieces->lendable && !done && atomic_load(&controls->reader_pulls)
+        size_t taken = pieces->extent.owner && !done && atomic_load(&controls->reader_pulls)
                            ? lend(shm, pieces)
                            : copy_in(shm, pieces->data + done, pieces->nbytes - done);
         if (!taken && asked_for_room)

@@ -38,6 +38,8 @@ class Engine:
         self.forked = False
         self.pending: dict[int, Operation] = {}
         self.sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+        # Pending operations whose answer is not worth spinning for.
+        self.standing_receives = 0
         self.inline_awaits = _INLINE_AWAITS
         self.turn_is_due = False
         self.last_used: Handle = NULL
@@ -112,7 +114,8 @@ class Engine:
             completed = self.reap(NULL, flags)
         else:
             drive, self.last_used = self.last_used, NULL
-            completed = self.reap(drive if self.pending else NULL, flags | _LAST)
+            is_waiting = len(self.pending) > self.standing_receives
+            completed = self.reap(drive if is_waiting else NULL, flags | _LAST)
         # Where several tasks take turns, each would spin for an answer while the others wait.
         self.inline_awaits = _INLINE_AWAITS if completed < 2 else 0
         if completed and not self.turn_is_due:

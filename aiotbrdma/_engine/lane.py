@@ -68,6 +68,9 @@ class Operation(asyncio.Future[Any]):
     def fail(self, error: Exception) -> None:
         self.finish = self.outcome = None
         self.set_exception(error)
+        # asyncio logs each failure that no one retrieves. One is enough, and none after `abort`.
+        if self.lane.failures or self.lane.session.status == Status.ABORTED:
+            super().exception()
         if not self.awaited and len(self.lane.failures) < _REMEMBERED_FAILURES:
             self.lane.failures[id(self)] = self
 

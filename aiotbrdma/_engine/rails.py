@@ -1,6 +1,8 @@
 """Making the engine's rails. Each takes its own duplicate of the descriptors."""
 
-from aiotbrdma._engine.native import Handle, checked, lib
+import os
+
+from aiotbrdma._engine.native import Handle, checked, ffi, lib
 
 
 def tcp_rail(socket_fd: int) -> Handle:
@@ -24,3 +26,30 @@ def can_encrypt() -> bool:
 
 def sealed_rail(inner: Handle, key_out: bytes, key_in: bytes) -> Handle:
     return checked(lib.tbr_sealed_rail(inner, key_out, key_in))
+
+
+def stream_rail(device_fd: int, report_fd: int) -> Handle:
+    return checked(lib.tbr_stream_rail(device_fd, report_fd))
+
+
+def verbs_support() -> int:
+    """0, or an error number that says what is missing."""
+    return lib.tbr_verbs_support()
+
+
+def verbs_rail(device: str, port: int, gid_index: int) -> tuple[Handle, bytes]:
+    """Returns the rail, and the address that the peer connects its own to."""
+    address = ffi.new("struct tbr_verbs_address *")
+    rail = checked(lib.tbr_verbs_rail(os.fsencode(device), port, gid_index, address))
+    return rail, bytes(ffi.buffer(address))
+
+
+def connect_verbs(rail: Handle, remote: bytes, *, peer_is_ready: bool) -> None:
+    address = ffi.new("struct tbr_verbs_address *")
+    ffi.buffer(address)[:] = remote
+    if error := lib.tbr_verbs_connect(rail, address, peer_is_ready):
+        raise OSError(error, os.strerror(error))
+
+
+def close_rail(rail: Handle) -> None:
+    lib.tbr_rail_close(rail)

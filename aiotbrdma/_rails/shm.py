@@ -9,7 +9,7 @@ from aiotbrdma._engine.native import SHM_BYTES, Handle
 from aiotbrdma._engine.rails import can_pull_from, shm_rail
 from aiotbrdma._errors import AuthenticationError
 from aiotbrdma._rails import sockets
-from aiotbrdma._rails.wire import Door, Doorman, Wire
+from aiotbrdma._rails.wire import Call, Door, Doorman, Wire
 from aiotbrdma._url import RailUrl
 
 _CREDENTIALS = struct.Struct("iII")
@@ -68,7 +68,8 @@ class _ShmWire(sockets.SocketWire):
             self._memory_fd = -1
 
 
-async def dial(url: RailUrl) -> Wire:
+async def dial(call: Call) -> Wire:
+    url = call.url
     sock = sockets.adopt(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     try:
         await sockets.connect(sock, _address(url))

@@ -8,14 +8,17 @@ from typing import Any
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import tcp_rail
 from aiotbrdma._rails import sockets
-from aiotbrdma._rails.wire import Door, Doorman, Wire
+from aiotbrdma._rails.wire import Call, Door, Doorman, Wire
 from aiotbrdma._url import RailUrl
 
 # The kernel would repeat a lost SYN only after 1, 3 and 7 seconds. A fresh socket is sooner.
 _CONNECT_SECONDS = 0.75
 
 
-class _TcpWire(sockets.SocketWire):
+class TcpWire(sockets.SocketWire):
+    def local_host(self) -> str:
+        return str(self.socket.getsockname()[0])
+
     def make_rail(self) -> Handle:
         return tcp_rail(self.socket.fileno())
 
@@ -65,12 +68,13 @@ async def _connect(family: socket.AddressFamily, address: Any, url: RailUrl) -> 
     return sock
 
 
-async def dial(url: RailUrl) -> Wire:
+async def dial(call: Call) -> Wire:
+    url = call.url
     *others, last = await _resolve(url)
     for family, address in others:
         with contextlib.suppress(OSError):
-            return _TcpWire(await _connect(family, address, url), url)
-    return _TcpWire(await _connect(*last, url), url)
+            return TcpWire(await _connect(family, address, url), url)
+    return TcpWire(await _connect(*last, url), url)
 
 
 def _local_url(sock: socket.socket, url: RailUrl) -> RailUrl:
@@ -90,7 +94,7 @@ async def listen(url: RailUrl, doorman: Doorman) -> Door:
             sock,
             url.at(url.place, sock.getsockname()[1]),
             doorman,
-            lambda accepted: _TcpWire(accepted, _local_url(accepted, url)),
+            lambda accepted: TcpWire(accepted, _local_url(accepted, url)),
         )
     except BaseException:
         sock.close()

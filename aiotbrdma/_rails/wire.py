@@ -1,14 +1,23 @@
-"""What the handshake and the listener need from each kind of rail."""
+"""What the handshake, the dialler and the listener need from each kind of rail, and give it."""
 
 import abc
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from aiotbrdma._engine.native import Handle
+from aiotbrdma._rails.device import Devices
 from aiotbrdma._url import RailUrl
+
+# A JSON object. From a peer, it may hold anything.
+Fields: TypeAlias = dict[str, Any]
 
 
 class Refusal(ConnectionError):
     """Dialling again at once would not help."""
+
+
+class FinalRefusal(Refusal):
+    """The rail must not be dialled again."""
 
 
 class Wire(abc.ABC):
@@ -19,6 +28,7 @@ class Wire(abc.ABC):
     is_local = False
     is_lossy = False
     detail = ""
+    handshake_seconds: float | None = 3.0
 
     @abc.abstractmethod
     def send(self, data: bytes) -> None:
@@ -28,12 +38,37 @@ class Wire(abc.ABC):
     async def receive(self, nbytes: int) -> bytes:
         """Exactly this many bytes: what follows may be the engine's."""
 
-    @abc.abstractmethod
-    def make_rail(self) -> Handle: ...
+    def describe(self) -> str:
+        """What the peer must know to make its rail. A listener is asked only after the proof."""
+        return ""
+
+    def learn(self, description: str) -> None:  # noqa: B027
+        """Takes what the peer's `describe` returned."""
+
+    def make_rail(self) -> Handle:
+        raise NotImplementedError("this wire only carries another one's handshake")
 
     @abc.abstractmethod
     def close(self) -> None:
         """Leaves the rail open, if one was made."""
+
+
+class MessageWire(Wire):
+    """For paths that deliver whole messages."""
+
+    handshake_seconds = None
+    _received = b""
+
+    @abc.abstractmethod
+    async def next_message(self) -> bytes: ...
+
+    async def receive(self, nbytes: int) -> bytes:
+        if nbytes and not self._received:
+            self._received = await self.next_message()
+        data, self._received = self._received[:nbytes], self._received[nbytes:]
+        if len(data) < nbytes:
+            raise ConnectionError("the peer gave the handshake up")
+        return data
 
 
 class Door(Protocol):
@@ -45,7 +80,39 @@ class Door(Protocol):
 
 
 class Doorman(Protocol):
+    devices: Devices
+
     def greet(self, wire: Wire) -> None: ...
 
     def make_room(self) -> None:
         """Descriptors have run out."""
+
+
+class Call(Protocol):
+    """One attempt to bring one rail of a connection up."""
+
+    url: RailUrl
+    rail_id: str
+    devices: Devices
+    # The URLs of the connection's rails that this end dials, this one's included.
+    siblings: Sequence[RailUrl]
+    was_up: bool
+    # Of earlier attempts: how many went unanswered, whether any wrote, why the last failed.
+    silent_handshakes: int
+    has_spoken: bool
+    trouble: str
+
+    async def ask(self, topic: str, **fields: Any) -> Fields:
+        """Asks the peer, once another rail is up. The topic "ping" has no effect there."""
+
+    def drop_silent_wire(self) -> None:
+        """Raises if the rail has come back by itself."""
+
+
+class Kind(Protocol):
+    async def dial(self, call: Call) -> Wire: ...
+
+    async def listen(self, url: RailUrl, doorman: Doorman) -> Door: ...
+
+
+DropRail: TypeAlias = Callable[[str], None]

@@ -29,7 +29,9 @@ async def test_work_moves_off_a_removed_rail_and_back(any_pair):
     for seed, url in enumerate(urls):
         await change_under_load(seed, connection.remove_rail(url))
     await eventually(lambda: len(any_pair.to_client.rails) == 1)
-    await change_under_load(10, connection.add_rail(urls[0], timeout=30))
+    await change_under_load(
+        10, connection.add_rail(urls[0].replace("?peer_open=1", ""), timeout=30)
+    )
     await change_under_load(11, connection.remove_rail(spare))
     assert counter[0] == 50 * (len(urls) + 2)
-    assert [rail.url for rail in connection.rails] == urls[:1]
+    assert [(rail.kind, rail.state) for rail in connection.rails] == [(urls[0].split(":")[0], "up")]

@@ -28,6 +28,8 @@ $(OUT)/threads-tsan: $(ENGINE) threads.c $(HEADERS)
 $(OUT)/arithmetic $(OUT)/arithmetic-arm64: $(NATIVE)/core/crc32c.c $(NATIVE)/core/reduce.c arithmetic.c $(HEADERS)
 	$(BUILD) -O3
 $(OUT)/arithmetic-arm64: CC = aarch64-linux-gnu-gcc -static
+$(OUT)/stand_in: stand_in.c $(HEADERS)
+	$(BUILD) -O2 -lfuse3
 $(OUT)/fuzz-%: CC = clang
 $(OUT)/fuzz-%: $(CORE) $(RAILS) fuzz/%.c $(HEADERS)
 	$(BUILD) $(SMALL) $(ASAN) -fsanitize=fuzzer

@@ -27,8 +27,9 @@ async def serve_load(endpoint, connection):
                 assert np.array_equal(
                     memory[task], pattern(SLOT_BYTES, (number - 1) * TASKS + task)
                 )
-                return number
+                break
             assert message == _message(task, number)
+        return number
 
     rounds = sum(await asyncio.gather(*map(follow, range(TASKS))))
     assert counter[0] == rounds

@@ -67,11 +67,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
             tamper(&input, choice);
         } else if (choice == 3 && !is_full && writes < UINT8_MAX) {
             memset(plain, ++writes, size);
-            is_full = sender->kind->write(sender, &(struct piece){plain, size, false}, 1) !=
-                      (ssize_t)size;
+            is_full = sender->kind->write(sender, &(struct piece){.data = plain, .nbytes = size},
+                                          1) != (ssize_t)size;
         } else {
-            ssize_t count =
-                receiver->kind->read(receiver, &(struct space){plain, size}, 1, &spoiled);
+            ssize_t count = receiver->kind->read(
+                receiver, &(struct space){.data = plain, .nbytes = size}, 1, &spoiled);
             for (ssize_t at = 0; at < count; latest = plain[at++])
                 CHECK(plain[at] >= latest && plain[at] <= (kind.lossy ? writes : latest + 1));
         }

@@ -38,11 +38,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
         if (choice < 4)
             halves[choice % 2][number % CONTROL_WORDS] = take_number(&input);
         else if (choice < 6)
-            CHECK(rail->kind->write(rail, &(struct piece){buffer, size, choice % 2}, 1) <=
-                  (ssize_t)size);
+            CHECK(rail->kind->write(
+                      rail, &(struct piece){buffer, size, {.owner = choice % 2 ? buffer : NULL}},
+                      1) <= (ssize_t)size);
         else if (choice == 6)
-            CHECK(rail->kind->read(rail, &(struct space){buffer, size}, 1, &spoiled) <=
-                  (ssize_t)size);
+            CHECK(rail->kind->read(rail, &(struct space){.data = buffer, .nbytes = size}, 1,
+                                   &spoiled) <= (ssize_t)size);
         else
             rail->kind->recall(rail, NULL, SIZE_MAX);
         free(buffer);

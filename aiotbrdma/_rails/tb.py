@@ -1,0 +1,150 @@
+"""tb:// rails, on USB4STREAM devices.
+
+Writing to a stream that the peer has not opened can hang the cable. So a dialler first asks over
+another rail, unless the user vouches with ?peer_open=1; and a listener only ever answers.
+"""
+
+import asyncio
+import contextlib
+import errno
+import logging
+from collections.abc import Sequence
+
+from aiotbrdma._errors import explain
+from aiotbrdma._rails.device import Device, Place
+from aiotbrdma._rails.packets import HELLO, AcceptedWire, DialledWire, Scanner
+from aiotbrdma._rails.wire import Call, Door, Doorman, DropRail, Fields, FinalRefusal, Refusal, Wire
+from aiotbrdma._url import RailUrl
+
+logger = logging.getLogger("aiotbrdma")
+
+# The engine gives a stream back within its half second of goodbyes.
+_RETURN_SECONDS = 1.0
+# Our close makes the peer close and reopen too.
+_PEERS_REOPENING_SECONDS = 1.5
+
+
+def stands_alone(url: RailUrl) -> bool:
+    return url.switch("peer_open", False)
+
+
+async def dial(call: Call) -> Wire:
+    device = call.devices.get(call.url.place)
+    if stands_alone(call.url) and (call.was_up or call.has_spoken):
+        raise FinalRefusal(
+            "a rail with ?peer_open=1 is not redialled" if call.was_up else call.trouble
+        )
+    if call.was_up:
+        await call.ask("ping")
+        call.drop_silent_wire()
+    await device.until_returned(_RETURN_SECONDS)
+    if device.is_lent or device.is_claimed or device.on_bytes:
+        raise ConnectionError("this endpoint already uses the stream")
+    device.is_claimed = True
+    try:
+        await (
+            _open_on_trust(device) if stands_alone(call.url) else _open_and_confirm(device, call)
+        )
+    except BaseException:
+        device.is_claimed = False
+        raise
+    return DialledWire(device, call.url)
+
+
+async def _open_on_trust(device: Device) -> None:
+    await device.open()
+    device.drain()
+    if not device.is_open:  # an earlier run's end-of-file has spoiled the descriptor
+        await device.open()
+    if device.openings > 1:
+        await asyncio.sleep(_PEERS_REOPENING_SECONDS)
+        device.drain()
+
+
+async def _open_and_confirm(device: Device, call: Call) -> None:
+    # Confirmed, and yet silent: the cable was replugged unnoticed, and both descriptors are dead.
+    reopen = call.silent_handshakes == 1
+    if reopen:
+        device.start_closing(OSError(errno.ETIMEDOUT, "nothing answers on the stream"))
+    await call.ask("ping")  # opens nothing before there is a peer
+    await device.open()
+    device.drain()
+    epoch = (device.openings, device.hang_ups)
+    siblings = {call.devices.get(url.place) for url in call.siblings if url.kind == "tb"}
+    await asyncio.gather(*(sibling.open() for sibling in siblings), return_exceptions=True)
+    alike = sum(d.is_open and d.place[1:] == device.place[1:] for d in siblings)
+    hopids, controllers = device.place[1:]
+    await call.ask(
+        "tb", rail=call.rail_id, hopids=hopids, controllers=controllers, count=alike, reopen=reopen
+    )
+    device.drain()
+    if not device.is_open or epoch != (device.openings, device.hang_ups):
+        raise ConnectionResetError("the peer has closed the stream")
+
+
+def _may_be_other_end(place: Place, fields: Fields) -> bool:
+    pairs = ((place.hopids, fields["hopids"]), (place.controllers, fields["controllers"]))
+    return all(not ours or not theirs or list(ours) == theirs[::-1] for ours, theirs in pairs)
+
+
+async def answer(doors: Sequence[Door], fields: Fields, drop_rail: DropRail) -> Fields:
+    """Raises unless the other end of the peer's stream is open here.
+
+    Where configfs cannot tell streams apart, at least as many must be open here as there.
+    """
+    drop_rail(fields["rail"])
+    devices = [door.device for door in doors if isinstance(door, _StreamDoor)]
+    for device in devices:
+        if not device.is_lent and device.is_open and _may_be_other_end(device.place, fields):
+            device.pass_bytes_on()  # which notices a hang-up or an unplug
+            if fields["reopen"]:
+                device.start_closing(OSError(errno.ETIMEDOUT, "nothing answers on the stream"))
+        with contextlib.suppress(OSError):
+            await device.open()
+    ready = [d for d in devices if d.is_open and _may_be_other_end(d.place, fields)]
+    if len(ready) < max(fields["count"], 1):
+        failures = "".join(f"; {explain(d.failure)}" for d in devices if d.failure)
+        raise ConnectionError(
+            f"the peer listens on {len(ready)} of the {fields['count']} streams that may be this "
+            f"one, so nothing was written{failures}"
+        )
+    for device in ready:
+        device.expect_bytes()
+    return {}
+
+
+class _StreamDoor:
+    def __init__(self, url: RailUrl, device: Device, doorman: Doorman) -> None:
+        self.url = url
+        self.device = device
+        self._doorman = doorman
+        self._scanner = Scanner()
+        self._wire: AcceptedWire | None = None
+        device.on_bytes = self._take
+
+    def _take(self, data: bytes) -> None:
+        for packet in self._scanner.feed(data)[-1:]:
+            if packet.step == HELLO and (not self._wire or self._wire.attempt != packet.attempt):
+                if self._wire:
+                    self._wire.is_superseded = True
+                self._wire = AcceptedWire(self.device, self.url, packet.attempt)
+                self._doorman.greet(self._wire)
+            if self._wire and self._wire.attempt == packet.attempt and not self._wire.is_closed:
+                self._wire.take(packet)
+
+    def close(self) -> None:
+        if self.device.on_bytes == self._take:
+            self.device.on_bytes = None
+
+
+async def listen(url: RailUrl, doorman: Doorman) -> Door:
+    device = doorman.devices.get(url.place)
+    if device.on_bytes or device.is_claimed:
+        raise Refusal(errno.EBUSY, "this endpoint already uses the stream")
+    try:
+        await device.open()
+    except OSError as error:
+        if error.errno != errno.ENXIO:
+            raise
+        logger.warning("%s is not open yet: %s", url, explain(error))
+    return _StreamDoor(url, device, doorman)

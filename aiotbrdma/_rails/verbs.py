@@ -1,0 +1,184 @@
+"""verbs:// rails. The handshake carries the queue pairs' addresses, by TCP or by another rail."""
+
+import asyncio
+import errno
+import resource
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+
+from aiotbrdma._engine import rails
+from aiotbrdma._engine.native import VERBS_POOL_BYTES, Handle
+from aiotbrdma._errors import explain
+from aiotbrdma._rails import tcp, verbs_ports
+from aiotbrdma._rails.wire import Call, Door, Doorman, DropRail, Fields, MessageWire, Refusal, Wire
+from aiotbrdma._url import RailUrl
+
+_MISSING = {
+    errno.ELIBACC: "libibverbs is not installed (on Debian: apt install ibverbs-providers)",
+    errno.ENOSYS: "aiotbrdma was built without the verbs headers; install libibverbs-dev and "
+    "ibverbs-providers, then reinstall it with pip's --force-reinstall --no-cache-dir",
+}
+_TUNNEL_SECONDS = 10.0
+
+
+def stands_alone(url: RailUrl) -> bool:
+    return url.port is not None
+
+
+def _check_usable(url: RailUrl) -> None:
+    if error := rails.verbs_support():
+        raise Refusal(error, _MISSING[error])
+    try:
+        verbs_ports.check_device(url)
+    except OSError as missing:
+        raise Refusal(missing.errno, missing.strerror) from None
+
+
+class _VerbsWire(Wire):
+    def __init__(self, carrier: Wire, url: RailUrl, *, dialler: bool) -> None:
+        self.url = url
+        self.handshake_seconds = carrier.handshake_seconds
+        self._carrier = carrier
+        self._dialler = dialler
+        self._rail: Handle = None
+
+    def send(self, data: bytes) -> None:
+        self._carrier.send(data)
+
+    async def receive(self, nbytes: int) -> bytes:
+        return await self._carrier.receive(nbytes)
+
+    def describe(self) -> str:
+        local_host = self._carrier.local_host() if isinstance(self._carrier, tcp.TcpWire) else None
+        device, port, gid_index = verbs_ports.choose(self.url, local_host)
+        self.detail = f"{device} port {port}, GID {gid_index}"
+        try:
+            self._rail, address = rails.verbs_rail(device, port, gid_index)
+        except OSError as error:
+            raise OSError(error.errno, f"{self.detail}: {_explain_opening(error)}") from None
+        return address.hex()
+
+    def learn(self, description: str) -> None:
+        try:
+            rails.connect_verbs(self._rail, bytes.fromhex(description), peer_is_ready=self._dialler)
+        except ValueError:
+            raise Refusal("the peer does not offer a verbs rail there") from None
+        except OSError as error:
+            cause = f"{self.detail} cannot reach the peer's GID: {explain(error)}; try &gid="
+            raise OSError(error.errno, cause) from None
+
+    def make_rail(self) -> Handle:
+        rail, self._rail = self._rail, None
+        return rail
+
+    def close(self) -> None:
+        self._carrier.close()
+        if self._rail:
+            rails.close_rail(self.make_rail())
+
+
+def _explain_opening(error: OSError) -> str:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if error.errno in (errno.ENOMEM, errno.EPERM) and limit != resource.RLIM_INFINITY:
+        return (
+            f"each rail locks about {VERBS_POOL_BYTES // 1024 + 64} KiB of memory and the limit is "
+            f"{limit // 1024} KiB; raise it with `ulimit -l`, or memlock in limits.conf"
+        )
+    if error.errno == errno.ENODEV:
+        return "libibverbs has no driver for it (on Debian: apt install ibverbs-providers)"
+    return explain(error)
+
+
+class _DialledTunnel(MessageWire):
+    """A handshake whose messages are questions and answers on the connection."""
+
+    def __init__(self, call: Call) -> None:
+        self.url = call.url
+        alike = [url for url in call.siblings if url.kind == "verbs" and not stands_alone(url)]
+        self._call = call
+        self._fields = {
+            "tunnel": secrets.token_hex(8),
+            "device": call.url.option("device"),
+            "position": alike.index(call.url),
+        }
+
+    def send(self, data: bytes) -> None:
+        self._fields["data"] = data.hex()
+
+    async def next_message(self) -> bytes:
+        reply = await self._call.ask("verbs", **self._fields)
+        try:
+            return bytes.fromhex(reply["data"])
+        except (KeyError, TypeError, ValueError):
+            raise Refusal("the peer's handshake is malformed") from None
+
+    def close(self) -> None:
+        pass
+
+
+class _AcceptedTunnel(MessageWire):
+    def __init__(self, url: RailUrl, tunnels: "dict[str, _AcceptedTunnel]", id: str) -> None:
+        self.url = url
+        self.inbound: asyncio.Queue[bytes] = asyncio.Queue()
+        self.outbound: asyncio.Queue[bytes] = asyncio.Queue()
+        self._tunnels, self._id = tunnels, id
+        tunnels[id] = self
+
+    def send(self, data: bytes) -> None:
+        self.outbound.put_nowait(data)
+
+    async def next_message(self) -> bytes:
+        return await self.inbound.get()
+
+    def close(self) -> None:
+        self._tunnels.pop(self._id, None)
+        self.send(b"")
+
+
+class _VerbsDoor:
+    """Without an address, wires arrive through `answer`."""
+
+    def __init__(self, url: RailUrl, doorman: Doorman) -> None:
+        self.url = url
+        self.devices = doorman.devices
+        self.make_room = doorman.make_room
+        self.socket_door: Door | None = None
+        self.tunnels: dict[str, _AcceptedTunnel] = {}
+        self._doorman = doorman
+
+    def greet(self, wire: Wire) -> None:
+        url = replace(self.url, place=wire.url.place, port=wire.url.port)
+        self._doorman.greet(_VerbsWire(wire, url, dialler=False))
+
+    def close(self) -> None:
+        if self.socket_door:
+            self.socket_door.close()
+
+
+async def dial(call: Call) -> Wire:
+    _check_usable(call.url)
+    carrier = await tcp.dial(call) if stands_alone(call.url) else _DialledTunnel(call)
+    return _VerbsWire(carrier, call.url, dialler=True)
+
+
+async def listen(url: RailUrl, doorman: Doorman) -> Door:
+    _check_usable(url)
+    door = _VerbsDoor(url, doorman)
+    if stands_alone(url):
+        door.socket_door = await tcp.listen(url, door)
+        door.url = door.socket_door.url
+    return door
+
+
+async def answer(doors: Sequence[Door], fields: Fields, _: DropRail) -> Fields:
+    """Pairs devices by name where the hosts share one, and else in the order given."""
+    ours = [door for door in doors if isinstance(door, _VerbsDoor) and not door.socket_door]
+    if not ours:
+        raise ConnectionError("the peer does not listen on verbs://?device=NAME")
+    named = [door for door in ours if door.url.option("device") == fields["device"]] or ours
+    door = named[fields["position"] % len(named)]
+    if not (tunnel := door.tunnels.get(fields["tunnel"])):
+        door.greet(tunnel := _AcceptedTunnel(door.url, door.tunnels, fields["tunnel"]))
+    tunnel.inbound.put_nowait(bytes.fromhex(fields["data"]))
+    return {"data": (await asyncio.wait_for(tunnel.outbound.get(), _TUNNEL_SECONDS)).hex()}

@@ -1,0 +1,25 @@
+"""Building the C programs under tests/native."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from support.processes import ROOT, TESTS
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            pytest.skip(f"needs {program}")
+
+
+def make(target, *settings):
+    need("make", "cc")
+    subprocess.run(["make", "-s", "-C", TESTS / "native", target, *settings], check=True)
+    return target
+
+
+def build(name):
+    out = ROOT / "build" / "native"
+    return make(out / name, f"OUT={out}")

@@ -1,0 +1,79 @@
+"""Streams to test on: the FUSE stand-in, or the kernel's own driver on a simulated cable."""
+
+import contextlib
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from support.native import build
+
+GENERATIONS = {"early 7.2": 720, "7.2": 72, "7.3": 73, "7.4": 74}
+SIMULATED_CABLE = Path("/sys/module/tbsim/parameters")
+
+
+class StandInStream:
+    def __init__(self, process, directory, number):
+        self._process, self._number = process, number
+        self.paths = [directory / f"{end}{number}" for end in "ab"]
+        self.client_url, self.server_url = (f"tb://{path}" for path in self.paths)
+
+    def set(self, **settings):
+        """`damage` and `loss` hit one frame in that many. See stand_in.c for the others."""
+        for name, value in settings.items():
+            print(self._number, name, int(value), file=self._process.stdin, flush=True)
+            words = self._process.stdout.readline().split()
+        return SimpleNamespace(**{w.split("=")[0]: int(w.split("=")[1]) for w in words})
+
+    def counts(self):
+        return self.set(count=0)
+
+    def plug(self, plugged):
+        self.set(plugged=plugged)
+
+
+@functools.cache
+def _program():
+    if not os.access("/dev/fuse", os.W_OK) or not Path("/usr/include/fuse3").is_dir():
+        pytest.skip("the stand-in for streams needs /dev/fuse and libfuse3-dev")
+    return build("stand_in")
+
+
+@contextlib.contextmanager
+def stand_in(count=1, *, expect_early_writes=False, **settings):
+    """Fails the test if anything was written to a stream that the other end did not have open."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        subprocess.Popen([_program(), directory], **pipes) as process,
+    ):
+        if process.stdout.readline() != "mounted\n":
+            pytest.skip("this user may not mount a FUSE file system")
+        streams = [StandInStream(process, Path(directory), number) for number in range(count)]
+        for stream in streams:
+            stream.set(**{"close_ms": 20} | settings)
+        yield streams
+        assert any(stream.counts().early_writes for stream in streams) == expect_early_writes
+
+
+class DriverStream:
+    client_url, server_url = "tb:///dev/tbstream0", "tb://1-1.0/data"
+
+    def plug(self, plugged):
+        (SIMULATED_CABLE / "plugged").write_text(str(int(plugged)))
+
+    def damage_next_frame(self):
+        (SIMULATED_CABLE / "corrupt").write_text("1")
+
+
+@contextlib.contextmanager
+def joined_stream():
+    if SIMULATED_CABLE.exists():
+        yield DriverStream()
+    else:
+        with stand_in() as (stream,):
+            yield stream
