@@ -77,6 +77,9 @@ class Dialler:
 
     # ---- Dialling ----
 
+    def awaits_verdict(self, rail: Rail) -> bool:
+        return rail in self._claims
+
     async def bring_up(self, rail: Rail) -> None:
         if rail.attached_at is not None:
             age = asyncio.get_running_loop().time() - rail.attached_at

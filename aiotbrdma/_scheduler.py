@@ -99,7 +99,9 @@ class Scheduler:
             self._report(rail)
             if _dialler.needs_dialling(rail):
                 rail.dialling = asyncio.create_task(self.dialler.bring_up(rail))
-        if not any(rail.is_up for rail in self.rails) and any(map(_proves_peer_gone, self.rails)):
+        # A peer that admits a redialled rail hangs up the old one.
+        settled = [rail for rail in self.rails if not self.dialler.awaits_verdict(rail)]
+        if not any(rail.is_up for rail in self.rails) and any(map(_proves_peer_gone, settled)):
             self.session.abort(Status.PEER_LOST)
         self._plan()
         self._wake_waiters()
@@ -143,6 +145,8 @@ class Scheduler:
                     await self._reviewed.wait()
 
     def events(self) -> RailEvents:
+        for rail in self.rails:
+            self._report(rail)
         reader = RailEvents(self)
         self._readers.add(reader)
         return reader

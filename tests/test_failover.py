@@ -249,3 +249,11 @@ async def test_a_rail_that_the_listener_removed_while_it_was_down_stays_away(cab
     for cable in cabled.cables:
         cable.mend()
     await eventually(lambda: states(cabled.to_server) == states(cabled.to_client) == ["up"] * 2)
+
+
+async def test_rail_events_hold_nothing_from_before_they_were_asked_for():
+    for _ in range(10):
+        async with connected_pair(rails=3) as pair:
+            events = pair.to_server.rail_events()
+            pair.cables[0].cut()
+            assert (await anext(events)).state == "down"

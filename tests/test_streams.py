@@ -209,6 +209,16 @@ async def test_a_silent_stream_gets_only_a_few_probes():
             send.cancel()
 
 
+async def test_a_lone_stream_may_stay_silent_for_most_of_peer_timeout():
+    with stand_in() as (stream,):
+        async with alone(stream, peer_timeout=6) as pair:
+            stream.set(loss=1)
+            send = pair.to_server.send(b"late")
+            assert await stays_pending(send, 3.5)
+            stream.set(loss=0)
+            assert await pair.to_client.recv() == b"late"
+
+
 async def test_a_stream_that_fell_silent_is_taken_up_again():
     with stand_in() as (stream,):
         async with beside_tcp(stream) as pair:

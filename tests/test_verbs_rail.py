@@ -88,7 +88,9 @@ def test_a_port_that_is_down_is_named(devices):
 
 def registered_sizes():
     listing = json.loads(subprocess.check_output(["rdma", "-j", "resource", "show", "mr"]))
-    return sorted(mr["mrlen"] for mr in listing if mr.get("pid") == os.getpid())
+    # The kernel names the thread that registered, and the engine's are called aiotbrdma.
+    ours = [mr for mr in listing if mr.get("pid") == os.getpid() or mr.get("comm") == "aiotbrdma"]
+    return sorted(mr["mrlen"] for mr in ours)
 
 
 def user_memory_registered():
@@ -109,6 +111,16 @@ async def test_a_region_stays_registered_and_a_buffer_only_while_it_moves():
         await region.close()
         assert user_memory_registered() == []
     assert registered_sizes() == []
+
+
+@pytest.mark.verbs
+async def test_dialling_a_tcp_listener_founds_no_connection():
+    async with rdma.Endpoint() as server, rdma.Endpoint() as client:
+        listener = await server.listen(ANY_PORT)
+        url = f"{listener.urls[0].replace('tcp', 'verbs')}?device={verbs_devices()[0]}"
+        with pytest.raises(rdma.ConnectError, match="that is a tcp:// rail"):
+            await client.connect(url, timeout=5)
+        assert not server._switchboard.connections
 
 
 @pytest.mark.verbs

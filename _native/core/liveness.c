@@ -11,7 +11,8 @@
 #define SILENT_AFTER (750 * MILLISECOND)
 #define LINGER (500 * MILLISECOND)
 #define NEWS_INTERVAL (40 * MILLISECOND)
-#define MOST_PROBES 7
+#define EARLY_PROBES 6
+#define LATE_PROBES 3
 
 static uint64_t heartbeat(const struct session *session)
 {
@@ -104,17 +105,27 @@ static void watch_for_stall(struct link *link)
             pacing_wasted(link, direction, session->now - since[direction]);
 }
 
+/* Writing to a DMA ring that nobody has open can hang its cable, so it gets only a few probes. If
+ * the session has nothing better, some more are spread over the time until the peer is lost. */
+static bool may_probe_ring(const struct link *link)
+{
+    const struct session *session = link->session;
+    if (link->probes < EARLY_PROBES)
+        return session->now - link->pinged_at > BUSY_TICK << (link->probes + link->probes / 2);
+    uint64_t period = session->timeout / LATE_PROBES + 1;
+    return link_is_usable(link) && link->pinged_at > session->heard_at &&
+           (session->now - session->heard_at) / period >
+               (link->pinged_at - session->heard_at) / period;
+}
+
 static void nurse_stalled(struct link *link)
 {
     struct session *session = link->session;
     uint64_t stalled_for = session->now - link->stalled_at;
     if (!link_is_usable(link))
         stripes_evacuate(link);
-    /* Writing to a DMA ring that nobody has open can hang its cable. */
-    uint64_t pause = link->traits.lossy ? BUSY_TICK << smaller(link->probes + link->probes / 2, 20)
-                                        : clamp(stalled_for / 2, BUSY_TICK, heartbeat(session));
-    if (session->now - link->pinged_at > pause &&
-        (!link->traits.lossy || link->probes < MOST_PROBES))
+    uint64_t pause = clamp(stalled_for / 2, BUSY_TICK, heartbeat(session));
+    if (link->traits.lossy ? may_probe_ring(link) : session->now - link->pinged_at > pause)
         link->ping_due = true;
     if (!link->silent &&
         smaller(stalled_for, session->now - link->answered_at) > SILENT_AFTER + 4 * link->delay)

@@ -25,7 +25,7 @@ struct port {
     tbr_connection *connection;
     tbr_rail *rail; /* NULL when closed */
     struct link *link;
-    int output_fd;  /* a duplicate, so that the two directions can wake different threads */
+    int output_fd;  /* its own, so that the two directions can wake different threads */
     int nudge_fd;   /* always readable, for input that the rail's descriptor does not show */
     unsigned users; /* threads that use the rail without the lock */
     bool taken;     /* the caller knows this slot */

@@ -151,7 +151,8 @@ int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *
     port->input_armed = port->output_armed = port->nudged = port->dozing = port->blocked = false;
     port->nudge_fd = -1;
     port->spins = (struct spin_record){0};
-    port->output_fd = os_duplicate(rail->fd);
+    /* A doorbell need never be writable, and an event always is. */
+    port->output_fd = rail->kind->doze ? os_event_new() : os_duplicate(rail->fd);
     if (port->output_fd >= 0 && os_watch(poller, rail->fd, token_of(port)) &&
         os_watch(poller, port->output_fd, token_of(port) | OUTPUT_TOKEN)) {
         struct link_traits traits = {*options, rail->kind->handicap_ns, rail->kind->lossy};

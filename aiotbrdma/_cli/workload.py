@@ -92,6 +92,7 @@ class Workload:
             "picked rows": self._check_rows,
             "messages": self._check_messages,
             "atomics": self._check_atomics,
+            "accumulate": self._check_accumulate,
             "order": self._check_order,
             "cancellation": self._check_cancellation,
             "access checks": self._check_access,
@@ -126,10 +127,17 @@ class Workload:
         olds = [await word.fetch_add(-7), await word.compare_swap(-2, 9), await word.fetch_add(0)]
         return olds == [5, -2, 9]
 
+    async def _check_accumulate(self) -> bool:
+        numbers = self._source[: 1 << 20].astype(np.float32)
+        view = self._remote.view(np.float32)[: len(numbers)]
+        view.write(numbers)
+        view.accumulate(numbers)
+        return np.array_equal(await view.read(), 2 * numbers)
+
     async def _check_order(self) -> bool:
         view = self._remote[: 1 << 20]
         for start in range(8):
-            view.write(self._source[start : start + (1 << 20)])
+            view.write(self._source[start : start + (1 << 20)], fence=start == 4)
         return np.array_equal(await view.read(), self._source[7 : 7 + (1 << 20)])
 
     async def _check_cancellation(self) -> bool:

@@ -42,8 +42,10 @@ class Wire(abc.ABC):
         """What the peer must know to make its rail. A listener is asked only after the proof."""
         return ""
 
-    def learn(self, description: str) -> None:  # noqa: B027
+    def learn(self, description: str) -> None:
         """Takes what the peer's `describe` returned."""
+        if description:
+            raise Refusal(f"that is a {self.url.kind}:// rail")
 
     def make_rail(self) -> Handle:
         raise NotImplementedError("this wire only carries another one's handshake")

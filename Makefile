@@ -1,0 +1,49 @@
+# Each target makes the virtual environment and builds the package into it, as needed.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(abspath $(VENV))/bin
+BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard _native/*/*)
+C_FILES = $(shell find _native tests examples -name '*.[ch]')
+
+demo: $(VENV)/.with-examples
+	$(BIN)/aiotbrdma bench
+
+test: $(VENV)/.with-test
+	$(BIN)/pytest -m "not slow" $(PYTEST_OPTIONS)
+
+# Adds the sanitizers, the fuzz targets, a real model, and transfers beyond 4 GiB.
+test-all: $(VENV)/.with-test,examples,fuzz
+	$(BIN)/pytest $(PYTEST_OPTIONS)
+
+lint: $(VENV)/.with-lint,examples
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+# BENCH names the rows to run, and takes options; see `make bench BENCH=--help`.
+bench: $(VENV)/.with-test,bench
+	cd tests && $(BIN)/python -m benchmarks $(BENCH)
+
+soak: $(VENV)/.with-test
+	AIOTBRDMA_SOAK_SECONDS=300 $(BIN)/pytest -s tests/test_network.py -k random_cuts
+
+# SEEDS=1000000
+simulate:
+	$(MAKE) -C tests/native simulate
+
+# SECONDS=600, for each target
+fuzz: $(VENV)/.with-fuzz
+	$(MAKE) -C tests/native fuzz PYTHON=$(BIN)/python
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.with-%: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+.PHONY: demo test test-all lint bench soak simulate fuzz clean
