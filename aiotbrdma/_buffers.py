@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from aiotbrdma._engine.native import shareable_memory
+
 Array: TypeAlias = npt.NDArray[Any]
 # Anything with the buffer protocol, or with DLPack on the CPU.
 Buffer: TypeAlias = Any
@@ -116,13 +118,15 @@ uninitialised_bytearray: Callable[[None, int], bytearray] = ctypes.PYFUNCTYPE(
 
 
 def allocate(shape: int | Sequence[int], dtype: npt.DTypeLike) -> Array:
-    """An array on huge pages, which the kernel pins and copies with far fewer steps."""
+    """An array that shm peers can map; or else on huge pages, which the kernel pins faster."""
     layout = np.broadcast_to(np.empty((), BYTE), shape)
     dtype = np.dtype(dtype)
     refuse_objects(dtype)
     nbytes = math.prod(layout.shape) * dtype.itemsize
     if nbytes < _HUGE_PAGE:
         return np.empty(layout.shape, dtype)
+    if (shareable := shareable_memory(nbytes)) is not None:
+        return np.ndarray(layout.shape, dtype, shareable)
     try:
         memory = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from aiotbrdma import _descriptor
 from aiotbrdma._buffers import Buffer, check_writable, elements_of, in_c_order
 from aiotbrdma._engine.lane import Lane
-from aiotbrdma._engine.native import READ, RECEIVE, RECEIVE_NOTIFICATION, SEND, SKIPPED_ROW, pin
+from aiotbrdma._engine.native import READ, RECEIVE, RECEIVE_NOTIFICATION, SKIPPED_ROW, pin
 from aiotbrdma._errors import AccessError
 from aiotbrdma._inbox import Inbox
 from aiotbrdma._region import Region, Registry
@@ -67,7 +67,7 @@ class Channel:
         length = _descriptor.LOOKUP_BYTES
         for _ in range(2):
             token = bytearray(length)
-            await self._lookups.post(READ, pin(token), length, key)
+            await self._lookups.post(READ, pin(token), length, key, 0, 0, None, None)
             length = _descriptor.token_length(bytes(token))
             if length <= len(token):
                 break
@@ -84,8 +84,9 @@ class Channel:
         """
         kind = type(buffer)
         is_plain = kind is bytes or kind is bytearray
-        memory = pin(buffer if is_plain else in_c_order(elements_of(buffer).array))
-        return self._lane.post(SEND, memory, len(memory))
+        return self._lane.post_send(
+            pin(buffer if is_plain else in_c_order(elements_of(buffer).array))
+        )
 
     async def recv(self, max_size: int = 2**30) -> bytearray:
         """The next message. Cancelling loses nothing, and neither does one that is too large."""

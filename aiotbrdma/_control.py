@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiotbrdma._engine.lane import Lane
-from aiotbrdma._engine.native import RECEIVE, SEND, Status, pin
+from aiotbrdma._engine.native import RECEIVE, Status, pin
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import RdmaError, explain, printable
 from aiotbrdma._inbox import Inbox
@@ -30,8 +30,7 @@ class Control:
         self._awaited: dict[int, asyncio.Future[Fields]] = {}
 
     async def _send(self, **message: Any) -> None:
-        text = json.dumps(message).encode()
-        await self._lane.post(SEND, pin(text), len(text))
+        await self._lane.post_send(pin(json.dumps(message).encode()))
 
     async def ask(self, topic: str, **fields: Any) -> Fields:
         """Waits as long as the connection lives. The peer's objection is a ConnectionError."""

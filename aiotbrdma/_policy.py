@@ -42,8 +42,8 @@ class DefaultPolicy:
     """Sizes stripes and windows by time, so that all rails queue equally long."""
 
     _UNMEASURED_RATE = 5e8
-    _STRIPE_SECONDS = 0.0005
-    _QUEUE_SECONDS = 0.002
+    _STRIPE_SECONDS = 0.0004
+    _QUEUE_SECONDS = 0.0012
 
     def plan(self, rails: Sequence[RailStats]) -> Sequence[RailPlan]:
         return [self._plan_one(rail) for rail in rails]
@@ -54,4 +54,4 @@ class DefaultPolicy:
         least = 128 << 10 if rail.kind == "verbs" else 16 << 10
         stripe = min(max(int(rate * self._STRIPE_SECONDS), least), 1 << 20)
         window = int(rate * (2 * rail.rtt + self._QUEUE_SECONDS))
-        return RailPlan(stripe, min(max(window, 4 * stripe), 64 << 20))
+        return RailPlan(stripe, min(max(window, 3 * stripe), 64 << 20))

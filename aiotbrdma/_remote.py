@@ -191,20 +191,16 @@ class RemoteRegion:
 
     def _pin_source(self, source: Buffer) -> Handle:
         kind = type(source)
-        if kind is bytes or kind is bytearray or (kind is _ndarray and source.dtype is self._dtype):
-            try:
-                memory = pin(source)
-            except ValueError:
-                pass  # not contiguous
-            else:
-                if len(memory) == self._nbytes:
-                    return memory
+        if (kind is bytes or kind is bytearray) and len(source) == self._nbytes:
+            return pin(source)
         return pin(in_c_order(self._matching(source)))
 
-    def _post_rows(self, command: int, memory: Handle, rows: Array, operand: int = 0) -> Operation:
-        row_bytes = self._nbytes // max(len(rows), 1)
-        return self._lane.post_request(
-            command, memory, self._nbytes, rows, key=self._key, row_bytes=row_bytes, operand=operand
+    def _post(self, command: int, memory: Handle, operand: int, rows: Array | None) -> Operation:
+        more = None
+        if rows is not None:
+            more = {"rows": pin("uint64_t[]", rows), "row_bytes": self._nbytes // max(len(rows), 1)}
+        return self._lane.post(
+            command, memory, self._nbytes, self._key, self._offset, operand, self._name, more
         )
 
     def write(
@@ -218,13 +214,19 @@ class RemoteRegion:
         command, operand = WRITE | FENCE if fence else WRITE, 0
         if imm is not None:
             command, operand = command | NOTIFY, _checked_word(imm, 0, "imm")
-        memory = self._pin_source(source)
-        if self._rows is None:
-            done = self._lane.post(command, memory, self._nbytes, self._key, self._offset, operand)
+        nbytes = self._nbytes
+        if type(source) is _ndarray and source.dtype is self._dtype and source.nbytes == nbytes:
+            try:
+                memory = pin(source)
+            except ValueError:  # not contiguous
+                memory = pin(in_c_order(source))
         else:
-            done = self._post_rows(command, memory, _last_of_each(self._rows), operand)
-        done.region_name = self._name
-        return done
+            memory = self._pin_source(source)
+        if self._rows is not None:
+            return self._post(command, memory, operand, _last_of_each(self._rows))
+        return self._lane.post(
+            command, memory, nbytes, self._key, self._offset, operand, self._name, None
+        )
 
     @overload
     def read(self, out: None = None) -> asyncio.Future[Array]: ...
@@ -243,10 +245,11 @@ class RemoteRegion:
             check_writable(array)
         staged = array if flags.c_contiguous else np.empty(array.shape, array.dtype)
         if self._rows is None:
-            done = self._lane.post(READ, pin(staged), self._nbytes, self._key, self._offset)
+            done = self._lane.post(
+                READ, pin(staged), self._nbytes, self._key, self._offset, 0, self._name, None
+            )
         else:
-            done = self._post_rows(READ, pin(staged), self._rows)
-        done.region_name = self._name
+            done = self._post(READ, pin(staged), 0, self._rows)
         done.outcome = out
         if staged is not array:
             done.finish = _scatterer(staged, array, out)
@@ -264,13 +267,7 @@ class RemoteRegion:
             command, operand = command | NOTIFY, _checked_word(imm, 0, "imm")
         if type(source) is not _ndarray or source.dtype is not self._dtype:
             self._check_same_numbers(source)
-        memory = self._pin_source(source)
-        if self._rows is None:
-            done = self._lane.post(command, memory, self._nbytes, self._key, self._offset, operand)
-        else:
-            done = self._post_rows(command, memory, self._rows, operand)
-        done.region_name = self._name
-        return done
+        return self._post(command, self._pin_source(source), operand, self._rows)
 
     def _check_same_numbers(self, source: Buffer) -> None:
         """A region of bytes takes any write, but would add up floats byte by byte."""
@@ -285,33 +282,21 @@ class RemoteRegion:
 
     def fetch_add(self, n: int) -> asyncio.Future[int]:
         """Adds to one 64-bit integer, wrapping around, and resolves to its old value."""
-        offset, addend = self._word_offset(), _checked_word(n, -_WORD // 2, "n")
-        return self._as_atomic(self._lane.post(FETCH_ADD, NULL, 0, self._key, offset, addend))
+        return self._post_atomic(FETCH_ADD, _checked_word(n, -_WORD // 2, "n"), None)
 
     def compare_swap(self, expected: int, new: int) -> asyncio.Future[int]:
         """Stores `new` if one 64-bit integer equals `expected`, and resolves to its old value."""
-        offset = self._word_offset()
-        done = self._lane.post_request(
-            COMPARE_SWAP,
-            NULL,
-            0,
-            key=self._key,
-            offset=offset,
-            expected=_checked_word(expected, -_WORD // 2, "expected"),
-            operand=_checked_word(new, -_WORD // 2, "new"),
-        )
-        return self._as_atomic(done)
+        more = {"expected": _checked_word(expected, -_WORD // 2, "expected")}
+        return self._post_atomic(COMPARE_SWAP, _checked_word(new, -_WORD // 2, "new"), more)
 
-    def _word_offset(self) -> int:
+    def _post_atomic(self, command: int, operand: int, more: dict[str, int] | None) -> Operation:
         dtype = self._dtype
         if dtype.kind not in "iu" or dtype.itemsize != 8 or not dtype.isnative or self._foreign:
             raise TypeError(f"atomics need int64 or uint64, not {dtype}; .view(np.int64) may help")
         if self._nbytes != 8:
             raise ValueError(f"atomics work on one integer, not shape {self._shape}; use remote[i]")
-        return self._offset if self._rows is None else int(self._rows[0])
-
-    def _as_atomic(self, done: Operation) -> Operation:
-        done.region_name = self._name
+        offset = self._offset if self._rows is None else int(self._rows[0])
+        done = self._lane.post(command, NULL, 0, self._key, offset, operand, self._name, more)
         done.finish = _signed if self._dtype.kind == "i" else int
         return done
 

@@ -1,11 +1,14 @@
 import hashlib
 import re
+import subprocess
+import time
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from support.processes import ROOT, python, run_python
+from support.streams import stand_in
 
 EXAMPLES = ROOT / "examples"
 PUSH_WEIGHTS = EXAMPLES / "push_weights.py"
@@ -71,6 +74,40 @@ def test_a_real_model_arrives_over_four_rails(real_model, hosts):
         assert sha256_of(real_model) in receiver.stdout.read()
     assert sender.returncode == 0
     assert all(link.bytes_sent() > 50e6 for link in hosts.links)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("beside_tcp", [False, True])
+def test_a_real_model_arrives_over_harmed_streams(real_model, hosts, beside_tcp):
+    """Streams 2 and 3 are the cable that is pulled. Alone, they have no IP address beside them."""
+    tcp, vouch = (hosts.join(20), "") if beside_tcp else ([], "?peer_open=1")
+    with stand_in(4, damage=1000, loss=10_000, rate=50_000_000) as streams:
+        listen = ["--listen", *tcp, *(stream.server_url for stream in streams)]
+        connect = ["--connect", *tcp, *(stream.client_url + vouch for stream in streams)]
+        for host in hosts.hosts:
+            subprocess.run(["ip", "-n", host, "address", "flush", "dev", "lo"], check=True)
+        with python(PUSH_WEIGHTS, *listen, namespace=hosts.hosts[1]) as receiver:
+            wait_until(lambda: all(stream.counts().users for stream in streams))
+            with python(PUSH_WEIGHTS, real_model, *connect, namespace=hosts.hosts[0]) as sender:
+                wait_until(lambda: streams[3].counts().frames > 1000)
+                for stream in streams[2:]:
+                    stream.plug(False)
+                wait_until(lambda: not any(stream.counts().users for stream in streams[2:]))
+                pulled_at = [stream.counts().frames for stream in streams[2:]]
+                for stream in streams[2:]:
+                    stream.plug(beside_tcp)
+                assert sha256_of(real_model) in receiver.stdout.read()
+                assert sender.wait() == 0
+        carried = [s.counts().frames - at for s, at in zip(streams[2:], pulled_at, strict=True)]
+        assert min(carried) > 1000 if beside_tcp else carried == [0, 0]
+        assert streams[0].counts().damaged > 10
+        assert sum(stream.counts().lost for stream in streams) > 0
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
 
 
 def test_the_parameter_server_fits_its_model():

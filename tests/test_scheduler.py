@@ -53,7 +53,7 @@ async def test_a_policy_sees_the_measurements_and_sets_the_stripes():
         rates = ()
 
         def plan(self, rails):
-            self.rates = [rail.rate for rail in rails]
+            self.rates += tuple(rail.rate for rail in rails)  # of both ends
             return [rdma.RailPlan(4096, 2**20)] * len(rails)
 
     policy = Tiny()

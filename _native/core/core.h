@@ -31,7 +31,8 @@ struct op {
     struct tbr_request request;
     int status;
     uint64_t value;
-    struct list report_node; /* the host's */
+    void *queue; /* these two are the host's */
+    struct list report_node;
     bool reported;
 
     atomic_uint owners; /* the host and the core: a cancelled operation outlives its report */
@@ -71,6 +72,8 @@ struct link_traits {
 /* ---- Operations ---- */
 
 struct op *op_new(const struct tbr_request *request);
+/* Makes a new operation of one that only the host owns, or else releases that and returns NULL. */
+struct op *op_renew(struct op *op, const struct tbr_request *request);
 void op_release(struct op *op);
 /* Whether rails may hold the operation's buffer, so that cancelling needs a quiet session. */
 bool op_is_moving(const struct op *op);

@@ -128,7 +128,7 @@ void link_answer(struct link *link, const struct frame *frame, int status);
 /* outbox.c */
 bool outbox_init(struct outbox *outbox);
 void outbox_destroy(struct link *link);
-bool outbox_has_room(const struct outbox *outbox);
+bool outbox_has_room(const struct link *link);
 void outbox_add(struct link *link, struct frame frame, const uint8_t *payload,
                 struct piece_owner owner);
 void outbox_detach(struct link *link, const struct op *op, const struct region *region);

@@ -57,17 +57,28 @@ static bool prepare(struct op *op)
     return op->high >= op->low;
 }
 
-struct op *op_new(const struct tbr_request *request)
+static struct op *initialise(struct op *op, const struct tbr_request *request)
 {
-    struct op *op = malloc(sizeof *op);
-    if (!op)
-        return NULL;
     *op = (struct op){.request = *request};
     atomic_init(&op->owners, 1);
     list_init(&op->queue_node);
     list_init(&op->active_node);
     op->status = prepare(op) ? TBR_OK : TBR_INVALID;
     return op;
+}
+
+struct op *op_new(const struct tbr_request *request)
+{
+    struct op *op = malloc(sizeof *op);
+    return op ? initialise(op, request) : NULL;
+}
+
+struct op *op_renew(struct op *op, const struct tbr_request *request)
+{
+    if (atomic_load_explicit(&op->owners, memory_order_acquire) == 1)
+        return initialise(op, request);
+    op_release(op);
+    return NULL;
 }
 
 void op_release(struct op *op)

@@ -16,10 +16,12 @@ bool outbox_init(struct outbox *outbox)
     return outbox->buffer != NULL;
 }
 
-bool outbox_has_room(const struct outbox *outbox)
+bool outbox_has_room(const struct link *link)
 {
+    const struct outbox *outbox = &link->outbox;
     return outbox->used + sizeof(struct frame) + INLINE_PAYLOAD <= BUFFER_BYTES &&
-           outbox->count + 2 <= MAX_PIECES && outbox->nbytes < BATCH_BYTES;
+           outbox->count + 2 <= MAX_PIECES &&
+           outbox->nbytes < larger(BATCH_BYTES, link->stripe_bytes);
 }
 
 static void add_piece(struct outbox *outbox, struct piece piece, struct piece_owner owner)

@@ -72,7 +72,7 @@ static void send_plain(struct link *link, struct frame frame, const void *payloa
 
 static void send_acks(struct link *link)
 {
-    while (link->acks.count && outbox_has_room(&link->outbox)) {
+    while (link->acks.count && outbox_has_room(link)) {
         size_t count = smaller(link->acks.count, ACKS_PER_FRAME);
         struct frame frame = {.type = FRAME_ACK, .length = (uint32_t)(count * sizeof(struct ack))};
         send_plain(link, frame, backlog_at(&link->acks, 0, sizeof(struct ack)));
@@ -173,7 +173,7 @@ bool link_output_can_wait(const struct link *link)
 static void compose(struct link *link)
 {
     send_acks(link);
-    if (!outbox_has_room(&link->outbox))
+    if (!outbox_has_room(link))
         return;
     if (link->bye_due) {
         link->bye_due = false;
@@ -182,7 +182,7 @@ static void compose(struct link *link)
     } else if (link->ping_due) {
         send_ping(link);
     }
-    while (!link->parting && outbox_has_room(&link->outbox) && send_next(link)) {
+    while (!link->parting && outbox_has_room(link) && send_next(link)) {
     }
 }
 

@@ -11,20 +11,20 @@ void connection_lock(tbr_connection *connection)
 
 void connection_unlock(tbr_connection *connection)
 {
-    if (!list_empty(&connection->reported))
-        rings_publish(connection, false);
+    tbr_queue *queue = list_empty(&connection->reported) ? NULL : rings_publish(connection);
     pthread_mutex_unlock(&connection->lock);
-    rings_wake_caller(connection->engine);
+    if (queue)
+        rings_wake_caller(queue);
 }
 
 /* Waits until no thread reads or writes. None starts again while the caller holds the lock. */
 void connection_quiesce(tbr_connection *connection)
 {
     if (connection->busy) {
-        connection->pausing = true;
+        connection->pausing++;
         while (connection->busy)
             pthread_cond_wait(&connection->calm, &connection->lock);
-        connection->pausing = false;
+        connection->pausing--;
         pthread_cond_broadcast(&connection->calm);
     }
     for (unsigned slot = 0; slot < connection->port_count; slot++)
@@ -110,7 +110,7 @@ void connection_settle(tbr_connection *connection, const struct port *tending)
                                  !(connection->gathering && link_output_can_wait(port->link)));
     }
     if (session_take_news(connection->session) && !connection->released)
-        rings_publish(connection, true);
+        rings_publish_news(connection);
     schedule_tick(connection);
 }
 
@@ -125,7 +125,7 @@ void connection_tick(tbr_connection *connection, uint64_t now)
     connection_lock(connection);
     if (connection->lease_end <= now + TICK_SLACK)
         connection->lease_end = 0;
-    connection->gathering = false;
+    connection->gathering &= connection->lease_end != 0;
     /* A damaged frame wakes no reader of a DMA ring. Arming the watch anew polls it. */
     for (struct port *port = connection->ports; port < connection->ports + connection->port_count;
          port++)
@@ -142,30 +142,31 @@ static void collect_report(void *connection, struct op *op)
     list_append(&((tbr_connection *)connection)->reported, &op->report_node);
 }
 
-static tbr_connection *find_unused(tbr_engine *engine)
+static tbr_connection *find_unused(tbr_queue *home)
 {
+    tbr_engine *engine = home->engine;
     tbr_connection *connection = engine->newest;
-    while (connection && connection->in_use)
+    while (connection && (connection->in_use || connection->home != home))
         connection = connection->older;
     if (connection || !(connection = calloc(1, sizeof *connection)))
         return connection;
     connection->engine = engine;
+    connection->home = home;
     connection->older = engine->newest;
     connection->deadline = NEVER;
     pthread_mutex_init(&connection->lock, NULL);
     pthread_cond_init(&connection->calm, NULL);
     list_init(&connection->reported);
     list_init(&connection->news_node);
-    list_init(&connection->lease_node);
     for (unsigned slot = 0; slot < TBR_MAX_RAILS; slot++)
         connection->ports[slot].connection = connection;
     engine->newest = connection;
     return connection;
 }
 
-tbr_connection *tbr_connection_new(tbr_engine *engine, uint64_t tag, uint64_t timeout_ns)
+tbr_connection *tbr_connection_new(tbr_queue *queue, uint64_t tag, uint64_t timeout_ns)
 {
-    tbr_connection *connection = find_unused(engine);
+    tbr_connection *connection = find_unused(queue);
     if (!connection)
         return NULL;
     struct session_host host = {connection, regions_find, collect_report, regions_guard};

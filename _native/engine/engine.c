@@ -15,18 +15,13 @@ tbr_engine *tbr_engine_new(unsigned max_threads)
     pthread_mutex_init(&engine->threads_lock, NULL);
     pthread_mutex_init(&engine->timer_lock, NULL);
     pthread_mutex_init(&engine->regions_lock, NULL);
-    pthread_mutex_init(&engine->done_lock, NULL);
     for (unsigned at = 0; at < GUARDS; at++)
         pthread_mutex_init(&engine->guards[at], NULL);
-    list_init(&engine->done);
-    list_init(&engine->news);
-    list_init(&engine->leases);
     engine->poller = os_poller_new();
     engine->timer_fd = os_timer_new();
     engine->stop_fd = os_event_new();
-    engine->wake_fd = os_event_new();
     if (engine->poller >= 0 && engine->timer_fd >= 0 && engine->stop_fd >= 0 &&
-        engine->wake_fd >= 0 && threads_start(engine))
+        threads_start(engine))
         return engine;
     int error = errno;
     tbr_engine_free(engine);
@@ -39,7 +34,10 @@ void tbr_engine_free(tbr_engine *engine)
     threads_stop(engine);
     for (tbr_connection *connection = engine->newest; connection; connection = connection->older)
         connection_end_now(connection);
-    rings_discard(engine);
+    for (tbr_queue *queue = engine->newest_queue, *older; queue; queue = older) {
+        older = queue->older;
+        rings_destroy(queue);
+    }
     for (tbr_connection *connection = engine->newest, *older; connection; connection = older) {
         older = connection->older;
         pthread_mutex_destroy(&connection->lock);
@@ -50,11 +48,5 @@ void tbr_engine_free(tbr_engine *engine)
     os_close(engine->poller);
     os_close(engine->timer_fd);
     os_close(engine->stop_fd);
-    os_close(engine->wake_fd);
     free(engine);
-}
-
-int tbr_engine_fd(tbr_engine *engine)
-{
-    return engine->wake_fd;
 }

@@ -12,6 +12,7 @@
 
 #define MAX_THREADS 32
 #define GUARDS 61
+#define MOST_DRIVEN 1024
 /* Timers this close to due fire together. */
 #define TICK_SLACK (200 * MICROSECOND)
 
@@ -33,8 +34,9 @@ struct port {
     bool storing; /* a read is still in progress in the device, with no thread in it */
     bool tended;  /* a thread keeps reading, so nobody need be woken */
     bool input_armed, output_armed, nudged, dozing;
-    bool blocked; /* the rail took less than it was given */
-    bool rung;    /* its doorbell rang during a write */
+    bool blocked;      /* the rail took less than it was given */
+    bool rung;         /* its doorbell rang during a write */
+    size_t unanswered; /* payload that was read without a pause, and with no write between */
     struct spin_record spins;
     struct tbr_rail_stats last_stats;
 };
@@ -50,8 +52,8 @@ struct tbr_connection {
     pthread_cond_t calm;
     struct session *session;
     uint64_t tag, generation;
-    unsigned busy; /* reads and writes in progress */
-    bool pausing;  /* the caller waits for `busy` to reach 0 */
+    unsigned busy;    /* reads and writes in progress */
+    unsigned pausing; /* callers that wait for `busy` to reach 0 */
     bool released;
     uint64_t lease_end; /* while not 0, the caller's thread reads the rails */
     bool gathering;     /* the caller holds back small output until its next poll */
@@ -59,13 +61,36 @@ struct tbr_connection {
     struct port ports[TBR_MAX_RAILS];
     unsigned port_count; /* one past the last that was ever used */
 
-    struct list news_node;  /* under the engine's done_lock */
-    struct list lease_node; /* the caller's */
     struct spin_record caller_spins;
+    const tbr_queue *driver; /* the last queue that noted it as driven */
+
+    tbr_queue *home;
+    struct list news_node; /* under its home's done_lock */
+};
+
+/* Also reused and never freed, since it is woken after a connection's lock is released. */
+struct tbr_queue {
+    tbr_engine *engine;
+    tbr_queue *older;
+    atomic_bool in_use;
+    int wake_fd;
+
+    pthread_mutex_t done_lock;
+    struct list done, news;
+    atomic_bool has_done, caller_polls, caller_woken;
+
+    /* The caller's. */
+    _Alignas(64) unsigned driven_count, spare_count, posts_since_poll;
+    tbr_connection *driven[MOST_DRIVEN]; /* it holds their leases, or gathers their output */
+    uint64_t request_head, request_tail, completion_head, completion_tail;
+    struct tbr_request requests[TBR_RING_ENTRIES];
+    struct tbr_completion completions[TBR_RING_ENTRIES];
+    struct op *spares[TBR_RING_ENTRIES]; /* retired operations, to be used again */
 };
 
 struct tbr_engine {
-    int poller, timer_fd, stop_fd, wake_fd;
+    int poller, timer_fd, stop_fd;
+    tbr_queue *_Atomic newest_queue;
     tbr_connection *_Atomic newest;
 
     pthread_mutex_t threads_lock;
@@ -80,16 +105,6 @@ struct tbr_engine {
     pthread_mutex_t regions_lock;
     struct table regions;
     pthread_mutex_t guards[GUARDS];
-
-    pthread_mutex_t done_lock;
-    struct list done, news;
-    atomic_bool has_done, caller_polls, caller_woken;
-
-    /* The caller's. */
-    struct list leases; /* connections that it drives or gathers output on */
-    uint64_t request_head, request_tail, completion_head, completion_tail;
-    struct tbr_request requests[TBR_RING_ENTRIES];
-    struct tbr_completion completions[TBR_RING_ENTRIES];
 };
 
 /* connection.c */
@@ -120,18 +135,21 @@ void spin_record(struct spin_record *record, bool paid);
 bool spin_again(uint64_t began);
 
 /* drive.c */
-void drive_posted(tbr_connection *connection);
-void drive_for_completion(tbr_connection *connection);
-void drive_hand_back(tbr_engine *engine, bool keep_leases);
+void drive_posted(tbr_queue *queue, tbr_connection *connection, uint64_t now);
+void drive_for_completion(tbr_queue *queue, tbr_connection *connection);
+void drive_hand_back(tbr_queue *queue, bool keep_leases);
 
 /* regions.c */
 const struct region *regions_find(void *connection, uint64_t key);
 void regions_guard(void *connection, const void *address, bool held);
 
 /* rings.c */
-void rings_publish(tbr_connection *connection, bool with_news);
-void rings_wake_caller(tbr_engine *engine);
-void rings_discard(tbr_engine *engine);
+/* These two need the connection's lock. The first leaves it to its caller to wake the last queue.
+ */
+tbr_queue *rings_publish(tbr_connection *connection);
+void rings_publish_news(tbr_connection *connection);
+void rings_wake_caller(tbr_queue *queue);
+void rings_destroy(tbr_queue *queue);
 
 /* threads.c */
 bool threads_start(tbr_engine *engine);

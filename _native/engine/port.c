@@ -6,6 +6,7 @@
 
 /* How long a thread stays with one rail while others may be waiting. */
 enum { TURN_ROUNDS = 4, OUTPUT_TOKEN = 1 };
+#define ANSWER_BYTES (512 * KIB)
 
 static uint64_t token_of(const struct port *port)
 {
@@ -58,6 +59,8 @@ bool port_read(struct port *port)
     link_digest(port->link, nbytes, spoiled);
     uint64_t now = end_io(port, &port->reading, outcome == -EINPROGRESS ? 0 : outcome);
     port->storing = outcome == -EINPROGRESS;
+    if (count > 1)
+        port->unanswered = nbytes >= spaces[0].nbytes ? port->unanswered + nbytes : 0;
     if (!port->storing)
         link_received(port->link, nbytes, now);
     return nbytes != 0;
@@ -209,7 +212,11 @@ static void work_on(struct port *port, bool reads)
     for (unsigned round = 1;; round++) {
         bool moved = reads && port_read(port);
         connection_settle(connection, port);
-        moved |= port_write(port);
+        /* While whole payloads keep waiting for us, one acknowledgement serves several. */
+        if (!moved || !port->unanswered || port->unanswered >= ANSWER_BYTES) {
+            port->unanswered = 0;
+            moved |= port_write(port);
+        }
         if ((reads && connection->lease_end) ||
             (round % TURN_ROUNDS == 0 && !threads_have_spare(connection->engine)))
             return;

@@ -1,6 +1,12 @@
 /* The submission and completion rings. Completions that do not fit wait on a list, so none is lost
  * and any number of operations may be outstanding. */
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+
 #include "engine.h"
+
+enum { LONGEST_RUN = 64, LONGEST_SLEEP_MS = 50 };
 
 static struct op *op_of(uint64_t operation)
 {
@@ -9,49 +15,62 @@ static struct op *op_of(uint64_t operation)
 
 /* ---- Submission ---- */
 
-struct tbr_request *tbr_next_request(tbr_engine *engine)
+struct tbr_request *tbr_next_request(tbr_queue *queue)
 {
-    if (engine->request_tail - engine->request_head == TBR_RING_ENTRIES)
+    if (queue->request_tail - queue->request_head == TBR_RING_ENTRIES)
         return NULL;
     /* An empty ring starts over, so that one request at a time stays in one cache line. */
-    if (engine->request_tail == engine->request_head)
-        engine->request_tail = engine->request_head = 0;
-    struct tbr_request *request = &engine->requests[engine->request_tail++ % TBR_RING_ENTRIES];
+    if (queue->request_tail == queue->request_head)
+        queue->request_tail = queue->request_head = 0;
+    struct tbr_request *request = &queue->requests[queue->request_tail++ % TBR_RING_ENTRIES];
     *request = (struct tbr_request){0};
     return request;
 }
 
-static const struct tbr_request *pending_request(const tbr_engine *engine)
+static const struct tbr_request *pending_request(const tbr_queue *queue)
 {
-    bool empty = engine->request_head == engine->request_tail;
-    return empty ? NULL : &engine->requests[engine->request_head % TBR_RING_ENTRIES];
+    bool empty = queue->request_head == queue->request_tail;
+    return empty ? NULL : &queue->requests[queue->request_head % TBR_RING_ENTRIES];
 }
 
-uint64_t tbr_submit(tbr_engine *engine)
+static struct op *take_request(tbr_queue *queue, const struct tbr_request *request)
+{
+    struct op *op =
+        queue->spare_count ? op_renew(queue->spares[--queue->spare_count], request) : NULL;
+    if (!op && !(op = op_new(request))) {
+        queue->request_head = queue->request_tail;
+        return NULL;
+    }
+    op->queue = queue;
+    queue->request_head++;
+    return op;
+}
+
+uint64_t tbr_submit(tbr_queue *queue)
 {
     struct op *op = NULL;
     uint64_t now = os_now();
-    for (const struct tbr_request *request; (request = pending_request(engine));) {
+    for (const struct tbr_request *request = pending_request(queue); request;) {
         tbr_connection *connection = request->connection;
-        if (!(op = op_new(request))) {
-            engine->request_head = engine->request_tail;
-            break;
-        }
-        engine->request_head++;
         connection_lock(connection);
-        session_post(connection->session, op, now);
-        request = pending_request(engine);
-        if (!request || request->connection != connection)
-            drive_posted(connection);
+        /* The peer can start on one run while the next is posted. */
+        for (unsigned run = 0; request && request->connection == connection && run < LONGEST_RUN;
+             run++) {
+            if ((op = take_request(queue, request)))
+                session_post(connection->session, op, now);
+            request = pending_request(queue);
+        }
+        drive_posted(queue, connection, now);
         connection_unlock(connection);
     }
     return (uintptr_t)op;
 }
 
-uint64_t tbr_post(tbr_connection *connection, uint64_t command, void *local, uint64_t nbytes,
-                  uint64_t key, uint64_t offset, uint64_t operand, uint64_t user_data)
+uint64_t tbr_post(tbr_queue *queue, tbr_connection *connection, uint64_t command, void *local,
+                  uint64_t nbytes, uint64_t key, uint64_t offset, uint64_t operand,
+                  uint64_t user_data)
 {
-    struct tbr_request *request = tbr_next_request(connection->engine);
+    struct tbr_request *request = tbr_next_request(queue);
     if (!request)
         return 0;
     request->connection = connection;
@@ -65,7 +84,7 @@ uint64_t tbr_post(tbr_connection *connection, uint64_t command, void *local, uin
     request->offset = offset;
     request->operand = operand;
     request->user_data = user_data;
-    return tbr_submit(connection->engine);
+    return tbr_submit(queue);
 }
 
 int64_t tbr_cancel(uint64_t operation)
@@ -88,84 +107,165 @@ int64_t tbr_cancel(uint64_t operation)
 
 /* ---- Completion ---- */
 
-/* The connection is locked. */
-void rings_publish(tbr_connection *connection, bool with_news)
+tbr_queue *rings_publish(tbr_connection *connection)
 {
-    tbr_engine *engine = connection->engine;
-    os_lock(&engine->done_lock);
-    list_splice(&engine->done, &connection->reported);
-    if (with_news)
-        list_append_once(&engine->news, &connection->news_node);
-    engine->has_done = true;
-    pthread_mutex_unlock(&engine->done_lock);
+    struct op *op = LIST_FIRST(&connection->reported, struct op, report_node);
+    for (;;) {
+        tbr_queue *queue = op->queue;
+        os_lock(&queue->done_lock);
+        do {
+            list_remove(&op->report_node);
+            list_append(&queue->done, &op->report_node);
+        } while ((op = LIST_FIRST(&connection->reported, struct op, report_node)) &&
+                 op->queue == queue);
+        queue->has_done = true;
+        pthread_mutex_unlock(&queue->done_lock);
+        if (!op)
+            return queue;
+        rings_wake_caller(queue);
+    }
+}
+
+void rings_publish_news(tbr_connection *connection)
+{
+    /* What has failed must be seen before the end that caused it. */
+    if (!list_empty(&connection->reported))
+        rings_wake_caller(rings_publish(connection));
+    tbr_queue *queue = connection->home;
+    os_lock(&queue->done_lock);
+    list_append_once(&queue->news, &connection->news_node);
+    queue->has_done = true;
+    pthread_mutex_unlock(&queue->done_lock);
+    rings_wake_caller(queue);
 }
 
 /* One wake-up serves all that completes until the caller polls. */
-void rings_wake_caller(tbr_engine *engine)
+void rings_wake_caller(tbr_queue *queue)
 {
-    if (engine->has_done && !engine->caller_polls && !engine->caller_woken &&
-        !atomic_exchange(&engine->caller_woken, true))
-        os_event_signal(engine->wake_fd);
+    if (queue->has_done && !queue->caller_polls && !queue->caller_woken &&
+        !atomic_exchange(&queue->caller_woken, true))
+        os_event_signal(queue->wake_fd);
 }
 
-struct tbr_completion *tbr_completions(tbr_engine *engine)
+struct tbr_completion *tbr_completions(tbr_queue *queue)
 {
-    return engine->completions;
+    return queue->completions;
 }
 
-static void retire(tbr_engine *engine, uint64_t head)
+static void retire(tbr_queue *queue, uint64_t head)
 {
-    while (engine->completion_head != head) {
+    while (queue->completion_head != head) {
         uint64_t operation =
-            engine->completions[engine->completion_head++ % TBR_RING_ENTRIES].operation;
-        if (operation)
+            queue->completions[queue->completion_head++ % TBR_RING_ENTRIES].operation;
+        if (operation && queue->spare_count < TBR_RING_ENTRIES)
+            queue->spares[queue->spare_count++] = op_of(operation);
+        else if (operation)
             op_release(op_of(operation));
     }
 }
 
-static void fill(tbr_engine *engine)
+static void fill(tbr_queue *queue)
 {
-    os_lock(&engine->done_lock);
-    while (engine->completion_tail - engine->completion_head < TBR_RING_ENTRIES) {
-        struct op *op = LIST_FIRST(&engine->done, struct op, report_node);
-        tbr_connection *changed = LIST_FIRST(&engine->news, tbr_connection, news_node);
+    os_lock(&queue->done_lock);
+    while (queue->completion_tail - queue->completion_head < TBR_RING_ENTRIES) {
+        struct op *op = LIST_FIRST(&queue->done, struct op, report_node);
+        tbr_connection *changed = LIST_FIRST(&queue->news, tbr_connection, news_node);
         if (!op && !changed)
             break;
         list_remove(op ? &op->report_node : &changed->news_node);
-        engine->completions[engine->completion_tail++ % TBR_RING_ENTRIES] =
+        queue->completions[queue->completion_tail++ % TBR_RING_ENTRIES] =
             op ? (struct tbr_completion){(uintptr_t)op, (uint64_t)op->status, op->value,
                                          op->request.user_data}
                : (struct tbr_completion){0, TBR_NEWS, 0, changed->tag};
     }
-    engine->has_done = !list_empty(&engine->done) || !list_empty(&engine->news);
-    pthread_mutex_unlock(&engine->done_lock);
+    queue->has_done = !list_empty(&queue->done) || !list_empty(&queue->news);
+    pthread_mutex_unlock(&queue->done_lock);
 }
 
-uint64_t tbr_poll(tbr_engine *engine, uint64_t head, tbr_connection *drive, unsigned flags)
+static void take_wake_up(tbr_queue *queue)
 {
-    retire(engine, head);
-    engine->caller_polls = true;
-    if (flags & TBR_POLL_WOKEN) {
-        os_event_clear(engine->wake_fd);
-        engine->caller_woken = false;
-    }
+    os_event_clear(queue->wake_fd);
+    queue->caller_woken = false;
+}
+
+static void sleep_for_completion(tbr_queue *queue)
+{
+    queue->caller_polls = false;
+    struct pollfd watch = {.fd = queue->wake_fd, .events = POLLIN};
+    bool woken = !queue->has_done && poll(&watch, 1, LONGEST_SLEEP_MS) > 0;
+    queue->caller_polls = true;
+    if (woken)
+        take_wake_up(queue);
+}
+
+uint64_t tbr_poll(tbr_queue *queue, uint64_t head, tbr_connection *drive, unsigned flags)
+{
+    retire(queue, head);
+    queue->posts_since_poll = 0;
+    queue->caller_polls = true;
+    if (flags & TBR_POLL_WOKEN)
+        take_wake_up(queue);
     if (flags & TBR_POLL_LAST)
-        drive_hand_back(engine, true);
+        drive_hand_back(queue, true);
     if (drive)
-        drive_for_completion(drive);
-    if ((flags & TBR_POLL_LAST) && !engine->has_done)
-        drive_hand_back(engine, false);
-    if (engine->has_done)
-        fill(engine);
-    engine->caller_polls = false;
-    rings_wake_caller(engine);
-    return engine->completion_tail;
+        drive_for_completion(queue, drive);
+    if ((flags & TBR_POLL_LAST) && !queue->has_done)
+        drive_hand_back(queue, false);
+    if ((flags & TBR_POLL_SLEEP) && !queue->has_done)
+        sleep_for_completion(queue);
+    if (queue->has_done)
+        fill(queue);
+    queue->caller_polls = false;
+    rings_wake_caller(queue);
+    return queue->completion_tail;
 }
 
-void rings_discard(tbr_engine *engine)
+/* ---- Queues ---- */
+
+tbr_queue *tbr_queue_new(tbr_engine *engine)
 {
+    tbr_queue *queue = engine->newest_queue;
+    while (queue && atomic_exchange(&queue->in_use, true))
+        queue = queue->older;
+    if (queue || !(queue = aligned_alloc(_Alignof(tbr_queue), sizeof *queue)))
+        return queue;
+    memset(queue, 0, offsetof(tbr_queue, requests));
+    if ((queue->wake_fd = os_event_new()) < 0) {
+        free(queue);
+        return NULL;
+    }
+    queue->engine = engine;
+    queue->in_use = true;
+    pthread_mutex_init(&queue->done_lock, NULL);
+    list_init(&queue->done);
+    list_init(&queue->news);
+    while (!atomic_compare_exchange_weak(&engine->newest_queue, &queue->older, queue)) {
+    }
+    return queue;
+}
+
+void tbr_queue_free(tbr_queue *queue)
+{
+    drive_hand_back(queue, false);
     do {
-        fill(engine);
-        retire(engine, engine->completion_tail);
-    } while (engine->has_done);
+        fill(queue);
+        retire(queue, queue->completion_tail);
+    } while (queue->has_done);
+    while (queue->spare_count)
+        op_release(queue->spares[--queue->spare_count]);
+    queue->completion_head = queue->completion_tail = 0;
+    queue->in_use = false;
+}
+
+int tbr_queue_fd(tbr_queue *queue)
+{
+    return queue->wake_fd;
+}
+
+void rings_destroy(tbr_queue *queue)
+{
+    tbr_queue_free(queue);
+    pthread_mutex_destroy(&queue->done_lock);
+    os_close(queue->wake_fd);
+    free(queue);
 }

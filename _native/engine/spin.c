@@ -1,11 +1,7 @@
 /* Waking a thread costs more than a small operation, so threads spin briefly, while that pays. */
-#include <sched.h>
-
 #include "engine.h"
 
 #define SPIN_LIMIT (80 * MICROSECOND)
-/* After this long, whoever we wait for may need this core. */
-#define YIELD_AFTER (2 * MICROSECOND)
 enum { FREE_FAILURES = 2, LARGEST_PENALTY = 8 };
 
 bool spin_is_worthwhile(struct spin_record *record)
@@ -28,10 +24,5 @@ void spin_record(struct spin_record *record, bool paid)
 
 bool spin_again(uint64_t began)
 {
-    if (os_now() - began < YIELD_AFTER) {
-        os_relax();
-        return true;
-    }
-    sched_yield();
-    return os_now() - began < SPIN_LIMIT;
+    return os_pause(began) < SPIN_LIMIT;
 }

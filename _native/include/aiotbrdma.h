@@ -1,7 +1,8 @@
 /* The engine of aiotbrdma: one-sided operations and messages, striped over rails.
  *
- * One thread at a time, "the caller", may use an engine and its connections. The engine's own
- * threads do the rest. This header is also the cffi declaration, so it holds plain C only. */
+ * One thread at a time may set up an engine's regions, connections and rails. Operations go through
+ * queues, each of which has one thread at a time, "its caller". The engine's own threads do the
+ * rest. This header is also the cffi declaration, so it holds plain C only. */
 #ifndef AIOTBRDMA_H
 #define AIOTBRDMA_H
 
@@ -9,6 +10,7 @@
 #include <stdint.h>
 
 typedef struct tbr_engine tbr_engine;
+typedef struct tbr_queue tbr_queue;
 typedef struct tbr_connection tbr_connection;
 typedef struct tbr_rail tbr_rail;
 
@@ -18,7 +20,7 @@ enum tbr_limit {
     TBR_MIN_STRIPE = 4096,
     TBR_MAX_STRIPE = 1048576,
     TBR_RING_ENTRIES = 1024,
-    TBR_SHM_BYTES = 2105344,
+    TBR_SHM_BYTES = 2113536,
     TBR_VERBS_POOL_BYTES = 1572864
 };
 
@@ -46,10 +48,18 @@ enum tbr_status {
 
 /* Returns NULL and sets errno on failure. Threads start as they are needed. */
 tbr_engine *tbr_engine_new(unsigned max_threads);
-/* Aborts all connections. Afterwards no memory of the caller's is touched. */
+/* Aborts all connections and frees all queues. Afterwards no memory of the caller's is touched. */
 void tbr_engine_free(tbr_engine *engine);
+
+/* Any thread may call these two. A queue is freed only when all its operations have completed. */
+tbr_queue *tbr_queue_new(tbr_engine *engine);
+void tbr_queue_free(tbr_queue *queue);
 /* Readable when completions wait. Cleared by tbr_poll with TBR_POLL_WOKEN. */
-int tbr_engine_fd(tbr_engine *engine);
+int tbr_queue_fd(tbr_queue *queue);
+
+/* Memory that peers on this host can map, and so copy from fastest. NULL if there is none left. */
+void *tbr_memory_new(uint64_t nbytes);
+void tbr_memory_free(void *memory);
 
 /* ---- Regions ---- */
 
@@ -70,7 +80,8 @@ struct tbr_connection_state {
     uint64_t messages_waiting; /* notifications included */
 };
 
-tbr_connection *tbr_connection_new(tbr_engine *engine, uint64_t tag, uint64_t timeout_ns);
+/* Its news go to this queue. Operations may be posted to it through any. */
+tbr_connection *tbr_connection_new(tbr_queue *queue, uint64_t tag, uint64_t timeout_ns);
 /* Finishes what was posted, then ends. */
 void tbr_connection_close(tbr_connection *connection);
 /* Ends at once. What was posted completes with `status`. */
@@ -217,25 +228,27 @@ struct tbr_completion {
 };
 
 /* The next free entry of the submission ring, zeroed, or NULL if the ring is full. */
-struct tbr_request *tbr_next_request(tbr_engine *engine);
+struct tbr_request *tbr_next_request(tbr_queue *queue);
 /* The doorbell: starts all entries that were filled, and returns the last one's operation.
  * Returns 0 if memory ran out; that entry and the later ones are dropped. */
-uint64_t tbr_submit(tbr_engine *engine);
+uint64_t tbr_submit(tbr_queue *queue);
 /* Fills one entry and rings, for callers to whom each call is dear.
  * `command` is opcode | flags << 8 | channel << 16 | reduction << 32. */
-uint64_t tbr_post(tbr_connection *connection, uint64_t command, void *local, uint64_t nbytes,
-                  uint64_t key, uint64_t offset, uint64_t operand, uint64_t user_data);
+uint64_t tbr_post(tbr_queue *queue, tbr_connection *connection, uint64_t command, void *local,
+                  uint64_t nbytes, uint64_t key, uint64_t offset, uint64_t operand,
+                  uint64_t user_data);
 
 enum tbr_poll_flag {
-    TBR_POLL_WOKEN = 1, /* the engine's descriptor was readable */
-    TBR_POLL_LAST = 2   /* unless something has completed, the caller will now sleep */
+    TBR_POLL_WOKEN = 1, /* the queue's descriptor was readable */
+    TBR_POLL_LAST = 2,  /* unless something has completed, the caller will now sleep */
+    TBR_POLL_SLEEP = 4 /* with TBR_POLL_LAST: it sleeps here, until a signal or for 50 ms at most */
 };
 
 /* The completion ring: TBR_RING_ENTRIES entries, indexed by a counter modulo that number. */
-struct tbr_completion *tbr_completions(tbr_engine *engine);
+struct tbr_completion *tbr_completions(tbr_queue *queue);
 /* Retires the entries before `head`, and returns the new tail. With `drive`, and while that pays,
  * the caller's thread runs that connection for a few microseconds to get a completion. */
-uint64_t tbr_poll(tbr_engine *engine, uint64_t head, tbr_connection *drive, unsigned flags);
+uint64_t tbr_poll(tbr_queue *queue, uint64_t head, tbr_connection *drive, unsigned flags);
 /* When this returns, the operation's buffer is the caller's again. A completion still follows.
  * Returns its value if the operation had already succeeded, and -1 otherwise. */
 int64_t tbr_cancel(uint64_t operation);

@@ -1,5 +1,6 @@
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +9,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/timerfd.h>
@@ -16,6 +18,8 @@
 
 #include "core/numbers.h"
 #include "os.h"
+
+#define YIELD_AFTER (4 * MICROSECOND)
 
 uint64_t os_now(void)
 {
@@ -28,6 +32,12 @@ uint64_t os_random(void)
 {
     uint64_t value;
     return getrandom(&value, sizeof value, 0) == sizeof value ? value : scramble(os_now());
+}
+
+unsigned os_core_count(void)
+{
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof cores, &cores) ? 1 : (unsigned)CPU_COUNT(&cores);
 }
 
 bool os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument)
@@ -45,7 +55,7 @@ bool os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument)
     return !error;
 }
 
-void os_relax(void)
+static void relax(void)
 {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -54,12 +64,23 @@ void os_relax(void)
 #endif
 }
 
+uint64_t os_pause(uint64_t began)
+{
+    uint64_t waited = os_now() - began;
+    if (waited >= YIELD_AFTER) {
+        sched_yield();
+        return os_now() - began;
+    }
+    relax();
+    return waited;
+}
+
 void os_lock(pthread_mutex_t *mutex)
 {
     for (int attempt = 0; attempt < 100; attempt++) {
         if (!pthread_mutex_trylock(mutex))
             return;
-        os_relax();
+        relax();
     }
     pthread_mutex_lock(mutex);
 }
@@ -210,20 +231,78 @@ void os_timer_set(int fd, uint64_t deadline)
 
 /* ---- Other processes ---- */
 
-void *os_map_sealed(int fd, size_t nbytes)
+void *os_memory_new(size_t nbytes, int *fd, uint64_t *inode)
+{
+    /* The kernel would promise a file of any size, and end the process at some later store. */
+    struct rlimit largest_file;
+    if (nbytes / (size_t)getpagesize() >= (size_t)sysconf(_SC_PHYS_PAGES) ||
+        getrlimit(RLIMIT_FSIZE, &largest_file) || nbytes > largest_file.rlim_cur ||
+        (*fd = memfd_create("aiotbrdma array", MFD_CLOEXEC | MFD_ALLOW_SEALING)) < 0)
+        return NULL;
+    struct stat status;
+    void *memory = MAP_FAILED;
+    if (!ftruncate(*fd, (off_t)nbytes) && !fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK) &&
+        !fstat(*fd, &status))
+        memory = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
+    if (memory == MAP_FAILED) {
+        close(*fd);
+        return NULL;
+    }
+    madvise(memory, nbytes, MADV_HUGEPAGE);
+    *inode = status.st_ino;
+    return memory;
+}
+
+static const char *descriptor_path(char path[static 64], int pid, int fd)
+{
+    snprintf(path, 64, "/proc/%d/fd/%d", pid, fd);
+    return path;
+}
+
+bool os_peer_has_memory(int pid, int fd, uint64_t inode)
+{
+    struct stat status;
+    return !stat(descriptor_path((char[64]){0}, pid, fd), &status) && S_ISREG(status.st_mode) &&
+           status.st_ino == inode;
+}
+
+/* A mapping of a file that shrinks would crash us. Returns 0 for such a file. */
+static size_t sealed_size(int fd)
 {
     struct stat status;
     int seals = fcntl(fd, F_GET_SEALS);
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &status) ||
-        (size_t)status.st_size != nbytes) {
-        errno = EPROTO;
-        return NULL;
-    }
-    void *memory = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    return seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &status) ? 0 : (size_t)status.st_size;
+}
+
+static void *map_shared(int fd, size_t nbytes, int protection)
+{
+    void *memory = mmap(NULL, nbytes, protection, MAP_SHARED, fd, 0);
     if (memory == MAP_FAILED)
         return NULL;
     madvise(memory, nbytes, MADV_DONTFORK);
     return memory;
+}
+
+void *os_map_peer_memory(int pid, int fd, uint64_t inode, uint64_t *nbytes)
+{
+    /* Opening a device could have effects, so it is looked at first. */
+    if (!os_peer_has_memory(pid, fd, inode))
+        return NULL;
+    int ours = open(descriptor_path((char[64]){0}, pid, fd), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (ours < 0)
+        return NULL;
+    struct stat status;
+    bool is_same = !fstat(ours, &status) && status.st_ino == inode;
+    void *memory = is_same ? map_shared(ours, *nbytes = sealed_size(ours), PROT_READ) : NULL;
+    close(ours);
+    return memory;
+}
+
+void *os_map_sealed(int fd, size_t nbytes)
+{
+    bool fits = sealed_size(fd) == nbytes;
+    errno = EPROTO;
+    return fits ? map_shared(fd, nbytes, PROT_READ | PROT_WRITE) : NULL;
 }
 
 ssize_t os_read_process(int pid, void *local, size_t nbytes, const struct iovec *remote)

@@ -10,11 +10,15 @@
 
 uint64_t os_now(void);
 uint64_t os_random(void);
+/* Of those that this thread may run on. */
+unsigned os_core_count(void);
 /* The thread takes no signals. */
 bool os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 /* Spins for a moment before it sleeps, since our locks are held briefly. */
 void os_lock(pthread_mutex_t *mutex);
-void os_relax(void);
+/* Call between tries of a wait. After a moment it yields: whoever we wait for may need this core.
+ * Returns how long the wait has lasted. */
+uint64_t os_pause(uint64_t began);
 
 /* Descriptors made here are closed in a forked child, and must be closed by os_close. All return
  * -1 and set errno on failure. */
@@ -36,6 +40,12 @@ void os_event_clear(int fd);
 /* Also clears it. UINT64_MAX stops it. */
 void os_timer_set(int fd, uint64_t deadline);
 
+/* Memory that is also a file, which cannot shrink. Its descriptor is a plain one. NULL on failure.
+ */
+void *os_memory_new(size_t nbytes, int *fd, uint64_t *inode);
+/* These two find such a file among another process's descriptors. The mapping is read-only. */
+bool os_peer_has_memory(int pid, int fd, uint64_t inode);
+void *os_map_peer_memory(int pid, int fd, uint64_t inode, uint64_t *nbytes);
 /* Maps memory that another process shares, if it has this size and cannot shrink. */
 void *os_map_sealed(int fd, size_t nbytes);
 /* The kernel reads `remote` when the call begins. Returns the count, or a negative errno. */

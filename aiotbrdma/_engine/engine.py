@@ -10,19 +10,19 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
-from aiotbrdma._engine.native import NULL, Handle, checked, ffi, lib
+from aiotbrdma._engine.native import NULL, RING_MASK, Handle, checked, completion_ring, lib
 
 if TYPE_CHECKING:
     from aiotbrdma._engine.lane import Operation
     from aiotbrdma._engine.session import Session
 
 # How many awaits in a row may finish without a turn of the loop.
-_INLINE_AWAITS = 32
-_RING_MASK = lib.TBR_RING_ENTRIES - 1
+_INLINE_AWAITS = 64
 _NEWS = lib.TBR_NEWS
 _LAST = lib.TBR_POLL_LAST
 _WOKEN = lib.TBR_POLL_WOKEN
 _poll = lib.tbr_poll
+_set_result = asyncio.Future.set_result
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
@@ -37,6 +37,7 @@ class Engine:
         self.thread: threading.Thread | None = None
         self.forked = False
         self.pending: dict[int, Operation] = {}
+        self.last_token = 0
         self.sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
         # Pending operations whose answer is not worth spinning for.
         self.standing_receives = 0
@@ -46,8 +47,8 @@ class Engine:
         self._exposed: dict[int, Handle] = {}
         self._head = 0
         self.native = checked(lib.tbr_engine_new(max(2, len(os.sched_getaffinity(0)))))
-        ring_bytes = lib.TBR_RING_ENTRIES * ffi.sizeof("struct tbr_completion")
-        self._ring = memoryview(ffi.buffer(lib.tbr_completions(self.native), ring_bytes)).cast("Q")
+        self.queue = checked(lib.tbr_queue_new(self.native))
+        self._ring = completion_ring(self.queue)
         _engines.add(self)
 
     def bind_to_running_loop(self) -> None:
@@ -55,7 +56,7 @@ class Engine:
         self.check_usable()
         if self.thread is None:
             self.loop, self.thread = loop, threading.current_thread()
-            loop.add_reader(lib.tbr_engine_fd(self.native), self._take_turn, _WOKEN)
+            loop.add_reader(lib.tbr_queue_fd(self.queue), self._take_turn, _WOKEN)
         elif loop is not self.loop:
             raise RuntimeError("this endpoint belongs to another event loop; make one per loop")
 
@@ -85,15 +86,21 @@ class Engine:
 
     def reap(self, drive: Handle = NULL, flags: int = 0) -> int:
         """Resolves what has completed, and returns how many that were."""
-        first = head = self._head
-        tail = _poll(self.native, head, drive, flags)
-        ring = self._ring
-        while head != tail:
-            entry = (head & _RING_MASK) * 4
-            self._head = head = head + 1
-            status = ring[entry + 1]
-            if status != _NEWS:
-                self.pending.pop(ring[entry + 3]).complete(status, ring[entry + 2])
+        first = self._head
+        tail = _poll(self.queue, first, drive, flags)
+        ring, take = self._ring, self.pending.pop
+        while (head := self._head) != tail:
+            entry = (head & RING_MASK) * 4
+            self._head = head + 1
+            if not (status := ring[entry + 1]):
+                operation = take(ring[entry + 3])
+                if operation.finish is None and not operation.done():
+                    operation.memory = None
+                    _set_result(operation, operation.outcome)
+                else:
+                    operation.complete(status, ring[entry + 2])
+            elif status != _NEWS:
+                take(ring[entry + 3]).complete(status, ring[entry + 2])
             elif session := self.sessions.get(ring[entry + 3]):
                 session.on_news()
         return tail - first
@@ -141,7 +148,7 @@ class Engine:
         if self.thread and not self.loop.is_closed():
             while self.reap():
                 pass
-            self.loop.remove_reader(lib.tbr_engine_fd(self.native))
+            self.loop.remove_reader(lib.tbr_queue_fd(self.queue))
         self._free()
 
     def _free(self) -> None:

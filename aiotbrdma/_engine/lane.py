@@ -8,11 +8,13 @@ from threading import get_ident
 from typing import Any
 
 from aiotbrdma._engine.failures import failure
-from aiotbrdma._engine.native import NULL, Handle, Status, ffi, lib, pin
+from aiotbrdma._engine.native import SEND, Handle, Status, lib, submit
 from aiotbrdma._engine.session import Session
 
 _REMEMBERED_FAILURES = 1024
+_LEAST_TOKENS = 64
 _TOO_BIG = int(Status.TOO_BIG)
+
 _post = lib.tbr_post
 _await_future = asyncio.Future.__await__
 _set_result = asyncio.Future.set_result
@@ -21,36 +23,33 @@ _set_result = asyncio.Future.set_result
 class Operation(asyncio.Future[Any]):
     """A future whose cancellation takes its buffer back from the engine."""
 
-    # Defaults on the class spare each operation the stores.
+    __slots__ = ("finish", "handle", "lane", "memory", "outcome", "region_name")
+
     lane: Lane
-    handle = 0
-    memory: Handle = None
+    handle: int
+    memory: Handle
     # The result is `finish(value)`, or without it, `outcome`.
-    finish: Callable[[int], Any] | None = None
-    outcome: Any = None
-    region_name: str | None = None
-    awaited = False
+    finish: Callable[[int], Any] | None
+    outcome: Any
+    region_name: str | None
     # The value of an operation that had succeeded in the engine when it was cancelled.
     late_value = -1
 
     def __await__(self) -> Generator[Any, None, Any]:
-        self.awaited = True
         lane = self.lane
-        if lane.failures:
-            lane.failures.pop(id(self), None)
         engine = lane.engine
-        if engine.inline_awaits and len(lane.transfers) <= 1 and not self.done():
+        if engine.inline_awaits and not self.done():
             session = lane.session
             if session.owner == get_ident():
                 engine.inline_awaits -= 1
                 engine.reap(session.native)
+        if lane.failures:
+            lane.failures.pop(id(self), None)
         return _await_future(self)
 
     __iter__ = __await__
 
     def complete(self, status: int, value: int) -> None:
-        self.lane.transfers.pop(id(self), None)
-        self.handle = 0
         self.memory = None
         if self.done():
             return
@@ -71,15 +70,14 @@ class Operation(asyncio.Future[Any]):
         # asyncio logs each failure that no one retrieves. One is enough, and none after `abort`.
         if self.lane.failures or self.lane.session.status == Status.ABORTED:
             super().exception()
-        if not self.awaited and len(self.lane.failures) < _REMEMBERED_FAILURES:
+        if len(self.lane.failures) < _REMEMBERED_FAILURES:
             self.lane.failures[id(self)] = self
 
     def cancel(self, msg: Any = None) -> bool:
-        if self.handle and not self.done():
-            if self.lane.engine.native:
+        if not self.done():
+            if self.lane.engine.native and self.handle:
                 self.lane.engine.check_caller()
                 self.late_value = lib.tbr_cancel(self.handle)
-            self.lane.transfers.pop(id(self), None)
             self.memory = self.finish = self.outcome = None
         return super().cancel(msg)
 
@@ -95,15 +93,24 @@ class Operation(asyncio.Future[Any]):
 class Lane:
     """One channel of a session."""
 
-    __slots__ = ("_channel_bits", "engine", "failures", "number", "session", "transfers")
+    __slots__ = (
+        "_most_tokens",
+        "_tokens",
+        "channel_bits",
+        "engine",
+        "failures",
+        "number",
+        "session",
+    )
 
     def __init__(self, session: Session, number: int) -> None:
         self.session = session
         self.engine = session.engine
         self.number = number
-        self._channel_bits = number << 16
-        # What `flush` waits for, and what it raises.
-        self.transfers: dict[int, Operation] = {}
+        self.channel_bits = number << 16
+        # What `flush` waits for, among tokens of operations that have ended; and what it raises.
+        self._tokens: list[int] = []
+        self._most_tokens = _LEAST_TOKENS
         self.failures: dict[int, Operation] = {}
 
     def post(
@@ -111,72 +118,68 @@ class Lane:
         command: int,
         memory: Handle,
         nbytes: int,
-        key: int = 0,
-        offset: int = 0,
-        operand: int = 0,
+        key: int,
+        offset: int,
+        operand: int,
+        region_name: str | None,
+        more: dict[str, Any] | None,
     ) -> Operation:
+        """`more` holds any other fields of a request. Defaults would slow the call."""
         engine, session = self.engine, self.session
         operation = Operation(loop=engine.loop)
         operation.lane = self
+        operation.handle = 0
+        operation.finish = operation.outcome = None
+        operation.region_name = region_name
         if session.owner != get_ident():
-            return self._refuse(operation)
+            engine.check_caller()
+            operation.fail(session.failure())
+            return operation
         if not engine.turn_is_due:
             engine.schedule_turn()
-        # Noted first, so that the memory stays even if a signal handler raises in between.
-        operation.memory = memory
-        token = id(operation)
-        engine.pending[token] = self.transfers[token] = operation
+        tokens = self._tokens
+        if len(tokens) > self._most_tokens:
+            self._forget_ended()
+        engine.last_token = token = engine.last_token + 1
+        tokens.append(token)
         engine.last_used = native = session.native
-        operation.handle = handle = _post(
-            native, command | self._channel_bits, memory, nbytes, key, offset, operand, token
-        )
+        command |= self.channel_bits
+        # Noted first, so that the memory stays even if a signal handler raises in between.
+        operation.memory = memory if more is None else (memory, more)
+        engine.pending[token] = operation
+        if more is None:
+            handle = _post(
+                engine.queue, native, command, memory, nbytes, key, offset, operand, token
+            )
+        else:
+            handle = submit(
+                engine.queue, native, command, memory, nbytes, key, offset, operand, token, more
+            )
+        operation.handle = handle
         if not handle:
             engine.pending.pop(token).complete(Status.NO_MEMORY, 0)
         return operation
 
-    def post_request(
-        self, command: int, memory: Handle, nbytes: int, rows: Any = None, **fields: int
-    ) -> Operation:
-        """Like `post`, but slower, with any field of a request. `rows` is an array of uint64."""
-        engine, session = self.engine, self.session
-        operation = Operation(loop=engine.loop)
-        operation.lane = self
-        if session.owner != get_ident():
-            return self._refuse(operation)
-        if not engine.turn_is_due:
-            engine.schedule_turn()
-        pinned_rows = NULL if rows is None else pin("uint64_t[]", rows)
-        operation.memory = (memory, pinned_rows)
-        token = id(operation)
-        request = ffi.new("struct tbr_request *", fields)
-        request.connection = engine.last_used = session.native
-        request.opcode, request.flags = command & 0xFF, command >> 8 & 0xFF
-        request.channel, request.reduction = self.number, command >> 32
-        request.local, request.nbytes, request.rows = memory, nbytes, pinned_rows
-        request.user_data = token
-        engine.pending[token] = self.transfers[token] = operation
-        lib.tbr_next_request(engine.native)[0] = request[0]
-        operation.handle = lib.tbr_submit(engine.native)
-        if not operation.handle:
-            engine.pending.pop(token).complete(Status.NO_MEMORY, 0)
-        return operation
+    def post_send(self, memory: Handle) -> Operation:
+        return self.post(SEND, memory, len(memory), 0, 0, 0, None, None)
 
     def post_receive(self, command: int, memory: Handle) -> Operation:
         """Resolves to the message's size. If that exceeds the buffer, the message has stayed."""
-        operation = self.post(command, memory, len(memory))
-        self.transfers.pop(id(operation), None)
-        operation.finish = int
+        operation = self.post(command, memory, len(memory), 0, 0, 0, None, None)
+        if not operation.done():
+            self._tokens.pop()
+            operation.finish = int
         return operation
 
-    def _refuse(self, operation: Operation) -> Operation:
-        self.engine.check_caller()
-        operation.fail(self.session.failure())
-        return operation
+    def _forget_ended(self) -> None:
+        self._tokens[:] = filter(self.engine.pending.__contains__, self._tokens)
+        self._most_tokens = 4 * len(self._tokens) + _LEAST_TOKENS
 
     async def flush(self) -> None:
+        self._forget_ended()
         # Operations tend to end in order, so waiting for the last one first wakes us least.
-        for operation in reversed(list(self.transfers.values())):
-            if not operation.done():
+        for token in self._tokens[::-1]:
+            if (operation := self.engine.pending.get(token)) and not operation.done():
                 await asyncio.wait([operation])
         if self.failures:
             await asyncio.sleep(0)  # lets `gather` and its like claim theirs

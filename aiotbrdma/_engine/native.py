@@ -18,6 +18,7 @@ PROTOCOL_VERSION = lib.TBR_PROTOCOL_VERSION
 MAX_RAILS = lib.TBR_MAX_RAILS
 MIN_STRIPE = lib.TBR_MIN_STRIPE
 MAX_STRIPE = lib.TBR_MAX_STRIPE
+RING_MASK = lib.TBR_RING_ENTRIES - 1
 SHM_BYTES = lib.TBR_SHM_BYTES
 VERBS_POOL_BYTES = lib.TBR_VERBS_POOL_BYTES
 
@@ -73,6 +74,41 @@ class RailState(enum.IntEnum):
     SILENT = lib.TBR_RAIL_SILENT
     BROKEN = lib.TBR_RAIL_BROKEN
     REMOVED = lib.TBR_RAIL_REMOVED
+
+
+def submit(
+    queue: Handle,
+    connection: Handle,
+    command: int,
+    memory: Handle,
+    nbytes: int,
+    key: int,
+    offset: int,
+    operand: int,
+    token: int,
+    more: dict[str, Any],
+) -> int:
+    """Like `lib.tbr_post`, but slower, with any other fields of a request."""
+    request = ffi.new("struct tbr_request *", more)
+    request.connection, request.user_data = connection, token
+    request.opcode, request.flags = command & 0xFF, command >> 8 & 0xFF
+    request.channel, request.reduction = command >> 16 & 0xFFFF, command >> 32
+    request.local, request.nbytes = memory, nbytes
+    request.key, request.offset, request.operand = key, offset, operand
+    lib.tbr_next_request(queue)[0] = request[0]
+    return lib.tbr_submit(queue)
+
+
+def completion_ring(queue: Handle) -> memoryview:
+    """Four words an entry: the operation, its status, its value and its token."""
+    nbytes = lib.TBR_RING_ENTRIES * ffi.sizeof("struct tbr_completion")
+    return memoryview(ffi.buffer(lib.tbr_completions(queue), nbytes)).cast("Q")
+
+
+def shareable_memory(nbytes: int) -> Handle:
+    """A buffer that peers on this host can map, or None if there is no more of that."""
+    memory = lib.tbr_memory_new(nbytes)
+    return ffi.buffer(ffi.gc(memory, lib.tbr_memory_free), nbytes) if memory else None
 
 
 def checked(pointer: Handle) -> Handle:

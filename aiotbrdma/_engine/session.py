@@ -56,7 +56,7 @@ class Session:
             raise self.failure()
         if not self.native:
             tag = next(_tags)
-            self.native = checked(lib.tbr_connection_new(self.engine.native, tag, self._timeout_ns))
+            self.native = checked(lib.tbr_connection_new(self.engine.queue, tag, self._timeout_ns))
             self.owner = threading.get_ident()
             self.engine.sessions[tag] = self
 

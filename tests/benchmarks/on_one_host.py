@@ -166,7 +166,12 @@ def memory(rig):
 
 
 def stream(rig):
-    with stand_in() as (device,), one_host() as stage:
+    _stream(rig, "paced like one DMA ring, at 10 Gbit/s", 1_250_000_000)
+    _stream(rig, "as fast as its one thread goes", 0)
+
+
+def _stream(rig, pace, bytes_per_second):
+    with stand_in(rate=bytes_per_second) as (device,), one_host() as stage:
 
         def entry(label, contender, target="", damage=0):
             def harm():
@@ -180,7 +185,7 @@ def stream(rig):
         damaged = entry("`tb://`, one frame in 10,000 damaged", ours, "0.7", damage=10_000)
         job = {"listen": [device.server_url], "connect": [device.client_url], "nbytes": 64 * MIB}
         rig.run(stage, [bare, damaged, clean], **job)
-    show("64 MiB on the stand-in for a stream, which is no cable", [bare, clean], GIGABITS, bare)
+    show(f"64 MiB on the stand-in for a stream, {pace}", [bare, clean], GIGABITS, bare)
     show("The same with damage", [damaged], GIGABITS, clean)
 
 

@@ -58,6 +58,8 @@ def fast(rig):
         title = "64 MiB on four rails of 4 Gbit/s"
         rig.race(title, stage, entries, GIGABITS, reference=limit, nbytes=64 * MIB)
     share = Figure("% of it", lambda r: 100 * max(max(end) / sum(end) for end in r["threads"]))
+    for entry in entries:
+        entry.target = ""
     show("The busiest thread's part in its process's CPU time there", entries[1:], share)
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import importlib.util
+import itertools
 import json
 import os
 import shutil
 import statistics
 import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +21,8 @@ from support import SECRET, network
 from support.processes import spawn
 
 PATIENCE_SECONDS = 120
+# Some peers cannot listen on a port that was used a moment ago.
+_ports = itertools.count(7500, 4)
 
 
 class Skipped(Exception):
@@ -113,19 +117,26 @@ def _thread_seconds(process):
 def _start(function, arguments, namespace, env):
     env = env | {"AIOTBRDMA_SECRET": SECRET, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     cores = arguments[0].get("cores") or os.sched_getaffinity(0)
-    with spawn(
-        function,
-        *arguments,
-        namespace=namespace,
-        env=env,
-        stdin=subprocess.PIPE,
-        stderr=None if function.__module__.endswith("ours") else subprocess.DEVNULL,
-        preexec_fn=lambda: os.sched_setaffinity(0, cores),
-    ) as process:
+    with (
+        tempfile.TemporaryFile("w+") as errors,
+        spawn(
+            function,
+            *arguments,
+            namespace=namespace,
+            env=env,
+            stdin=subprocess.PIPE,
+            stderr=errors,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        ) as process,
+    ):
         watchdog = threading.Timer(PATIENCE_SECONDS, process.kill)
         watchdog.start()
         try:
             yield process
+        except RuntimeError as error:
+            errors.seek(0)
+            error.add_note(errors.read())
+            raise
         finally:
             watchdog.cancel()
 
@@ -163,7 +174,9 @@ class Rig:
         for _ in range(self.rounds):
             for entry in entries:
                 if not entry.why_missing():
-                    entry.results.append(run_once(entry, stage, job | entry.job))
+                    entry.results.append(
+                        run_once(entry, stage, job | entry.job | {"port": next(_ports)})
+                    )
 
     def peers(self, *entries):
         return entries if self.with_peers else ()

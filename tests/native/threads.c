@@ -31,6 +31,7 @@ struct slot {
 
 struct side {
     tbr_engine *engine;
+    tbr_queue *queue;
     tbr_connection *connection;
     uint64_t seed, head, counter, added;
     uint8_t *arena, *fragile;
@@ -42,7 +43,7 @@ static uint64_t post(struct side *side, unsigned index, unsigned opcode, void *l
 {
     struct slot *slot = &side->slots[index];
     side->busy++;
-    return tbr_post(side->connection, opcode | index % 2 << 16, local, slot->nbytes,
+    return tbr_post(side->queue, side->connection, opcode | index % 2 << 16, local, slot->nbytes,
                     slot->is_fragile ? FRAGILE : ARENA, index * SLOT_BYTES, 0, index);
 }
 
@@ -77,14 +78,14 @@ static void complete(struct side *side, const struct tbr_completion *completion)
 static void reap(struct side *side)
 {
     unsigned flags = one_in(2) ? TBR_POLL_LAST : 0;
-    uint64_t tail = tbr_poll(side->engine, side->head, one_in(2) ? side->connection : NULL, flags);
+    uint64_t tail = tbr_poll(side->queue, side->head, one_in(2) ? side->connection : NULL, flags);
     if (tail == side->head && flags) {
-        CHECK(poll(&(struct pollfd){tbr_engine_fd(side->engine), POLLIN, 0}, 1, 30000) == 1);
-        tail = tbr_poll(side->engine, side->head, NULL, TBR_POLL_WOKEN);
+        CHECK(poll(&(struct pollfd){tbr_queue_fd(side->queue), POLLIN, 0}, 1, 30000) == 1);
+        tail = tbr_poll(side->queue, side->head, NULL, TBR_POLL_WOKEN);
     }
     for (; side->head != tail; side->head++) {
         const struct tbr_completion *completion =
-            &tbr_completions(side->engine)[side->head % TBR_RING_ENTRIES];
+            &tbr_completions(side->queue)[side->head % TBR_RING_ENTRIES];
         if (completion->status != TBR_NEWS)
             complete(side, completion);
     }
@@ -106,7 +107,8 @@ static void act(struct side *side)
         replace_fragile_region(side);
     } else if (one_in(6)) {
         side->busy++;
-        tbr_post(side->connection, TBR_FETCH_ADD | 5 << 16, NULL, 0, COUNTER, 0, 1, SLOTS);
+        tbr_post(side->queue, side->connection, TBR_FETCH_ADD | 5 << 16, NULL, 0, COUNTER, 0, 1,
+                 SLOTS);
     } else if (!slot->operation) {
         *slot = (struct slot){.nbytes = 1 + below(one_in(2) ? SLOT_BYTES : 2000),
                               .is_fragile = one_in(4)};
@@ -167,7 +169,8 @@ static void run(void)
     random_state = scramble(seed);
     for (struct side *side = sides; side < sides + 2; side++) {
         CHECK((side->engine = tbr_engine_new(1 + (unsigned)below(4))));
-        CHECK((side->connection = tbr_connection_new(side->engine, 0, 60 * SECOND)));
+        CHECK((side->queue = tbr_queue_new(side->engine)));
+        CHECK((side->connection = tbr_connection_new(side->queue, 0, 60 * SECOND)));
         side->arena = calloc(SLOTS, SLOT_BYTES);
         CHECK(!tbr_register(side->engine, ARENA, side->arena, SLOTS * SLOT_BYTES, 0, 7, NULL));
         CHECK(!tbr_register(side->engine, COUNTER, &side->counter, 8, 0, 7, side->connection));

@@ -10,7 +10,6 @@ from support import pattern
 from support.processes import tell
 
 WARM_UP_SECONDS = 0.3
-PORT = 7480
 
 
 def payload(job):

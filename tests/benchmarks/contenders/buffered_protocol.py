@@ -2,7 +2,7 @@
 
 import asyncio
 
-from benchmarks.contenders import PORT, Stopwatch, payload, room, until_the_end, verify
+from benchmarks.contenders import Stopwatch, payload, room, until_the_end, verify
 
 from support.processes import tell
 
@@ -32,8 +32,8 @@ async def serve(job):
     target = room(job)
     receiver = Receiver(target, job["nbytes"], lambda: receiver.transport.write(ANSWER))
     loop = asyncio.get_running_loop()
-    async with await loop.create_server(lambda: receiver, job["hosts"][0], PORT):
-        tell(PORT)
+    async with await loop.create_server(lambda: receiver, job["hosts"][0], job["port"]):
+        tell(job["port"])
         await until_the_end()
     verify(target, job)
 

@@ -6,7 +6,6 @@ import zlib
 import numpy as np
 
 import aiotbrdma as rdma
-from benchmarks.contenders import PORT
 
 from support.processes import tell
 
@@ -20,7 +19,9 @@ async def serve(job):
     before = peak_bytes()
     async with rdma.Endpoint() as endpoint:
         endpoint.register(target, "target", access="w")
-        listener = await endpoint.listen(*job.get("listen", [f"tcp://{job['hosts'][0]}:{PORT}"]))
+        listener = await endpoint.listen(
+            *job.get("listen", [f"tcp://{job['hosts'][0]}:{job['port']}"])
+        )
         tell(listener.urls)
         connection = await listener.accept()
         assert (await connection.notification()).imm == zlib.crc32(target)

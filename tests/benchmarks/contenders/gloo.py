@@ -2,7 +2,7 @@
 
 import os
 
-from benchmarks.contenders import PORT, Stopwatch, payload, room, verify
+from benchmarks.contenders import Stopwatch, payload, room, verify
 
 from support.processes import tell
 
@@ -14,7 +14,7 @@ def join(job, rank, array):
     import torch.distributed as dist
 
     os.environ["GLOO_SOCKET_IFNAME"] = ",".join(job["interfaces"])
-    rendezvous = f"tcp://{job['hosts'][0]}:{PORT}"
+    rendezvous = f"tcp://{job['hosts'][0]}:{job['port']}"
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=2)
     parts = torch.from_numpy(array).chunk(max(job["depth"], len(job["interfaces"])))
     return dist, list(enumerate(parts)), torch.ones(1)

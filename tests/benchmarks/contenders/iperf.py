@@ -4,8 +4,6 @@ import json
 import subprocess
 import time
 
-from benchmarks.contenders import PORT
-
 from support.processes import tell
 
 NEEDS_PROGRAM = "iperf3"
@@ -14,7 +12,8 @@ NEEDS_PROGRAM = "iperf3"
 def on_each_rail(job, options):
     return [
         subprocess.Popen(
-            ["iperf3", "-J", "-p", str(PORT + at), *options.split(), host], stdout=subprocess.PIPE
+            ["iperf3", "-J", "-p", str(job["port"] + at), *options.split(), host],
+            stdout=subprocess.PIPE,
         )
         for at, host in enumerate(job["hosts"])
     ]
@@ -23,7 +22,7 @@ def on_each_rail(job, options):
 def serve(job):
     servers = on_each_rail(job, "-s -1 -B")
     time.sleep(0.3)
-    tell(PORT)
+    tell(job["port"])
     for server in servers:
         server.communicate()
 

@@ -1,5 +1,7 @@
 """NIXL's one-sided writes on its UCX backend, polled."""
 
+import os
+
 from benchmarks.contenders import Stopwatch, payload, room, verify, wait_for_the_end
 
 from support.processes import tell
@@ -20,6 +22,7 @@ def serve(job):
     tell([agent.get_agent_metadata().hex(), target.ctypes.data])
     wait_for_the_end()
     verify(target, job)
+    os._exit(0)  # its teardown may crash
 
 
 def run(job, address):
@@ -36,3 +39,4 @@ def run(job, address):
             state = agent.check_xfer_state(write)
         assert state == "DONE"
     watch.report()
+    os._exit(0)

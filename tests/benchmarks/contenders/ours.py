@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 import aiotbrdma as rdma
-from benchmarks.contenders import PORT, Stopwatch, payload, room, until_the_end, verify
+from benchmarks.contenders import Stopwatch, payload, room, until_the_end, verify
 
 from support import MIB, pattern
 from support.processes import tell
@@ -39,10 +39,11 @@ async def serve(job):
             table = np.ones((2 * job["rows"], job["nbytes"] // job["rows"]), np.uint8)
             endpoint.register(table, "table", access="w")
         slots = target.reshape(job.get("regions", 1), -1)
-        tokens = [endpoint.register(slot, access="w").token.hex() for slot in slots]
-        urls = job.get("listen") or [f"tcp://{host}:{PORT}" for host in job["hosts"]]
+        for number, slot in enumerate(slots):
+            endpoint.register(slot, f"slot {number}", access="w")
+        urls = job.get("listen") or [f"tcp://{host}:{job['port']}" for host in job["hosts"]]
         listener = await endpoint.listen(*urls)
-        tell({"urls": job.get("connect") or listener.urls, "tokens": tokens})
+        tell({"urls": job.get("connect") or listener.urls})
         await until_the_end()
         if "rows" in job:
             target = table[picked_rows(job)].reshape(-1)
@@ -139,14 +140,13 @@ async def spread(job, endpoint, connection):
     """Writes in turn to each of `regions`, or on each of `channels`, or to each of `peers`."""
     slots = payload(job).reshape(job["depth"], -1)
     if "regions" in job:
-        regions = [connection.attach(bytes.fromhex(token)) for token in job["tokens"]]
+        regions = [await connection.region(f"slot {n}") for n in range(job["regions"])]
         views = [view for region in regions for view in region.reshape(-1, job["nbytes"])]
         order = np.arange(len(slots)).reshape(len(regions), -1).T.reshape(-1)
     else:
         ways = [connection.channel(number) for number in range(job.get("channels", 1))]
         ways += [await endpoint.connect(*job["urls"]) for _ in range(job.get("peers", 1) - 1)]
-        token = bytes.fromhex(job["tokens"][0])
-        wholes = [way.attach(token).reshape(len(slots), -1) for way in ways]
+        wholes = [(await way.region("target")).reshape(len(slots), -1) for way in ways]
         order = range(len(slots))
         views = [wholes[at % len(wholes)][at] for at in order]
     await _time_calls(job, [(views[at].write, slots[at]) for at in order])

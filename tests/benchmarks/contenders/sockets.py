@@ -2,7 +2,7 @@
 
 import socket
 
-from benchmarks.contenders import PORT, Stopwatch, payload, room, verify
+from benchmarks.contenders import Stopwatch, payload, room, verify
 
 from support.processes import tell
 
@@ -18,9 +18,9 @@ def serve(job):
     target = room(job)
     with new_socket(job) as listener:
         # Subflows arrive at the other addresses of the namespace.
-        listener.bind(("" if job.get("multipath") else job["hosts"][0], PORT))
+        listener.bind(("" if job.get("multipath") else job["hosts"][0], job["port"]))
         listener.listen()
-        tell(PORT)
+        tell(job["port"])
         with listener.accept()[0] as sock:
             while sock.recv_into(target, 0, socket.MSG_WAITALL):
                 sock.send(b"!")

@@ -3,17 +3,15 @@
 import subprocess
 import time
 
-from benchmarks.contenders import PORT
-
 from support.processes import tell
 
 NEEDS_PROGRAM = "ucx_perftest"
 
 
 def serve(job):
-    with subprocess.Popen([NEEDS_PROGRAM, "-p", str(PORT)], stdout=subprocess.DEVNULL):
+    with subprocess.Popen([NEEDS_PROGRAM, "-p", str(job["port"])], stdout=subprocess.DEVNULL):
         time.sleep(0.5)
-        tell(PORT)
+        tell(job["port"])
 
 
 def run(job, port):

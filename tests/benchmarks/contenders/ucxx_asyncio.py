@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from benchmarks.contenders import PORT, Stopwatch, payload, room, until_the_end, verify
+from benchmarks.contenders import Stopwatch, payload, room, until_the_end, verify
 
 from support.processes import tell
 
@@ -22,7 +22,7 @@ async def serve(job):
                 await endpoint.recv(part)
             await endpoint.send(answer)
 
-    listener = ucxx.create_listener(receive, PORT)
+    listener = ucxx.create_listener(receive, job["port"])
     tell(listener.port)
     await until_the_end()
     verify(target, job)

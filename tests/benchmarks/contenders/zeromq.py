@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.contenders import PORT, Stopwatch, payload, verify
+from benchmarks.contenders import Stopwatch, payload, verify
 
 from support.processes import tell
 
@@ -17,7 +17,7 @@ def new_socket():
 
 async def serve(job):
     with new_socket() as sock:
-        sock.bind(url := f"tcp://{job['hosts'][0]}:{PORT}")
+        sock.bind(url := f"tcp://{job['hosts'][0]}:{job['port']}")
         tell(url)
         batch = []
         while len(frame := await sock.recv(copy=job["nbytes"] < 65536)):

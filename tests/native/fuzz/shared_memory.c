@@ -7,7 +7,7 @@
 #include "input.h"
 #include "rails/rail.h"
 
-enum { CONTROL_WORDS = 4096 / 8, LARGEST = 1 << 18, NO_SUCH_PROCESS = 0x7fffffff };
+enum { CONTROL_WORDS = 8192 / 8, LARGEST = 1 << 18, NO_SUCH_PROCESS = 0x7fffffff };
 
 static int sockets[2], memory;
 static uint64_t *shared;
@@ -34,7 +34,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
         uint64_t number = take_number(&input);
         size_t size = 1 + number % LARGEST;
         uint8_t *buffer = malloc(size);
-        bool spoiled;
+        bool spoiled = false;
         if (choice < 4)
             halves[choice % 2][number % CONTROL_WORDS] = take_number(&input);
         else if (choice < 6)

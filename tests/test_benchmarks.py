@@ -1,0 +1,10 @@
+"""The benchmarks judge speed. This only sees to it that they still run."""
+
+from support.processes import TESTS, run_python
+
+
+def test_a_row_prints_its_table():
+    options = ["--rounds", "1", "--seconds", "0.01", "--no-peers"]
+    result = run_python("-m", "benchmarks", *options, "latency", cwd=TESTS)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "| **aiotbrdma** write, shm |" in result.stdout
