@@ -5,17 +5,17 @@ BIN = $(abspath $(VENV))/bin
 BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard _native/*/*)
 C_FILES = $(shell find _native tests examples -name '*.[ch]')
 
-demo: $(VENV)/.with-examples
+demo: $(VENV)/.with-nothing
 	$(BIN)/aiotbrdma bench
 
 test: $(VENV)/.with-test
 	$(BIN)/pytest -m "not slow" $(PYTEST_OPTIONS)
 
 # Adds the sanitizers, the fuzz targets, a real model, and transfers beyond 4 GiB.
-test-all: $(VENV)/.with-test,examples,fuzz
+test-all: $(VENV)/.with-test,examples,torch,fuzz
 	$(BIN)/pytest $(PYTEST_OPTIONS)
 
-lint: $(VENV)/.with-lint,examples
+lint: $(VENV)/.with-lint,examples,torch
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -43,7 +43,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.with-%: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".$(filter-out [nothing],[$*])"
 	touch $@
 
 .PHONY: demo test test-all lint bench soak simulate fuzz clean

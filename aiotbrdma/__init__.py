@@ -8,10 +8,12 @@ from aiotbrdma._errors import (
     AuthenticationError,
     ConnectError,
     ConnectionClosedError,
+    MismatchError,
     PeerLostError,
     RdmaError,
     TokenError,
 )
+from aiotbrdma._group.group import Group
 from aiotbrdma._listener import Listener
 from aiotbrdma._policy import DefaultPolicy, Policy, RailPlan, RailStats
 from aiotbrdma._region import Region
@@ -26,7 +28,9 @@ __all__ = [
     "ConnectionClosedError",
     "DefaultPolicy",
     "Endpoint",
+    "Group",
     "Listener",
+    "MismatchError",
     "Notification",
     "PeerLostError",
     "Policy",

@@ -18,7 +18,10 @@ Array: TypeAlias = npt.NDArray[Any]
 Buffer: TypeAlias = Any
 
 BYTE = np.dtype(np.uint8)
+_NUMPY_TYPES = (np.ndarray, np.generic)
 _HUGE_PAGE = 2 << 20
+# By torch dtype: the integers that numpy sees in its place, if it lacks it, and its name.
+_torch_stand_ins: dict[Any, tuple[Any, str | None]] = {}
 
 
 class Elements(NamedTuple):
@@ -28,7 +31,7 @@ class Elements(NamedTuple):
 
 
 def elements_of(buffer: Buffer) -> Elements:
-    if isinstance(buffer, np.ndarray | np.generic):
+    if isinstance(buffer, _NUMPY_TYPES):
         return _from_numpy(buffer)
     torch = sys.modules.get("torch")
     if torch and isinstance(buffer, torch.Tensor):
@@ -53,19 +56,29 @@ def _from_numpy(buffer: Array | np.generic) -> Elements:
 
 
 def _from_torch(tensor: Any, torch: Any) -> Elements:
-    if tensor.device.type != "cpu":
-        raise TypeError(f"the tensor is on {tensor.device}; move it with .cpu() first")
-    if tensor.layout != torch.strided or tensor.is_quantized:
-        raise TypeError("sparse and quantized tensors have no plain memory; make it dense first")
-    if tensor.is_conj() or tensor.is_neg():
-        raise TypeError("the tensor is a lazy view; call .resolve_conj().resolve_neg() first")
-    tensor = tensor.detach()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    dtype = tensor.dtype
+    if dtype not in _torch_stand_ins:
+        _torch_stand_ins[dtype] = _stand_in_for(dtype, torch)
+    stand_in, name = _torch_stand_ins[dtype]
     try:
-        return Elements(tensor.numpy())
-    except TypeError:
-        size = tensor.element_size()
-        integers = tensor.view(getattr(torch, f"int{8 * size}")).numpy()
-        return Elements(integers.view(f"u{size}"), str(tensor.dtype).removeprefix("torch."))
+        return Elements((tensor.view(stand_in) if stand_in else tensor).numpy(), name)
+    except (TypeError, RuntimeError):
+        if tensor.device.type != "cpu":
+            cause = f"the tensor is on {tensor.device}; move it with .cpu() first"
+        elif tensor.is_conj() or tensor.is_neg():
+            cause = "the tensor is a lazy view; call .resolve_conj().resolve_neg() first"
+        else:
+            cause = "a sparse, quantized or sharded tensor has no plain memory; make it dense"
+        raise TypeError(cause) from None
+
+
+def _stand_in_for(dtype: Any, torch: Any) -> tuple[Any, str | None]:
+    name = str(dtype).removeprefix("torch.")
+    if name == "bool" or hasattr(np, name) or name.startswith("q"):
+        return None, None
+    return getattr(torch, f"uint{8 * dtype.itemsize}"), name
 
 
 def _from_dlpack(buffer: Buffer) -> Elements:

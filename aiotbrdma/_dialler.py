@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,11 @@ from aiotbrdma import _handshake, _rails
 from aiotbrdma._control import Control
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import AuthenticationError, explain
+from aiotbrdma._finding import offers
+from aiotbrdma._finding.interfaces import InterfaceFilter
 from aiotbrdma._handshake import Agreement, Identity, Request
 from aiotbrdma._rail import Rail
+from aiotbrdma._rails import tcp
 from aiotbrdma._rails.device import Devices
 from aiotbrdma._rails.wire import Door, Fields, FinalRefusal, Refusal, Wire
 from aiotbrdma._url import RailUrl
@@ -20,6 +23,7 @@ from aiotbrdma._url import RailUrl
 # The refusals that a dialler acts on. Any other is only shown.
 UNKNOWN_CONNECTION = "the endpoint there is not this connection's peer"
 REMOVED_RAIL = "the peer has removed this rail"
+ONLY_A_PROBE = "a probe is no rail"
 # Begins a refusal that may pass at any moment.
 PEERS_TROUBLE = "at the peer, "
 
@@ -38,6 +42,9 @@ class Site:
     """What all connections of an endpoint share."""
 
     identity: Identity
+    interfaces: InterfaceFilter
+    # Of listeners that offer all rails: each opens those that have appeared, and says what failed.
+    refreshers: list[Callable[[], Awaitable[list[str]]]] = field(default_factory=list)
     devices: Devices = field(default_factory=Devices)
     doors: list[Door] = field(default_factory=list)
 
@@ -67,6 +74,9 @@ class Dialler:
         return await self._control.ask(topic, **fields)
 
     async def _answer(self, topic: str, fields: Fields) -> Fields:
+        if topic == offers.TOPIC:
+            troubles = [text for refresh in list(self.site.refreshers) for text in await refresh()]
+            return await offers.make(self.site.doors, self.site.interfaces, troubles)
         return await _rails.answer(topic, list(self.site.doors), fields, self._drop_peers_rail)
 
     def _drop_peers_rail(self, rail_id: str) -> None:
@@ -138,7 +148,26 @@ class Dialler:
             encrypt=self.site.identity.encrypt,
             checksum=rail.url.switch("checksum", not wire.is_local),
             description=wire.describe(),
+            reserve=rail.is_reserve,
         )
+
+    async def probe(self, url: RailUrl) -> str | None:
+        """The peer's interface that this tcp:// URL arrives at, if it leads to the peer at all."""
+
+        def request(peer_id: str) -> Request:
+            if peer_id != self.peer_id:
+                raise ConnectionError("it leads to another endpoint")
+            identity = self.site.identity
+            return Request(identity.name, self.id, "", self.founder, False, identity.encrypt, False)
+
+        with contextlib.suppress(OSError, AuthenticationError):
+            with contextlib.closing(await tcp.open_wire(url)) as wire:
+                async with asyncio.timeout(wire.handshake_seconds):
+                    verdict = (
+                        await _handshake.introduce(wire, self.site.identity, request)
+                    ).verdict
+            return verdict.description if verdict.refusal == ONLY_A_PROBE else None
+        return None
 
 
 class _Call:

@@ -12,8 +12,11 @@ import uvloop
 from aiotbrdma import _url
 from aiotbrdma._buffers import Array, Buffer, allocate
 from aiotbrdma._connection import Connection
+from aiotbrdma._dialler import Site
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._errors import ConnectError
+from aiotbrdma._finding.finder import Finder
+from aiotbrdma._finding.interfaces import InterfaceFilter
 from aiotbrdma._handshake import MAX_TEXT_LETTERS, Identity, new_id
 from aiotbrdma._listener import Listener
 from aiotbrdma._policy import DefaultPolicy, Policy
@@ -40,6 +43,8 @@ class Endpoint:
         encrypt: whether every rail that leaves the host must be encrypted.
         peer_timeout: how many seconds a peer may be unreachable before it counts as lost.
         scheduler: replaces the policy that plans the stripes.
+        interfaces: where rails may be found, such as "thunderbolt*,eth0", or "^eth1" for all but
+            that one. The default is $AIOTBRDMA_INTERFACES, else all but Wi-Fi, VPNs and Docker's.
     """
 
     def __init__(
@@ -50,6 +55,7 @@ class Endpoint:
         encrypt: bool = False,
         peer_timeout: float = 10.0,
         scheduler: Policy | None = None,
+        interfaces: str | Sequence[str] | None = None,
     ) -> None:
         name = f"{socket.gethostname()}:{os.getpid()}" if name is None else name
         if not isinstance(name, str) or len(name) > MAX_TEXT_LETTERS or not name.isprintable():
@@ -62,7 +68,9 @@ class Endpoint:
             raise RuntimeError(f"cannot encrypt: {NO_OPENSSL}")
         identity = Identity(name, Secret(secret), bool(encrypt))
         policy = DefaultPolicy() if scheduler is None else scheduler
-        self._switchboard = Switchboard(identity, min(peer_timeout, 1e9), policy)
+        self._switchboard = Switchboard(
+            Site(identity, InterfaceFilter(interfaces)), min(peer_timeout, 1e9), policy
+        )
         self._engine = self._switchboard.engine
         self._listeners: list[Listener] = []
 
@@ -95,26 +103,41 @@ class Endpoint:
         """An ordinary uninitialised array, in the memory that rails move fastest."""
         return allocate(shape, dtype)
 
-    async def listen(self, *urls: str) -> Listener:
-        """Lets peers connect at each URL. Raises OSError, naming the URL, if one cannot be had."""
-        parsed = _parse_rails(urls)
-        self._enter_loop()
-        listener = Listener(self._switchboard)
-        self._listeners = [*(old for old in self._listeners if not old._is_closed), listener]
+    async def listen(self, *urls: str, port: int | None = None) -> Listener:
+        """Lets peers connect at each URL. Raises OSError, naming the URL, if one cannot be had.
+
+        With no URL it offers all that the host has, to peers that connect to HOST or HOST:`port`.
+        """
+        parsed = _url.parse_all(urls)
+        if port is not None and (urls or not 0 <= port <= 65535):
+            raise ValueError("port is 0 to 65535, and only for listening with no URL")
+        listener = self._new_listener()
         try:
-            await listener._open(parsed)
+            if parsed:
+                await listener._open(parsed)
+            else:
+                await listener._open_all(_url.DEFAULT_PORT if port is None else port)
             self._enter_loop()
         except BaseException:
             listener._shut()
             raise
         return listener
 
+    def _new_listener(self) -> Listener:
+        self._enter_loop()
+        listener = Listener(self._switchboard)
+        self._listeners = [*(old for old in self._listeners if not old._is_closed), listener]
+        return listener
+
     async def connect(self, *urls: str, timeout: float | None = 10.0) -> Connection:
         """Makes one connection, with each URL as a rail. Retries for `timeout` seconds.
 
         Returns when all rails are up, or a moment after the first is. The rest join later.
+        Given HOST or HOST:PORT, it reaches the peer there, and adds every rail that the two share.
         """
-        parsed = _parse_rails(urls)
+        if not urls:
+            raise ValueError("name a host, or rails such as 'shm://demo' or 'tcp://10.0.0.1:7471'")
+        parsed = [_url.parse_either(url) for url in urls]
         if not any(map(stands_alone, parsed)):
             raise ConnectError(
                 f"{', '.join(map(str, parsed))} cannot come up alone; add a tcp:// rail, however "
@@ -125,7 +148,11 @@ class Endpoint:
         self._enter_loop()
         connection = self._switchboard.new_connection(new_id(), founder=True)
         try:
-            await connection._scheduler.dial(parsed, timeout)
+            scheduler = connection._scheduler
+            await scheduler.dial(parsed, timeout)
+            given = zip(urls, scheduler.rails, strict=False)
+            if seeds := [rail for url, rail in given if _url.is_address(url)]:
+                await Finder(scheduler, seeds).start()
         except BaseException:
             connection.abort()
             raise
@@ -172,9 +199,3 @@ class Endpoint:
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.name!r}>"
-
-
-def _parse_rails(urls: Sequence[str]) -> list[_url.RailUrl]:
-    if not urls:
-        raise ValueError("name at least one rail, such as 'shm://demo' or 'tcp://10.0.0.1:7471'")
-    return _url.parse_all(urls)

@@ -4,6 +4,7 @@ RdmaError
 ├── AccessError
 ├── AuthenticationError
 ├── TokenError             also a ValueError
+├── MismatchError          also a ValueError
 ├── ConnectError           also a ConnectionError
 ├── ConnectionClosedError  also a ConnectionError
 └── PeerLostError          also a ConnectionError
@@ -24,6 +25,10 @@ class AuthenticationError(RdmaError):
 
 class TokenError(RdmaError, ValueError):
     """A region's token or description is damaged, or describes something unsafe."""
+
+
+class MismatchError(RdmaError, ValueError):
+    """The ranks of a group called different collectives, or joined it with different sizes."""
 
 
 class ConnectError(RdmaError, ConnectionError):

@@ -35,6 +35,7 @@ class _Library:
     TBR_NO_RIGHT: int
     TBR_OK: int
     TBR_OUT_OF_RANGE: int
+    TBR_PATIENT: int
     TBR_PEER_ABORTED: int
     TBR_PEER_FAULTY: int
     TBR_PEER_LOST: int
@@ -42,6 +43,7 @@ class _Library:
     TBR_POLL_SLEEP: int
     TBR_POLL_WOKEN: int
     TBR_PRODUCT: int
+    TBR_PROMPT: int
     TBR_PROTOCOL_VERSION: int
     TBR_RAIL_BROKEN: int
     TBR_RAIL_REMOVED: int
@@ -104,6 +106,7 @@ class _Library:
     ) -> None: ...
     def tbr_rail_stats(self, connection: Any, slot: int, stats: Any, /) -> None: ...
     def tbr_rail_detach(self, connection: Any, slot: int, farewell: bool, /) -> None: ...
+    def tbr_reduce(self, reduction: int, target: Any, source: Any, nbytes: int, /) -> None: ...
     def tbr_next_request(self, queue: Any, /) -> Any: ...
     def tbr_submit(self, queue: Any, /) -> int: ...
     def tbr_post(

@@ -46,6 +46,7 @@ class Request:
 
     name: str
     connection: str
+    # Empty if it only asks where it has arrived.
     rail: str
     # Whether the dialler is the end that called `connect`, and has had no rail so far.
     founder: bool
@@ -54,6 +55,7 @@ class Request:
     checksum: bool
     # What the kind of rail has to tell its other end.
     description: str = ""
+    reserve: bool = False
 
 
 @dataclass(frozen=True)

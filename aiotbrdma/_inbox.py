@@ -33,9 +33,8 @@ class Inbox:
         done = self._lane.post_receive(self._command, pin(buffer))
         try:
             size: int = await done
-        except asyncio.CancelledError:
-            done.cancel()
-            size = done.late_value if done.cancelled() or done.exception() else done.result()
+        except (asyncio.CancelledError, KeyboardInterrupt, TimeoutError):
+            size = done.withdraw()
             if 0 <= size <= len(buffer):
                 self._held = bytearray(memoryview(buffer)[:size])
             raise

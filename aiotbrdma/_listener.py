@@ -8,8 +8,10 @@ from typing import Self
 
 from aiotbrdma._connection import Connection
 from aiotbrdma._errors import AuthenticationError, ConnectionClosedError, explain
+from aiotbrdma._finding.offers import hardware_urls
 from aiotbrdma._handshake import Reception
 from aiotbrdma._rails import KINDS
+from aiotbrdma._rails.tcp import any_address
 from aiotbrdma._rails.wire import Door, Refusal, Wire
 from aiotbrdma._switchboard import Switchboard
 from aiotbrdma._url import RailUrl
@@ -104,9 +106,10 @@ class Listener:
     def __init__(self, switchboard: Switchboard) -> None:
         self._engine = switchboard.engine
         self._all_doors = switchboard.site.doors
+        self._refreshers = switchboard.site.refreshers
         self._lobby = _Lobby(switchboard)
         self._doors: list[Door] = []
-        self._turn = asyncio.Lock()
+        self._turn, self._opening = asyncio.Lock(), asyncio.Lock()
         self._is_closed = False
 
     async def _open(self, urls: Sequence[RailUrl]) -> None:
@@ -118,6 +121,26 @@ class Listener:
             except OSError as error:
                 raise OSError(error.errno, f"cannot listen on {url}: {explain(error)}") from None
             self._all_doors.append(self._doors[-1])
+
+    async def _open_all(self, port: int) -> None:
+        await self._open([RailUrl("tcp", any_address(), port)])
+        await self._open([RailUrl("shm", f"port-{self._doors[0].url.port}")])
+        self._refreshers.append(self._open_hardware)
+        for trouble in await self._open_hardware():
+            logger.warning("%s", trouble)
+
+    async def _open_hardware(self) -> list[str]:
+        troubles = []
+        async with self._opening:
+            for url in await asyncio.to_thread(hardware_urls):
+                if not self._is_closed and all(door.url != url for door in self._all_doors):
+                    try:
+                        await self._open([url])
+                    except OSError as error:
+                        troubles.append(explain(error))
+            if self._is_closed:
+                self._shut()
+        return troubles
 
     @property
     def urls(self) -> list[str]:
@@ -147,6 +170,8 @@ class Listener:
     def _shut(self) -> list[asyncio.Task[None]]:
         self._is_closed = True
         self._lobby.changed.set()
+        if self._open_hardware in self._refreshers:
+            self._refreshers.remove(self._open_hardware)
         for door in self._doors:
             door.close()
             if door in self._all_doors:

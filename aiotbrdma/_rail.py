@@ -26,6 +26,8 @@ class Rail:
         self.id = id
         # Whether this end dialled the rail, and so must redial it.
         self.dialled = dialled
+        self.is_reserve = url.switch("reserve", False)
+        self.local_host = ""
         self.dialling: asyncio.Task[None] | None = None
         self.failure: Exception | None = None
         self.attached_at: float | None = None
@@ -48,7 +50,8 @@ class Rail:
         """Puts the wire in the place of whatever carried this rail before."""
         self._session.open()
         native = wire.make_rail()
-        modes = [wire.detail]
+        self.local_host = wire.local_host()
+        modes = [wire.detail, "in reserve" * self.is_reserve]
         if agreement.verdict.encrypt:
             native = sealed_rail(native, agreement.key_out, agreement.key_in)
             modes.append("encrypted")
@@ -91,7 +94,9 @@ class Rail:
             stripe, window = int(plan.stripe_bytes), int(plan.window_bytes)
             if stripe < 0 or window < 0:
                 raise ValueError(f"{plan} has a negative size")
-            self._session.plan(self._slot, min(stripe, MAX_STRIPE), min(window, 2**40))
+            self._session.plan(
+                self._slot, min(stripe, MAX_STRIPE), 0 if self.is_reserve else min(window, 2**40)
+            )
             self._plan = plan
 
     def _totals(self) -> Counters:

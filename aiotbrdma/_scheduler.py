@@ -17,7 +17,7 @@ from aiotbrdma._dialler import Dialler
 from aiotbrdma._engine.native import MAX_RAILS, RailState, Status
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import AuthenticationError, ConnectError
-from aiotbrdma._handshake import Agreement, new_id
+from aiotbrdma._handshake import Agreement, Request, new_id
 from aiotbrdma._policy import DefaultPolicy, Policy, RailStats
 from aiotbrdma._rail import Rail
 from aiotbrdma._rails.wire import Wire
@@ -52,6 +52,8 @@ class Scheduler:
         self.session = session
         self.dialler = dialler
         self.rails = dialler.rails
+        # Tasks that end with the connection.
+        self.helpers: list[asyncio.Task[None]] = []
         self._policy = policy
         self._removed: deque[str] = deque(maxlen=4 * MAX_RAILS)
         self._readers: weakref.WeakSet[RailEvents] = weakref.WeakSet()
@@ -64,14 +66,15 @@ class Scheduler:
     # ---- The task ----
 
     async def _run(self) -> None:
-        serving: list[asyncio.Task[None]] = []
+        is_serving = False
         while not self.session.has_ended():
             self._news.clear()
-            if self.session.native and not serving:
-                serving.append(asyncio.create_task(self.dialler.serve_control()))
+            if self.session.native and not is_serving:
+                is_serving = True
+                self.helpers.append(asyncio.create_task(self.dialler.serve_control()))
             self._review()
             await self._news.wait()
-        helpers = serving + [rail.dialling for rail in self.rails if rail.dialling]
+        helpers = self.helpers + [rail.dialling for rail in self.rails if rail.dialling]
         for task in helpers:
             task.cancel()
         await asyncio.gather(*helpers, return_exceptions=True)
@@ -158,13 +161,17 @@ class Scheduler:
 
     # ---- Adding and removing rails ----
 
-    async def dial(self, urls: Sequence[RailUrl], timeout: float | None) -> None:
-        """Returns when all are up, or a moment after the first is. Adds none if none comes up."""
+    def add(self, urls: Sequence[RailUrl]) -> list[Rail]:
         if len(self.rails) + len(urls) > MAX_RAILS:
             raise ValueError(f"a connection has at most {MAX_RAILS} rails")
         rails = [Rail(self.session, url, new_id(), dialled=True) for url in urls]
         self.rails += rails
         self._news.set()
+        return rails
+
+    async def dial(self, urls: Sequence[RailUrl], timeout: float | None) -> None:
+        """Returns when all are up, or a moment after the first is. Adds none if none comes up."""
+        rails = self.add(urls)
 
         def is_settled(rail: Rail) -> bool:
             return rail.attached_at is not None or _dialler.is_refused(rail)
@@ -197,12 +204,13 @@ class Scheduler:
         kept = [rail for rail in self.rails if rail.id != rail_id and (rail.dialled or rail.is_up)]
         return f"the connection already has {MAX_RAILS} rails" if len(kept) >= MAX_RAILS else ""
 
-    def admit(self, rail_id: str, wire: Wire, agreement: Agreement) -> None:
-        rail = next((rail for rail in self.rails if rail.id == rail_id), None)
+    def admit(self, request: Request, wire: Wire, agreement: Agreement) -> None:
+        rail = next((rail for rail in self.rails if rail.id == request.rail), None)
         if rail is None:
             if len(self.rails) >= MAX_RAILS:
                 self._forget(next(r for r in self.rails if not r.dialled and not r.is_up))
-            rail = Rail(self.session, wire.url, rail_id, dialled=False)
+            rail = Rail(self.session, wire.url, request.rail, dialled=False)
+            rail.is_reserve = request.reserve
             self.rails.append(rail)
         self._news.set()
         rail.attach(wire, agreement)

@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Callable
 
 from aiotbrdma._connection import Connection
-from aiotbrdma._dialler import PEERS_TROUBLE, UNKNOWN_CONNECTION, Dialler, Site
+from aiotbrdma._dialler import ONLY_A_PROBE, PEERS_TROUBLE, UNKNOWN_CONNECTION, Dialler, Site
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import explain
-from aiotbrdma._handshake import Identity, Reception, Request, Verdict
+from aiotbrdma._handshake import Reception, Request, Verdict
 from aiotbrdma._policy import Policy
 from aiotbrdma._rails.wire import Wire
 from aiotbrdma._region import Registry
@@ -20,9 +20,9 @@ _REMEMBERED_ENDINGS = 4096
 
 
 class Switchboard:
-    def __init__(self, identity: Identity, peer_timeout: float, policy: Policy) -> None:
-        self.identity = identity
-        self.site = Site(identity)
+    def __init__(self, site: Site, peer_timeout: float, policy: Policy) -> None:
+        self.identity = site.identity
+        self.site = site
         self.engine = Engine()
         self.registry = Registry(self.engine)
         # By id and by role, since an endpoint may connect to itself.
@@ -50,6 +50,10 @@ class Switchboard:
         self, wire: Wire, reception: Reception, request: Request, no_room: Callable[[], str]
     ) -> Connection | None:
         """Answers an authenticated request. Returns the connection if the rail founded one."""
+        if not request.rail:
+            arrival = wire.url.option("interface") or ""
+            reception.answer(Verdict(ONLY_A_PROBE, self.identity.name, description=arrival))
+            return None
         connection = self.connections.get((request.connection, not request.founder))
         is_new = connection is None
         if connection is None:
@@ -72,7 +76,7 @@ class Switchboard:
             connection._scheduler.dialler.peer_id = reception.peer_id
         # The peer has been welcomed. If descriptors have run out, it must be able to redial.
         with contextlib.suppress(OSError):
-            connection._scheduler.admit(request.rail, wire, agreement)
+            connection._scheduler.admit(request, wire, agreement)
         return connection if is_new else None
 
     def _verdict(self, wire: Wire, request: Request, refusal: str) -> Verdict:

@@ -1,5 +1,6 @@
 """Rail URLs."""
 
+import contextlib
 import ipaddress
 import re
 from collections.abc import Iterable
@@ -16,12 +17,12 @@ _FORMS = {
 }
 _OPTIONS = {
     "shm": (),
-    "tcp": ("source", "interface", "checksum"),
+    "tcp": ("source", "interface", "checksum", "reserve"),
     "tb": ("peer_open",),
-    "verbs": ("device", "port", "gid", "source", "interface", "checksum"),
+    "verbs": ("device", "port", "gid", "peer_device", "source", "interface", "checksum", "reserve"),
 }
 _SWITCHES = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
-_SWITCH_OPTIONS = ("checksum", "peer_open")
+_SWITCH_OPTIONS = ("checksum", "peer_open", "reserve")
 _STREAM = re.compile(r"/[^\0]+|([0-9a-f.-]+/)?[\w.-]{1,8}")
 _MAX_SHM_NAME_BYTES = 80
 _HOST_AND_PORT = re.compile(
@@ -47,16 +48,53 @@ class RailUrl:
     def at(self, host: str, port: int) -> "RailUrl":
         return replace(self, place=host, port=port)
 
+    def given(self, **options: str) -> "RailUrl":
+        return replace(self, options=tuple(sorted((dict(self.options) | options).items())))
+
+    def without(self, *names: str) -> "RailUrl":
+        return replace(self, options=tuple(pair for pair in self.options if pair[0] not in names))
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.port is not None and self.place in ("0.0.0.0", "::")
+
+    @property
+    def address(self) -> str:
+        if self.port is None:
+            return self.place
+        return f"[{self.place}]:{self.port}" if ":" in self.place else f"{self.place}:{self.port}"
+
     def __str__(self) -> str:
-        text = self.place
-        if self.port is not None:
-            text = f"[{text}]:{self.port}" if ":" in text else f"{text}:{self.port}"
         query = "&".join(f"{name}={quote(value, safe=':')}" for name, value in self.options)
-        return f"{self.kind}://{text}{'?' if query else ''}{query}"
+        return f"{self.kind}://{self.address}{'?' if query else ''}{query}"
 
 
 def parse_all(urls: Iterable[str]) -> list[RailUrl]:
     return [parse(url) for url in urls]
+
+
+def is_address(text: object) -> bool:
+    """Whether it is meant as HOST or HOST:PORT, and not as a URL, however mistyped."""
+    return (
+        isinstance(text, str)
+        and "/" not in text.strip().rstrip("/")
+        and (text.strip().partition(":")[0].lower() not in _FORMS or ":" not in text)
+    )
+
+
+def parse_either(text: str) -> RailUrl:
+    """A URL, or an address as a tcp:// URL."""
+    if not is_address(text):
+        return parse(text)
+    place = text.strip().rstrip("/")
+    with contextlib.suppress(ValueError):
+        place = f"[{ipaddress.IPv6Address(place)}]"
+    try:
+        return RailUrl("tcp", *_parse_place("tcp", place))
+    except ValueError as error:
+        raise ValueError(
+            f"{text!r}: {error}; write HOST, HOST:PORT, or a URL such as tcp://HOST:PORT"
+        ) from None
 
 
 def parse(url: str) -> RailUrl:

@@ -1,11 +1,15 @@
+import contextlib
 import hashlib
 import re
+import signal
 import subprocess
 import time
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+
+from aiotbrdma.testing import Cable
 
 from support.processes import ROOT, python, run_python
 from support.streams import stand_in
@@ -110,6 +114,74 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-def test_the_parameter_server_fits_its_model():
-    result = run_python(EXAMPLES / "parameter_server.py")
-    assert float(re.search(r"error after \d+ steps: (\S+)", result.stdout)[1]) < 1e-6
+def test_the_kv_cache_arrives():
+    result = run_python(EXAMPLES / "kv_cache.py")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "all 2048 pages are in their places" in result.stdout
+
+
+@pytest.fixture
+def parameter_server():
+    pytest.importorskip("sklearn")
+    return EXAMPLES / "parameter_server.py"
+
+
+def final_accuracy(output):
+    return float(re.search(r"test accuracy: (.*)%", output)[1])
+
+
+@pytest.mark.slow
+def test_the_parameter_server_resumes_from_its_checkpoint(parameter_server, tmp_path):
+    run_python(parameter_server, "--steps", 600, "--checkpoint", tmp_path / "saved")
+    result = run_python(parameter_server, "--checkpoint", tmp_path / "saved")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "resuming at step 600" in result.stdout
+    assert final_accuracy(result.stdout) >= 95
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [[], ["--asynchronous"]])
+def test_training_outlives_a_worker_and_a_rail_and_takes_in_a_new_worker(parameter_server, mode):
+    with contextlib.ExitStack() as stack:
+        listen = ["--listen", "tcp://127.0.0.1:0", "--steps", 6000, *mode]
+        server = stack.enter_context(python(parameter_server, *listen))
+
+        def read_up_to(text):
+            return next(line for line in server.stdout if text in line)
+
+        url = read_up_to("listening").split()[-1]
+        cable = stack.enter_context(Cable(url))
+
+        def start_worker():
+            return stack.enter_context(python(parameter_server, "--connect", cable.url, url))
+
+        workers = [start_worker() for _ in range(3)]
+        read_up_to("step")
+        workers[0].kill()
+        cable.cut()
+        for worker in workers[1:]:
+            worker.send_signal(signal.SIGSTOP)  # so that the training waits for the newcomer
+        workers[0] = start_worker()
+        read_up_to("has joined")
+        for worker in workers[1:]:
+            worker.send_signal(signal.SIGCONT)
+        assert final_accuracy(server.stdout.read()) >= 95
+        assert (server.wait(), workers[0].wait()) == (0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_fine_tuning_gives_the_losses_that_gloo_does(real_model, hosts):
+    pytest.importorskip("transformers")
+    fetch = "import transformers as t; t.AutoTokenizer.from_pretrained('distilbert/distilgpt2')"
+    assert run_python("-c", fetch).returncode == 0
+    losses = []
+    for backend in ("gloo", "aiotbrdma"):
+        options = ["--steps", 3, "--length", 16, "--backend", backend]
+        env = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        result = run_python(
+            EXAMPLES / "finetune_ddp.py", *options, env=env, namespace=hosts.hosts[0], seconds=190
+        )
+        losses.append([float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)])
+        assert (result.returncode, len(losses[-1])) == (0, 3), result.stderr
+    assert losses[1] == pytest.approx(losses[0], abs=1e-5)

@@ -61,6 +61,7 @@ struct stripe *cut_small(struct op *op, struct link *link, const struct stripe *
     op->state = OP_CUT;
     if (after)
         stripe->frame.after = (uint16_t)(stripe->frame.sequence - after->frame.sequence);
+    stripe->frame.flags |= op->request.flags & TBR_PATIENT ? FLAG_PATIENT : 0;
     stripe_assign(stripe, link);
     return stripe;
 }

@@ -85,7 +85,8 @@ struct link {
     uint64_t queued_bytes, stripes_sent, stripes_served;
     struct flow flows[DIRECTIONS];
     struct backlog acks, answers;
-    bool answers_go_first;
+    unsigned patient_acks;
+    bool acks_due, answers_go_first;
     struct outbox outbox;
     struct intake intake;
 

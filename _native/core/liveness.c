@@ -141,6 +141,7 @@ static uint64_t tick_link(struct link *link)
             link_fail(link, 0);
         return LINGER / 4;
     }
+    link->acks_due = link->acks.count != 0;
     if (!link->stalled)
         watch_for_stall(link);
     if (link->stalled) {

@@ -128,8 +128,10 @@ void pacing_delivered(struct link *link, const struct stripe *stripe)
 {
     struct flow *flow = &link->flows[stripe_direction(stripe)];
     uint64_t now = link->session->now, age = now - stripe->since;
-    link->delay = (7 * link->delay + age) / 8;
     flow->lifetime_bytes += stripe->nbytes;
+    if (stripe->frame.flags & FLAG_PATIENT)
+        return;
+    link->delay = (7 * link->delay + age) / 8;
     if (!stripe->is_small || stripe->nbytes >= LEAST_SHARE)
         measure(link, flow, stripe->nbytes, smaller(age, now - flow->delivered_at));
     else if (stripe->led_the_way)

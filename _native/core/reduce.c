@@ -267,3 +267,8 @@ size_t reduction_element_bytes(unsigned reduction)
     };
     return reduction > (ELEMENT_MASK | OPERATOR_MASK) ? 0 : sizes[reduction & ELEMENT_MASK];
 }
+
+void tbr_reduce(unsigned reduction, void *target, const void *source, uint64_t nbytes)
+{
+    reduce(reduction, target, source, nbytes);
+}

@@ -8,6 +8,7 @@
 #define BACKLOG_LIMIT (2 * STRIPE_WINDOW)
 #define ACKS_PER_FRAME (INLINE_PAYLOAD / sizeof(struct ack))
 #define GATHER_STRIPES 64
+#define MOST_PATIENT_ACKS 2
 
 static void *backlog_at(const struct backlog *backlog, size_t index, size_t entry_size)
 {
@@ -40,6 +41,11 @@ static void backlog_drop(struct backlog *backlog, size_t count)
 void link_acknowledge(struct link *link, const struct frame *frame, int status, uint64_t value)
 {
     struct backlog *acks = &link->acks;
+    /* Several in a row show that there is no traffic for their answers to ride on. */
+    if ((frame->flags & FLAG_PATIENT) && !status && link->patient_acks++ < MOST_PATIENT_ACKS)
+        liveness_expect_answer(link->session);
+    else
+        link->acks_due = true;
     struct ack *ack = acks->count ? backlog_at(acks, acks->count - 1, sizeof *ack) : NULL;
     if (ack && ack->sequence + ack->count == frame->sequence && ack->count < UINT8_MAX &&
         ack->status == status && ack->attempt == frame->attempt && ack->value == value)
@@ -78,6 +84,8 @@ static void send_acks(struct link *link)
         send_plain(link, frame, backlog_at(&link->acks, 0, sizeof(struct ack)));
         backlog_drop(&link->acks, count);
     }
+    link->acks_due = link->acks.count != 0;
+    link->patient_acks = 0;
 }
 
 static void send_ping(struct link *link)
@@ -157,7 +165,7 @@ bool link_has_output(const struct link *link)
         return false;
     if (link->outbox.nbytes || link->parting)
         return link->outbox.nbytes || link->bye_due;
-    return link->queued_count || link->acks.count || link->answers.count || link->ping_due ||
+    return link->queued_count || link->acks_due || link->answers.count || link->ping_due ||
            pacing_share(link, PUSH) || pacing_share(link, PULL);
 }
 

@@ -56,6 +56,7 @@ enum frame_flag {
     FLAG_CAREFUL = 2,       /* the payload moves between private copies */
     FLAG_NEEDS_SUCCESS = 4, /* void unless the stripe named by `after` succeeded */
     FLAG_CHARGED = 8,       /* the message uses credit */
+    FLAG_PATIENT = 16, /* the acknowledgement may wait for other output, or for the next tick */
 };
 
 /* Besides an enum tbr_status, a stripe can be answered with a reason to send it again. */

@@ -46,9 +46,9 @@ static bool renew_lease(const tbr_queue *queue, tbr_connection *connection, uint
 }
 
 /* The connection is locked, and has just been given an operation. */
-void drive_posted(tbr_queue *queue, tbr_connection *connection, uint64_t now)
+void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, uint64_t now)
 {
-    connection->gathering = note_driven(queue, connection);
+    connection->gathering = gathers && note_driven(queue, connection);
     /* A caller that posts and posts would only fight a woken thread for the lock. So it takes the
      * lease, and keeps it by reading for the peer now and then. */
     bool wants_lease = connection->gathering && ++queue->posts_since_poll > FEW_POSTS;

@@ -135,7 +135,7 @@ void spin_record(struct spin_record *record, bool paid);
 bool spin_again(uint64_t began);
 
 /* drive.c */
-void drive_posted(tbr_queue *queue, tbr_connection *connection, uint64_t now);
+void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, uint64_t now);
 void drive_for_completion(tbr_queue *queue, tbr_connection *connection);
 void drive_hand_back(tbr_queue *queue, bool keep_leases);
 

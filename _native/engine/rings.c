@@ -52,15 +52,17 @@ uint64_t tbr_submit(tbr_queue *queue)
     uint64_t now = os_now();
     for (const struct tbr_request *request = pending_request(queue); request;) {
         tbr_connection *connection = request->connection;
+        unsigned flags = 0;
         connection_lock(connection);
         /* The peer can start on one run while the next is posted. */
         for (unsigned run = 0; request && request->connection == connection && run < LONGEST_RUN;
              run++) {
+            flags |= request->flags;
             if ((op = take_request(queue, request)))
                 session_post(connection->session, op, now);
             request = pending_request(queue);
         }
-        drive_posted(queue, connection, now);
+        drive_posted(queue, connection, !(flags & TBR_PROMPT), now);
         connection_unlock(connection);
     }
     return (uintptr_t)op;

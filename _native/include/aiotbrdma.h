@@ -191,7 +191,15 @@ enum tbr_element {
 
 enum tbr_operator { TBR_SUM = 0, TBR_MINIMUM = 16, TBR_MAXIMUM = 32, TBR_PRODUCT = 48 };
 
-enum tbr_flag { TBR_FENCE = 1, TBR_NOTIFY = 2 };
+/* What TBR_ACCUMULATE does at the peer, here and now. The two ranges must not overlap. */
+void tbr_reduce(unsigned reduction, void *target, const void *source, uint64_t nbytes);
+
+enum tbr_flag {
+    TBR_FENCE = 1,
+    TBR_NOTIFY = 2,
+    TBR_PROMPT = 4, /* it leaves at once, and is not gathered with what may be posted next */
+    TBR_PATIENT = 8 /* nobody waits for it, so the peer may save its answer for a later frame */
+};
 
 struct tbr_request {
     tbr_connection *connection;

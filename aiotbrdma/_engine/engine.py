@@ -10,6 +10,7 @@ import threading
 import weakref
 from typing import TYPE_CHECKING
 
+from aiotbrdma._engine.guests import Guests
 from aiotbrdma._engine.native import NULL, RING_MASK, Handle, checked, completion_ring, lib
 
 if TYPE_CHECKING:
@@ -44,11 +45,13 @@ class Engine:
         self.inline_awaits = _INLINE_AWAITS
         self.turn_is_due = False
         self.last_used: Handle = NULL
+        self.guests = Guests()
         self._exposed: dict[int, Handle] = {}
         self._head = 0
         self.native = checked(lib.tbr_engine_new(max(2, len(os.sched_getaffinity(0)))))
         self.queue = checked(lib.tbr_queue_new(self.native))
         self._ring = completion_ring(self.queue)
+        self.guests.open(self.native)
         _engines.add(self)
 
     def bind_to_running_loop(self) -> None:
@@ -143,7 +146,11 @@ class Engine:
         """Aborts the connections and fails what is pending."""
         if not self.native:
             return
-        for session in list(self.sessions.values()):
+        sessions = list(self.sessions.values())
+        for session in sessions:
+            session.abort()
+        self.guests.evict()
+        for session in sessions:
             session.release()
         if self.thread and not self.loop.is_closed():
             while self.reap():
@@ -154,6 +161,7 @@ class Engine:
     def _free(self) -> None:
         native = self._disown()
         if native:
+            self.guests.evict()
             lib.tbr_engine_free(native)
         self._exposed.clear()
         self.pending.clear()
@@ -180,6 +188,7 @@ def _stop_engines() -> None:
 def _abandon_engines_in_child() -> None:
     for engine in list(_engines):
         engine.forked = True
+        engine.guests.forget()
         engine._disown()
 
 

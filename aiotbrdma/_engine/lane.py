@@ -68,7 +68,7 @@ class Operation(asyncio.Future[Any]):
         self.finish = self.outcome = None
         self.set_exception(error)
         # asyncio logs each failure that no one retrieves. One is enough, and none after `abort`.
-        if self.lane.failures or self.lane.session.status == Status.ABORTED:
+        if self.lane.failures or self.lane.is_quiet or self.lane.session.status == Status.ABORTED:
             super().exception()
         if len(self.lane.failures) < _REMEMBERED_FAILURES:
             self.lane.failures[id(self)] = self
@@ -80,6 +80,11 @@ class Operation(asyncio.Future[Any]):
                 self.late_value = lib.tbr_cancel(self.handle)
             self.memory = self.finish = self.outcome = None
         return super().cancel(msg)
+
+    def withdraw(self) -> int:
+        """Cancels a receive. Returns its message's size if that had come already, and else -1."""
+        self.cancel()
+        return self.late_value if self.cancelled() or self.exception() else int(self.result())
 
     def result(self) -> Any:
         self.lane.failures.pop(id(self), None)
@@ -99,6 +104,7 @@ class Lane:
         "channel_bits",
         "engine",
         "failures",
+        "is_quiet",
         "number",
         "session",
     )
@@ -107,6 +113,8 @@ class Lane:
         self.session = session
         self.engine = session.engine
         self.number = number
+        # Whether failures may go unseen, since its user learns of their cause in another way.
+        self.is_quiet = False
         self.channel_bits = number << 16
         # What `flush` waits for, among tokens of operations that have ended; and what it raises.
         self._tokens: list[int] = []

@@ -12,6 +12,9 @@ __all__ = ["ffi", "lib"]
 Handle: TypeAlias = Any
 
 pin = ffi.from_buffer
+# Takes the part of an accumulate's command above 32 bits, a target, a source and their size.
+reduce = lib.tbr_reduce
+copy = ffi.memmove
 NULL = ffi.NULL
 
 PROTOCOL_VERSION = lib.TBR_PROTOCOL_VERSION
@@ -34,6 +37,8 @@ RECEIVE = lib.TBR_RECEIVE
 RECEIVE_NOTIFICATION = lib.TBR_RECEIVE_NOTIFICATION
 FENCE = lib.TBR_FENCE << 8
 NOTIFY = lib.TBR_NOTIFY << 8
+PROMPT = lib.TBR_PROMPT << 8
+PATIENT = lib.TBR_PATIENT << 8
 
 # The command of an accumulate is one of each.
 ACCUMULATE_BY_OPERATOR = {

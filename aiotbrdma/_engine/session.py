@@ -39,6 +39,8 @@ class Session:
         self.native: Handle = None
         # The thread that may post. None without `native`, so that posting needs one check.
         self.owner: int | None = None
+        # Other threads post too, so it is freed only when none of them can reach it.
+        self.has_guests = False
         self.peer = ""
         self.status = Status.OK
         self.on_news: Callable[[], object] = lambda: None
@@ -101,7 +103,11 @@ class Session:
         return bool(self.native and self._state().open_rails)
 
     def release_if_drained(self) -> None:
-        if self.native and self.has_ended() and not self._state().messages_waiting:
+        if (
+            self.native
+            and self.has_ended()
+            and not (self.has_guests or self._state().messages_waiting)
+        ):
             self.release()
 
     def release(self) -> None:

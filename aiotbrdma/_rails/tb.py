@@ -38,7 +38,7 @@ async def dial(call: Call) -> Wire:
         await call.ask("ping")
         call.drop_silent_wire()
     await device.until_returned(_RETURN_SECONDS)
-    if device.is_lent or device.is_claimed or device.on_bytes:
+    if device.is_lent or device.is_claimed or (device.on_bytes and stands_alone(call.url)):
         raise ConnectionError("this endpoint already uses the stream")
     device.is_claimed = True
     try:
@@ -95,7 +95,11 @@ async def answer(doors: Sequence[Door], fields: Fields, drop_rail: DropRail) -> 
     drop_rail(fields["rail"])
     devices = [door.device for door in doors if isinstance(door, _StreamDoor)]
     for device in devices:
-        if not device.is_lent and device.is_open and _may_be_other_end(device.place, fields):
+        if (
+            not (device.is_lent or device.is_claimed)
+            and device.is_open
+            and _may_be_other_end(device.place, fields)
+        ):
             device.pass_bytes_on()  # which notices a hang-up or an unplug
             if fields["reopen"]:
                 device.start_closing(OSError(errno.ETIMEDOUT, "nothing answers on the stream"))
@@ -137,9 +141,13 @@ class _StreamDoor:
             self.device.on_bytes = None
 
 
+def places_of(doors: Sequence[Door]) -> list[Place]:
+    return [door.device.place for door in doors if isinstance(door, _StreamDoor)]
+
+
 async def listen(url: RailUrl, doorman: Doorman) -> Door:
     device = doorman.devices.get(url.place)
-    if device.on_bytes or device.is_claimed:
+    if device.on_bytes:
         raise Refusal(errno.EBUSY, "this endpoint already uses the stream")
     try:
         await device.open()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+from collections.abc import Iterable
 from typing import Any
 
 from aiotbrdma._engine.native import Handle
@@ -69,7 +70,10 @@ async def _connect(family: socket.AddressFamily, address: Any, url: RailUrl) -> 
 
 
 async def dial(call: Call) -> Wire:
-    url = call.url
+    return await open_wire(call.url)
+
+
+async def open_wire(url: RailUrl) -> Wire:
     *others, last = await _resolve(url)
     for family, address in others:
         with contextlib.suppress(OSError):
@@ -84,18 +88,65 @@ def _local_url(sock: socket.socket, url: RailUrl) -> RailUrl:
     return url.at(host.removeprefix("::ffff:") if "." in host else host, port)
 
 
-async def listen(url: RailUrl, doorman: Doorman) -> Door:
-    family, address = (await _resolve(url))[0]
-    sock = _new_socket(family, url)
+def any_address() -> str:
     try:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(address)
-        return sockets.SocketDoor(
-            sock,
-            url.at(url.place, sock.getsockname()[1]),
-            doorman,
-            lambda accepted: TcpWire(accepted, _local_url(accepted, url)),
-        )
-    except BaseException:
-        sock.close()
-        raise
+        socket.socket(socket.AF_INET6).close()
+    except OSError:
+        return "0.0.0.0"
+    return "::"
+
+
+class TcpDoor:
+    def __init__(
+        self, family: socket.AddressFamily, address: Any, url: RailUrl, doorman: Doorman
+    ) -> None:
+        self._family, self._address, self._doorman = family, address, doorman
+        self._sockets: dict[int, sockets.SocketDoor] = {}
+        self._main = self._open(url, 0)
+        self._address = self._main.getsockname()
+        self.url = url.at(url.place, self._address[1])
+
+    @property
+    def host(self) -> str:
+        return str(self._address[0]).partition("%")[0]
+
+    def _open(self, url: RailUrl, index: int) -> socket.socket:
+        sock = _new_socket(self._family, url)
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, bool(index))
+            if self._family == socket.AF_INET6:
+                sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            sock.bind(self._address)
+            self._sockets[index] = sockets.SocketDoor(
+                sock,
+                url,
+                self._doorman,
+                lambda accepted: TcpWire(accepted, _local_url(accepted, url)),
+            )
+        except BaseException:
+            sock.close()
+            raise
+        return sock
+
+    def answer_on(self, interfaces: Iterable[str]) -> None:
+        """Adds a socket bound to each. Otherwise all links of one subnet would answer over one."""
+        if self.url.option("interface") or not self._sockets:
+            return
+        # Set only now, so that a second listener on this port still fails.
+        self._main.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        present = {index for index, _ in socket.if_nameindex()}
+        for index in self._sockets.keys() - present - {0}:
+            self._sockets.pop(index).close()
+        for name in interfaces:
+            with contextlib.suppress(OSError):
+                if (index := socket.if_nametoindex(name)) not in self._sockets:
+                    self._open(self.url.given(interface=name), index)
+
+    def close(self) -> None:
+        while self._sockets:
+            self._sockets.popitem()[1].close()
+
+
+async def listen(url: RailUrl, doorman: Doorman) -> Door:
+    return TcpDoor(*(await _resolve(url))[0], url, doorman)

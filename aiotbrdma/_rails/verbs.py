@@ -50,8 +50,7 @@ class _VerbsWire(Wire):
         return await self._carrier.receive(nbytes)
 
     def describe(self) -> str:
-        local_host = self._carrier.local_host() if isinstance(self._carrier, tcp.TcpWire) else None
-        device, port, gid_index = verbs_ports.choose(self.url, local_host)
+        device, port, gid_index = verbs_ports.choose(self.url, self._carrier.local_host())
         self.detail = f"{device} port {port}, GID {gid_index}"
         try:
             self._rail, address = rails.verbs_rail(device, port, gid_index)
@@ -99,7 +98,7 @@ class _DialledTunnel(MessageWire):
         self._call = call
         self._fields = {
             "tunnel": secrets.token_hex(8),
-            "device": call.url.option("device"),
+            "device": call.url.option("peer_device") or call.url.option("device"),
             "position": alike.index(call.url),
         }
 

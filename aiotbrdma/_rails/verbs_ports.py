@@ -85,3 +85,9 @@ def choose(url: RailUrl, local_host: str | None) -> Choice:
         raise OSError(errno.EADDRNOTAVAIL, f"{device} has no GID; give its interface an IP address")
     port, gid = max(candidates, key=lambda candidate: merit(candidate[1]))
     return Choice(device, port, gid.index_in_table)
+
+
+def interface_of(device: str) -> str:
+    """The network interface that gives the device its addresses. Empty for InfiniBand."""
+    entries = sorted(_DEVICES.glob(f"{device}/ports/*/gid_attrs/ndevs/*"))
+    return next(filter(None, map(_text, entries)), "")

@@ -38,6 +38,10 @@ class Wire(abc.ABC):
     async def receive(self, nbytes: int) -> bytes:
         """Exactly this many bytes: what follows may be the engine's."""
 
+    def local_host(self) -> str:
+        """This end's IP address, if the path has one."""
+        return ""
+
     def describe(self) -> str:
         """What the peer must know to make its rail. A listener is asked only after the proof."""
         return ""

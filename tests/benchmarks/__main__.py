@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import on_one_host, on_rails
+from benchmarks import on_one_host, on_rails, training
 from benchmarks.rig import Rig, Skipped
 
-ROWS = {row.__name__: row for row in on_rails.ROWS + on_one_host.ROWS}
+ROWS = {row.__name__: row for row in on_rails.ROWS + on_one_host.ROWS + training.ROWS}
 
 
 @click.command()

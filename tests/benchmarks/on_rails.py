@@ -79,6 +79,18 @@ def beside_bulk(rig):
         )
 
 
+def found(rig):
+    for how, rates, options in [
+        ("four rails of 2 Gbit/s", FOUR, {}),
+        ("the four in one subnet", FOUR, {"one_subnet": True}),
+        ("the four, and a fifth of 20 Mbit/s", (*FOUR, 20), {}),
+    ]:
+        with shaped_rails(*rates, **options) as stage:
+            entries = writes_and_reads("", "90%", finds=True)
+            title = f"64 MiB after `connect(HOST)`, on {how}"
+            rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=64 * MIB)
+
+
 def _fault(harm, mend, seconds):
     def meanwhile():
         time.sleep(0.5)
@@ -130,4 +142,4 @@ def failover(rig):
     plots.throughput_through_a_cut(rig.plots, entries[:2])
 
 
-ROWS = [even, uneven, fast, short, beside_bulk, slowdown, failover]
+ROWS = [even, uneven, fast, short, beside_bulk, slowdown, failover, found]

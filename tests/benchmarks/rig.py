@@ -80,11 +80,11 @@ def one_host():
 
 
 @contextlib.contextmanager
-def shaped_rails(*megabits, burst_ms=4):
+def shaped_rails(*megabits, **options):
     if reason := network.why_unavailable():
         raise Skipped(reason)
     with network.Network() as hosts:
-        hosts.join(*megabits, burst_ms=burst_ms)
+        hosts.join(*megabits, **options)
         names, addresses = zip(*((k.name, k.addresses[1]) for k in hosts.links), strict=True)
         multipath = [(host, "limits set subflows 8 add_addr_accepted 8") for host in hosts.hosts]
         multipath += [(hosts.hosts[1], f"endpoint add {at} signal") for at in addresses[1:]]

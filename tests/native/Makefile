@@ -24,7 +24,7 @@ $(OUT)/simulator-asan: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
 $(OUT)/threads-asan: $(ENGINE) threads.c $(HEADERS)
 	$(BUILD) $(ASAN)
 $(OUT)/threads-tsan: $(ENGINE) threads.c $(HEADERS)
-	$(BUILD) -O1 -fsanitize=thread
+	$(BUILD) -O1 -fsanitize=thread -Wno-unknown-warning-option -Wno-tsan
 $(OUT)/arithmetic $(OUT)/arithmetic-arm64: $(NATIVE)/core/crc32c.c $(NATIVE)/core/reduce.c arithmetic.c $(HEADERS)
 	$(BUILD) -O3
 $(OUT)/arithmetic-arm64: CC = aarch64-linux-gnu-gcc -static

@@ -42,7 +42,7 @@ async def serve(job):
         for number, slot in enumerate(slots):
             endpoint.register(slot, f"slot {number}", access="w")
         urls = job.get("listen") or [f"tcp://{host}:{job['port']}" for host in job["hosts"]]
-        listener = await endpoint.listen(*urls)
+        listener = await endpoint.listen(*([] if job.get("finds") else urls))
         tell({"urls": job.get("connect") or listener.urls})
         await until_the_end()
         if "rows" in job:
@@ -53,7 +53,7 @@ async def serve(job):
 async def run(job, address):
     async with endpoint_for(job) as endpoint:
         urls = [url + job.get("options", "") for url in address["urls"]]
-        connection = await endpoint.connect(*urls)
+        connection = await endpoint.connect(*(job["hosts"][:1] if job.get("finds") else urls))
         await globals()[job["work"]](job | address, endpoint, connection)
 
 

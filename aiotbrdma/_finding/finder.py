@@ -1,0 +1,173 @@
+"""The task that adds a connection's rails, at first and whenever this host's links change."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from aiotbrdma import thunderbolt
+from aiotbrdma._engine.native import MAX_RAILS
+from aiotbrdma._errors import RdmaError, explain
+from aiotbrdma._finding import offers, pairing
+from aiotbrdma._finding.interfaces import Interface, InterfaceFilter, read_interfaces
+from aiotbrdma._finding.offers import Offer
+from aiotbrdma._finding.pairing import Path
+from aiotbrdma._rail import Rail
+from aiotbrdma._scheduler import Scheduler
+from aiotbrdma._url import RailUrl
+
+logger = logging.getLogger("aiotbrdma")
+
+# How long `connect` waits for the first search, and how long new rails get before a warning.
+_FIRST_SECONDS = 1.0
+_SETTLING_SECONDS = 3.0
+_LOOK_EVERY = 1.0
+# With no change here, the peer is asked again after ever more looks.
+_MOST_LOOKS = 32
+
+
+class _Host(NamedTuple):
+    interfaces: list[Interface]
+    topology: thunderbolt.Topology
+    verbs: dict[str, str]
+
+
+def _look(wanted: InterfaceFilter) -> _Host:
+    return _Host(
+        read_interfaces(wanted), thunderbolt.read_topology(), offers.usable_verbs_devices()
+    )
+
+
+class Finder:
+    def __init__(self, scheduler: Scheduler, seeds: Sequence[Rail]) -> None:
+        self._scheduler, self._dialler = scheduler, scheduler.dialler
+        self._seeds = list(seeds)
+        # A rail that the user has removed stays here, and so is not added again.
+        self._found: dict[RailUrl, Rail] = {}
+        self._paths: list[Path] = []
+        self._warned: dict[str, str] = {}
+        self._has_searched = asyncio.Event()
+
+    async def start(self) -> None:
+        task = asyncio.create_task(self._run(), name="aiotbrdma rail finder")
+        task.add_done_callback(lambda _: self._has_searched.set())
+        self._scheduler.helpers.append(task)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._has_searched.wait(), _FIRST_SECONDS)
+
+    async def _run(self) -> None:
+        before, looks, patience = None, 0, 1
+        while not self._scheduler.session.has_ended():
+            host = await asyncio.to_thread(_look, self._dialler.site.interfaces)
+            if host != before or looks >= patience:
+                looks, patience = 0, min(2 * patience, _MOST_LOOKS) if host == before else 1
+                try:
+                    offer = offers.read(await self._dialler.ask(offers.TOPIC))
+                except RdmaError:
+                    return
+                except ConnectionError as error:
+                    self._warn("other rails", explain(error))
+                    return
+                if await self._join_shm(offer):
+                    return
+                await self._search(host, offer)
+            before, looks = host, looks + 1
+            await asyncio.sleep(_LOOK_EVERY)
+
+    async def _join_shm(self, offer: Offer) -> bool:
+        """On one host nothing else helps."""
+        if not offer.place or offer.place != offers.this_place():
+            return False
+        self._add(offer.shm)
+        await self._settle()
+        if any(rail.is_up for rail in self._found.values()):
+            for seed in self._seeds:
+                self._scheduler.remove(seed)
+        return True
+
+    async def _search(self, host: _Host, offer: Offer) -> None:
+        cables = [cable for cable in host.topology.cables if cable.peer_id in offer.controllers]
+        streams = [url for cable in cables for url in pairing.streams(cable, offer)]
+        await self._forget_what_is_gone(host, offer, streams)
+        self._add([*streams, *pairing.rails_on(None, host.verbs, offer)])
+        for version in (4, 6):
+            await self._probe(pairing.paths(host.interfaces, offer, version), host, offer)
+        await self._settle()
+        await self._retire_seeds(host)
+        self._has_searched.set()
+        for cable in cables:
+            self._check_cable(cable, host, offer)
+        for url, rail in self._found.items():
+            is_unused = rail.attached_at is None and rail in self._scheduler.rails
+            self._warn(str(url), rail.stats().detail if is_unused else "")
+
+    async def _forget_what_is_gone(self, host: _Host, offer: Offer, streams: list[RailUrl]) -> None:
+        """A cable that is plugged in again may come back under other names and addresses."""
+        possible = [p for version in (4, 6) for p in pairing.paths(host.interfaces, offer, version)]
+        idle = {interface.name for interface in host.interfaces if not interface.is_up}
+        gone = [path for path in self._paths if path not in possible and path.ours not in idle]
+        self._paths = [path for path in self._paths if path not in gone]
+        stale = {path.url for path in gone} | {u for u in self._found if u.kind == "tb"} - {
+            *streams
+        }
+        for url, rail in list(self._found.items()):
+            if url.without("reserve") in stale and not rail.is_up:
+                self._scheduler.remove(self._found.pop(url))
+
+    async def _probe(self, paths: list[Path], host: _Host, offer: Offer) -> None:
+        def is_free(path: Path) -> bool:
+            return all(
+                path.ours != used.ours and path.theirs != used.theirs for used in self._paths
+            )
+
+        probes = {asyncio.create_task(self._dialler.probe(p.url)): p for p in paths if is_free(p)}
+        try:
+            while waiting := [task for task, path in probes.items() if is_free(path)]:
+                done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    if task.result() == (path := probes.pop(task)).theirs and is_free(path):
+                        self._paths.append(path)
+                        self._add(pairing.rails_on(path, host.verbs, offer))
+        finally:
+            for task in probes:
+                task.cancel()
+            await asyncio.gather(*probes, return_exceptions=True)
+
+    def _add(self, urls: Iterable[RailUrl]) -> None:
+        rails = self._scheduler.rails
+        named = [rail.url for rail in rails if rail not in self._seeds]
+        for url in urls:
+            if url not in self._found and url not in named and len(rails) < MAX_RAILS:
+                (self._found[url],) = self._scheduler.add([url])
+
+    async def _settle(self) -> None:
+        rails = [rail for rail in self._found.values() if rail.attached_at is None]
+        await self._scheduler.until(lambda: all(rail.is_up for rail in rails), _SETTLING_SECONDS)
+
+    async def _retire_seeds(self, host: _Host) -> None:
+        """A seed's link has its own rail by now, unless it is routed, wireless or excluded."""
+        working = {url.option("interface") for url, rail in self._found.items() if rail.is_up}
+        for seed in [seed for seed in self._seeds if seed.is_up and working]:
+            address = ipaddress.ip_address(seed.local_host.partition("%")[0])
+            links = {i.name for i in host.interfaces if any(a.ip == address for a in i.addresses)}
+            if not links & working:
+                self._add([spare := seed.url.given(reserve="1")])
+                await self._settle()
+                if not (spare in self._found and self._found[spare].is_up):
+                    continue
+            self._seeds.remove(seed)
+            self._scheduler.remove(seed)
+
+    def _check_cable(self, cable: thunderbolt.Cable, host: _Host, offer: Offer) -> None:
+        reason = ""
+        if not pairing.streams(cable, offer):
+            reason = pairing.why_no_stream(host.topology, cable, offer)
+        has_ip = any(path.ours in cable.interfaces for path in self._paths)
+        self._warn(f"{'the DMA rings of ' * has_ip}cable {cable.name}", reason)
+
+    def _warn(self, subject: str, reason: str) -> None:
+        if reason and self._warned.get(subject) != reason:
+            logger.warning("not using %s to %r: %s", subject, self._scheduler.session.peer, reason)
+        self._warned[subject] = reason

@@ -1,0 +1,90 @@
+"""This host's network interfaces, and which of them are fit for rails."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import psutil
+
+VARIABLE = "AIOTBRDMA_INTERFACES"
+
+Address: TypeAlias = ipaddress.IPv4Interface | ipaddress.IPv6Interface
+
+_CONTAINER_BRIDGES = (
+    "docker*",
+    "br-*",
+    "virbr*",
+    "lxcbr*",
+    "lxdbr*",
+    "podman*",
+    "cni*",
+    "flannel*",
+)
+_ETHERNET, _INFINIBAND = "1", "32"
+
+
+class Interface(NamedTuple):
+    name: str
+    addresses: tuple[Address, ...]
+    is_up: bool
+    mtu: int
+    # Empty if rails may use it.
+    why_not: str
+
+    @property
+    def is_usable(self) -> bool:
+        return self.is_up and bool(self.addresses) and not self.why_not
+
+
+class InterfaceFilter:
+    def __init__(self, patterns: str | Sequence[str] | None) -> None:
+        patterns = os.environ.get(VARIABLE, "") if patterns is None else patterns
+        words = (
+            (patterns if isinstance(patterns, str) else ",".join(patterns))
+            .replace(",", " ")
+            .split()
+        )
+        self._allowed = [word for word in words if not word.startswith("^")]
+        self._excluded = [word[1:] for word in words if word.startswith("^")]
+
+    def why_not(self, name: str) -> str:
+        if name == "lo":
+            return "loopback"
+        if _matches(name, self._excluded) or (self._allowed and not _matches(name, self._allowed)):
+            return "excluded"
+        return "" if self._allowed else _unfit_kind(name)
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _unfit_kind(name: str) -> str:
+    directory = Path(os.environ.get("AIOTBRDMA_SYSFS") or "/sys", "class", "net", name)
+    if (directory / "wireless").exists() or (directory / "phy80211").exists():
+        return "Wi-Fi"
+    with contextlib.suppress(OSError):
+        is_tunnel = (directory / "type").read_text().strip() not in (_ETHERNET, _INFINIBAND)
+        if is_tunnel or (directory / "tun_flags").exists():
+            return "a VPN or tunnel"
+    return "a bridge for containers" if _matches(name, _CONTAINER_BRIDGES) else ""
+
+
+def read_interfaces(wanted: InterfaceFilter) -> list[Interface]:
+    addresses: dict[str, list[Address]] = {}
+    for label, entries in psutil.net_if_addrs().items():
+        for entry in entries:
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and entry.netmask:
+                prefix = int(ipaddress.ip_address(entry.netmask)).bit_count()
+                address = ipaddress.ip_interface(f"{entry.address.partition('%')[0]}/{prefix}")
+                addresses.setdefault(label.partition(":")[0], []).append(address)
+    return [
+        Interface(name, tuple(addresses.get(name, ())), stats.isup, stats.mtu, wanted.why_not(name))
+        for name, stats in sorted(psutil.net_if_stats().items())
+        if ":" not in name
+    ]

@@ -1,0 +1,77 @@
+"""Which of this host's interfaces, streams and verbs devices may lead to which of the peer's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from aiotbrdma import thunderbolt
+from aiotbrdma._finding.interfaces import Interface
+from aiotbrdma._finding.offers import Offer, stream_url, verbs_url
+from aiotbrdma._url import RailUrl
+
+# These are the kernel's own work, and slower than TCP on the same link.
+_SOFTWARE_VERBS = ("rxe", "siw")
+# These have DMA rings of their own, and only borrow an interface's addresses.
+_THUNDERBOLT_VERBS = "usb4_"
+
+
+class Path(NamedTuple):
+    ours: str
+    theirs: str
+    url: RailUrl
+
+
+def paths(interfaces: Sequence[Interface], offer: Offer, version: int) -> list[Path]:
+    """Pairs of addresses in one subnet. Only a probe can tell whether a link joins them."""
+    own = {a.ip for i in interfaces for a in i.addresses if a.version == 4 or not a.is_link_local}
+    found: dict[tuple[str, str], Path] = {}
+    for interface in interfaces:
+        for address in interface.addresses * interface.is_usable:
+            for name, theirs, port in offer.entrances:
+                if (
+                    address.version == version
+                    and theirs.ip in address.network
+                    and theirs.ip not in own
+                ):
+                    url = RailUrl("tcp", str(theirs.ip), port).given(interface=interface.name)
+                    if version == 6 and address.is_link_local:
+                        url = url.at(f"{theirs.ip}%{interface.name}", port)
+                    found.setdefault((interface.name, name), Path(interface.name, name, url))
+    return list(found.values())
+
+
+def streams(cable: thunderbolt.Cable, offer: Offer) -> list[RailUrl]:
+    """By cable and HopIDs: device numbers and names mean nothing to the peer."""
+    return [
+        stream_url(stream)
+        for stream in cable.streams
+        if ((stream.out_hopid, stream.in_hopid), (cable.peer_id, cable.local_id)) in offer.streams
+    ]
+
+
+def why_no_stream(topology: thunderbolt.Topology, cable: thunderbolt.Cable, offer: Offer) -> str:
+    if not topology.has_stream_driver:
+        return "this host has not loaded thunderbolt_stream; run `aiotbrdma doctor`"
+    if not cable.stream_service:
+        return "the peer has not loaded thunderbolt_stream; run `aiotbrdma doctor` there"
+    if not cable.streams:
+        return "this host has no stream on it; run `sudo aiotbrdma setup` on both hosts"
+    if any(ends == (cable.peer_id, cable.local_id) for _, ends in offer.streams):
+        return "the HopIDs of its two ends differ; run `sudo aiotbrdma setup` on both hosts"
+    causes = "; ".join(offer.troubles) or "run `sudo aiotbrdma setup` there"
+    return f"the peer listens on no stream of it; {causes}"
+
+
+def rails_on(path: Path | None, devices: Mapping[str, str], offer: Offer) -> Iterator[RailUrl]:
+    """One link's rails, of which only one loads it. Without a path, those of InfiniBand."""
+    ours = sorted(name for name, link in devices.items() if link == (path.ours if path else ""))
+    theirs = sorted(
+        name for name, link in offer.verbs.items() if link == (path.theirs if path else "")
+    )
+    is_loaded = False
+    for device, peer_device in zip(ours, theirs, strict=False):
+        url = verbs_url(device).given(peer_device=peer_device)
+        is_software = device.startswith(_SOFTWARE_VERBS)
+        is_loaded |= not is_software and not device.startswith(_THUNDERBOLT_VERBS)
+        yield url.given(reserve="1") if is_software else url
+    if path:
+        yield path.url.given(reserve="1") if is_loaded else path.url

@@ -1,0 +1,1 @@
+"""Collectives among ranks. docs/training.md explains how they travel."""

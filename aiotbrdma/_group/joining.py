@@ -1,0 +1,245 @@
+"""Connecting the ranks of a new group. Of any two, the higher rank dials the lower."""
+
+import asyncio
+import errno
+import ipaddress
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from aiotbrdma import _url
+from aiotbrdma._connection import Connection
+from aiotbrdma._endpoint import Endpoint
+from aiotbrdma._errors import ConnectError, MismatchError, RdmaError, printable
+from aiotbrdma._group.traffic import all_or_none
+from aiotbrdma._listener import Listener
+from aiotbrdma._rails.tcp import any_address
+from aiotbrdma._url import RailUrl
+
+JOINING_CHANNEL = 32768
+MAX_RANKS = 1024
+_VERSION = 1
+_MAX_MESSAGE_BYTES = 4 << 20
+
+
+async def _say(connection: Connection, message: object) -> None:
+    await connection._any_channel(JOINING_CHANNEL).send(json.dumps(message).encode())
+
+
+async def _hear(connection: Connection) -> Any:
+    message = json.loads(await connection._any_channel(JOINING_CHANNEL).recv(_MAX_MESSAGE_BYTES))
+    if "refusal" in message:
+        raise MismatchError(printable(message["refusal"], 1024))
+    return message
+
+
+class Joining:
+    def __init__(self, endpoint: Endpoint, rank: int, size: int) -> None:
+        self.connections: dict[int, Connection] = {}
+        self.listeners: list[Listener] = []
+        # For the message, should the time run out.
+        self.awaited = "the other ranks"
+        self._endpoint, self._rank, self._size = endpoint, rank, size
+        self._strays: list[Connection] = []
+
+    async def join(
+        self,
+        rendezvous: str | None,
+        listen: Sequence[str] | None,
+        peers: Mapping[int, Sequence[str]] | None,
+    ) -> list[set[int]]:
+        """Returns every rank's neighbours."""
+        try:
+            if peers is not None:
+                await self._connect(await self._listen_for_peers(listen, peers), peers)
+                return await self._learn_neighbours()
+            if rendezvous is not None and self._size > 1:
+                await self._connect(*await self._meet(rendezvous, listen))
+            return [set(range(self._size)) - {rank} for rank in range(self._size)]
+        except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
+            raise ConnectError("a peer that joins the group does not speak its protocol") from None
+
+    async def close(self, *, abort: bool) -> None:
+        connections = [*self.connections.values(), *self._strays]
+        for connection in connections * abort:
+            connection.abort()
+        await asyncio.gather(*(connection.close() for connection in connections))
+        for listener in self.listeners:
+            await listener.close()
+
+    async def _listen(self, *urls: str) -> Listener:
+        self.listeners.append(await self._endpoint.listen(*urls))
+        return self.listeners[-1]
+
+    async def _listen_for_peers(
+        self, listen: Sequence[str] | None, peers: Mapping[int, Sequence[str]]
+    ) -> Listener | None:
+        callers = [
+            map(_url.parse_either, urls) for rank, urls in peers.items() if rank > self._rank
+        ]
+        if not callers:
+            return None
+        ours = [str(url) for urls in callers for url in urls if _names_our_end(url)]
+        return await self._listen(*(() if listen is None else (*listen, *ours)))
+
+    # ---- Meeting ----
+
+    async def _listen_anywhere(self, listen: Sequence[str] | None) -> Listener:
+        """The others are told where we listen, so a place that is taken need not stop us."""
+        if listen is None:
+            self.listeners.append(await self._endpoint.listen(port=0))
+            return self.listeners[-1]
+        self.listeners.append(listener := self._endpoint._new_listener())
+        for url in _url.parse_all(listen):
+            try:
+                await listener._open([url])
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                elsewhere = replace(url, place=f"{url.place[:16]}-{secrets.token_hex(6)}")
+                await listener._open([elsewhere if url.port is None else replace(url, port=0)])
+        return listener
+
+    async def _meet(
+        self, rendezvous: str, listen: Sequence[str] | None
+    ) -> tuple[Listener, dict[int, list[str]]]:
+        place = _url.parse_either(rendezvous)
+        meeting = await self._listen(str(_for_listening(place))) if self._rank == 0 else None
+        listener = await self._listen_anywhere(listen)
+        card = {"urls": listener.urls, "finds": listen is None, "host": ""}
+        if meeting:
+            guests = await self._accept(meeting, set(range(1, self._size)), card)
+            await meeting.close()
+            cards = [card, *(guests[rank][1] for rank in range(1, self._size))]
+            await asyncio.gather(
+                *(_say(connection, {"cards": cards}) for connection, _ in guests.values())
+            )
+        else:
+            self.awaited = f"rank 0 at {place}"
+            connection = await self._dial([str(place)], card)
+            self.awaited = "the ranks that have not come to rank 0"
+            cards = (await _hear(connection))["cards"]
+        await asyncio.gather(*(connection.close() for connection in self._strays))
+        self._strays.clear()
+        first_host = place.place if place.kind == "tcp" else "127.0.0.1"
+        ours = _url.parse_all(listener.urls)
+        others = (rank for rank in range(self._size) if rank != self._rank)
+        return listener, {rank: self._urls_to(cards[rank], first_host, ours) for rank in others}
+
+    def _urls_to(self, card: Any, first_host: str, ours: Sequence[RailUrl]) -> list[str]:
+        """A rank that came to the meeting by loopback is on the first rank's host."""
+        is_elsewhere = card["host"] and not ipaddress.ip_address(card["host"]).is_loopback
+        host = card["host"] if is_elsewhere else first_host
+        theirs = [
+            url.at(host, url.port or 0) if url.is_wildcard else url
+            for url in _url.parse_all(card["urls"])
+        ]
+        by_address = next((url for url in theirs if url.kind == "tcp"), None)
+        # Only trying can tell which of our interfaces, or among several ranks streams, lead there.
+        is_unclear = any(
+            url.option("interface") or (self._size > 2 and _names_our_end(url)) for url in theirs
+        )
+        if by_address and (card["finds"] or is_unclear):
+            return [by_address.address]
+        return [
+            str(url)
+            for url in [
+                url.without("interface", "source") for url in theirs if not _names_our_end(url)
+            ]
+            + [
+                url
+                for url in ours
+                if _names_our_end(url) and any(url.kind == t.kind for t in theirs)
+            ]
+        ]
+
+    # ---- Connecting ----
+
+    async def _connect(self, listener: Listener | None, peers: Mapping[int, Sequence[str]]) -> None:
+        async def dial(rank: int) -> None:
+            self.connections[rank] = connection = await self._dial(peers[rank], {})
+            if (await _hear(connection))["rank"] != rank:
+                raise MismatchError(
+                    f"rank {rank} is not the one that listens at {', '.join(peers[rank])}"
+                )
+
+        async def accept(listener: Listener) -> None:
+            callers = {rank for rank in peers if rank > self._rank}
+            for rank, (connection, _) in (await self._accept(listener, callers, None)).items():
+                self.connections[rank] = connection
+
+        lower = [rank for rank in peers if rank < self._rank]
+        self.awaited = f"rank {', '.join(map(str, lower))}"
+        await all_or_none([*map(dial, lower), *([accept(listener)] if listener else [])])
+
+    async def _dial(self, urls: Sequence[str], card: dict[str, Any]) -> Connection:
+        connection = await self._endpoint.connect(*urls, timeout=None)
+        self._strays.append(connection)
+        host = connection._scheduler.rails[0].local_host
+        await _say(
+            connection,
+            {"version": _VERSION, "rank": self._rank, "size": self._size} | card | {"host": host},
+        )
+        return connection
+
+    async def _accept(
+        self, listener: Listener, ranks: set[int], card: object
+    ) -> dict[int, tuple[Connection, Any]]:
+        """At the meeting, where we have a `card`, the answer comes when all are there."""
+        arrived: dict[int, tuple[Connection, Any]] = {}
+        while missing := ranks - arrived.keys():
+            self.awaited = f"rank {', '.join(map(str, sorted(missing)))}"
+            self._strays.append(connection := await listener.accept())
+            try:
+                hello = await _hear(connection)
+            except RdmaError:
+                continue
+            if refusal := self._objection(hello, missing):
+                told = [connection, *(earlier for earlier, _ in arrived.values())]
+                await asyncio.gather(
+                    *(_say(to, {"refusal": refusal}) for to in told), return_exceptions=True
+                )
+                raise MismatchError(refusal)
+            arrived[hello["rank"]] = connection, hello
+            if card is None:
+                await _say(connection, {"rank": self._rank})
+        return arrived
+
+    def _objection(self, hello: Any, missing: set[int]) -> str:
+        who = f"rank {printable(hello['rank'], 8)}"
+        if hello["version"] != _VERSION:
+            return f"{who} has another aiotbrdma than rank {self._rank}; install the same on all"
+        if hello["size"] != self._size:
+            size = printable(hello["size"], 8)
+            return f"{who} joined with size {size}, and rank {self._rank} with {self._size}"
+        if hello["rank"] not in missing:
+            return f"rank {self._rank} does not expect {who}: it came twice, or is not in `peers`"
+        return ""
+
+    async def _learn_neighbours(self) -> list[set[int]]:
+        self.awaited = "the ranks beyond its neighbours"
+        known = {str(self._rank): list(self.connections)}
+        for _ in range(self._size - 1):
+            await asyncio.gather(*(_say(to, {"known": known}) for to in self.connections.values()))
+            for connection in self.connections.values():
+                known |= (await _hear(connection))["known"]
+        return [
+            set(known.get(str(rank), ())) & set(range(self._size)) for rank in range(self._size)
+        ]
+
+
+def _names_our_end(url: RailUrl) -> bool:
+    return url.kind in ("tb", "verbs") and url.port is None
+
+
+def _for_listening(place: RailUrl) -> RailUrl:
+    """A host's own name may mean 127.0.1.1 to it, where no other host could reach it."""
+    if place.kind != "tcp" or place.place == "localhost":
+        return place
+    try:
+        ipaddress.ip_address(place.place)
+    except ValueError:
+        return place.at(any_address(), place.port or 0)
+    return place

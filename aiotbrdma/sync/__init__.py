@@ -1,0 +1,11 @@
+"""The same API with blocking calls, for scripts and notebooks. Any thread may use it.
+
+Transfers wait on the engine directly. Setting up, and large collectives, run on an event loop that
+each endpoint keeps on a thread of its own. Ctrl-C or a `timeout` cancels the call that it ends.
+"""
+
+from aiotbrdma.sync._connection import Channel, Connection, Region, RemoteRegion
+from aiotbrdma.sync._endpoint import Endpoint, Listener
+from aiotbrdma.sync._group import Group
+
+__all__ = ["Channel", "Connection", "Endpoint", "Group", "Listener", "Region", "RemoteRegion"]

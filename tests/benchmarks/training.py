@@ -1,0 +1,68 @@
+"""The rows of torch.distributed, with two ranks."""
+
+import importlib.util
+
+from benchmarks.contenders import bare_exchange, collective
+from benchmarks.on_rails import FOUR
+from benchmarks.rig import (
+    GIGABITS,
+    GIGABYTES,
+    MICROSECONDS,
+    Entry,
+    Figure,
+    Skipped,
+    one_host,
+    shaped_rails,
+    show,
+)
+
+from support import KIB, MIB
+
+
+def backend(name, target="", how="", **job):
+    label = f"**{name}**" if name == "aiotbrdma" else name
+    return Entry(label + how, collective, job | {"backend": name}, target)
+
+
+def all_reduce(rig):
+    entries = [gloo := backend("gloo"), backend("aiotbrdma", "2")]
+    with one_host() as stage:
+        title = "all_reduce of 64 MiB on one host"
+        rig.race(title, stage, entries, GIGABYTES, reference=gloo, nbytes=64 * MIB)
+    split = backend("gloo", how=", split in four by the caller", parts=4)
+    with shaped_rails(*FOUR) as stage:
+        title = "all_reduce of 64 MiB on four rails of 2 Gbit/s, found with no setting"
+        entries = [backend("gloo"), split, backend("aiotbrdma", "90%")]
+        rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=64 * MIB)
+
+
+def decoding(rig):
+    one_rail = {"AIOTBRDMA_RAILS": "tcp://127.0.0.1:0"}
+    entries = [
+        bare := Entry("a bare exchange between blocking sockets", bare_exchange, {"depth": 1}),
+        backend("aiotbrdma", "2", ", TCP", env=one_rail),
+        backend("aiotbrdma", "", ", shm"),
+        backend("gloo"),
+    ]
+    with one_host() as stage:
+        title = "One of 86 all_reduces in a row, of 16 KiB of bfloat16: the median"
+        job = {"nbytes": 16 * KIB, "depth": 86, "dtype": "bfloat16"}
+        rig.race(title, stage, entries, MICROSECONDS, reference=bare, **job)
+    entries[1].target = ""
+    show("The 99th percentile", entries, Figure("µs", lambda result: result["p99"] * 1e6))
+
+
+def ddp(rig):
+    if not importlib.util.find_spec("transformers"):
+        raise Skipped("it needs transformers")
+    from huggingface_hub import snapshot_download
+
+    snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.safetensors"])
+    entries = [gloo := backend("gloo", how=", on all four interfaces"), backend("aiotbrdma")]
+    with shaped_rails(*FOUR) as stage:
+        title = "A DDP step of distilgpt2, 64 tokens for each rank, on four rails of 2 Gbit/s"
+        job = {"model": True, "nbytes": 1, "seconds": 6, "env": {"HF_HUB_OFFLINE": "1"}}
+        rig.race(title, stage, entries, Figure("s", lambda r: r["seconds"]), reference=gloo, **job)
+
+
+ROWS = [all_reduce, decoding, ddp]

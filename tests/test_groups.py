@@ -1,0 +1,246 @@
+"""Collectives against numpy, with all ranks on one loop."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+import aiotbrdma as rdma
+from aiotbrdma._group.layout import find_layout
+from aiotbrdma.testing import Cable
+
+from support import shm_url
+from support.collectives import LENGTHS, check_all, numbers
+from support.pairs import ANY_PORT
+
+pytestmark = pytest.mark.one_loop
+
+
+@contextlib.asynccontextmanager
+async def joined(size, links=None, **options):
+    """`links` are the pairs of ranks that reach each other. Without them, all do."""
+    urls, meeting = [shm_url() for _ in range(size)], shm_url()
+
+    def join(endpoint, rank):
+        if links is None:
+            way = {"rendezvous": meeting, "listen": [ANY_PORT, urls[0]]}
+        else:
+            near = [sum(link) - rank for link in links if rank in link]
+            way = {"peers": {other: [urls[other]] for other in near}, "listen": [urls[rank]]}
+        return rdma.Group.join(endpoint, rank=rank, size=size, **way)
+
+    async with contextlib.AsyncExitStack() as stack:
+        endpoints = [await stack.enter_async_context(rdma.Endpoint(**options)) for _ in range(size)]
+        yield await asyncio.gather(*map(join, endpoints, range(size)))
+
+
+def line(*ranks):
+    return list(itertools.pairwise(ranks))
+
+
+def failures(*calls):
+    return asyncio.gather(*calls, return_exceptions=True)
+
+
+LAYOUTS = {f"mesh of {size}": (size, None) for size in range(1, 6)} | {
+    "line of 3": (3, line(0, 1, 2)),
+    "line of 5": (5, line(3, 0, 4, 1, 2)),
+    "ring of 4": (4, line(0, 1, 2, 3, 0)),
+    "ring of 5": (5, line(0, 2, 4, 1, 3, 0)),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+async def test_every_collective_agrees_with_numpy(layout):
+    async with joined(*LAYOUTS[layout]) as groups:
+        for length in LENGTHS:
+            await asyncio.gather(*(check_all(group, length) for group in groups))
+        await asyncio.gather(*(group.close() for group in groups))
+
+
+@pytest.mark.parametrize("layout", ["mesh of 3", "line of 5", "ring of 4"])
+@pytest.mark.parametrize("length", [100, 400_000])
+async def test_sums_of_floats_have_the_same_bits_at_every_rank_and_every_time(layout, length):
+    async def sums(group):
+        array = np.random.default_rng(group.rank).standard_normal(length * group.size, np.float32)
+        part = np.empty(length, np.float32)
+        await group.reduce_scatter(part, array)
+        await group.all_reduce(array)
+        return array.tobytes(), part.tobytes()
+
+    runs = []
+    for _ in range(3):
+        async with joined(*LAYOUTS[layout]) as groups:
+            runs.append(await asyncio.gather(*map(sums, groups)))
+    assert runs[0] == runs[1] == runs[2]
+    assert len({whole for whole, _ in runs[0]}) == 1
+
+
+REFERENCES = {"sum": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
+
+
+@pytest.mark.parametrize("length", [7, 70_000])
+async def test_each_operator_on_each_type(length):
+    async with joined(3) as groups:
+        for dtype, op in itertools.product("?bBhiIlLefd", [*REFERENCES, "avg"]):
+            arrays = [(numbers(rank, length) % 4).astype(dtype) for rank in range(3)]
+            if op == "avg" and dtype not in "efd":
+                with pytest.raises(TypeError, match="op='sum'"):
+                    groups[0].all_reduce(arrays[0], op)
+                continue
+            expected = functools.reduce(REFERENCES.get(op, np.add), arrays)
+            await asyncio.gather(*(g.all_reduce(arrays[g.rank], op) for g in groups))
+            for array in arrays:
+                assert np.array_equal(array, expected / 3 if op == "avg" else expected), (dtype, op)
+
+
+@pytest.mark.parametrize("length", [6, 90_000])
+async def test_arrays_of_any_layout(length):
+    async def check(group):
+        table = np.stack([numbers(group.rank, length) * (1 + 1j), np.full(length, 9)], axis=1)
+        await group.all_reduce(table[:, 0], "avg")
+        assert np.array_equal(table[:, 0], (numbers(0, length) + numbers(1, length)) * (0.5 + 0.5j))
+        assert (table[:, 1] == 9).all()
+
+        dates = numbers(group.rank, length).astype("M8[s]")
+        dates.flags.writeable = group.rank == 0
+        await group.broadcast(dates, root=1)
+        assert np.array_equal(dates.view(np.int64), numbers(1, length))
+
+        whole = np.zeros((2, length), np.int64)
+        whole[group.rank] = numbers(group.rank, length)
+        await group.all_gather(whole, whole[group.rank])
+        assert np.array_equal(whole, [numbers(0, length), numbers(1, length)])
+        await group.all_to_all(whole, whole)
+        assert np.array_equal(whole, [numbers(group.rank, length)] * 2)
+
+    async with joined(2) as groups:
+        await asyncio.gather(*map(check, groups))
+
+
+async def test_collectives_start_when_called_and_keep_their_order():
+    async with joined(3) as groups:
+        arrays = [np.full(100_000, rank + 1) for rank in range(3)]
+        for group, array in zip(groups, arrays, strict=True):
+            group.all_reduce(array)
+            group.all_reduce(array[:5], "prod")
+            group.all_reduce(array, "sum")
+        await asyncio.gather(*(group.close() for group in groups))
+        assert all(list(array[4:6]) == [648, 18] for array in arrays)
+
+
+async def test_subgroups_work_side_by_side_on_the_same_connections():
+    async def check(group):
+        subgroups = [group.subgroup(ranks) for ranks in ([2, 0], [1, 2, 3], [0, 1], [3])]
+        assert (subgroups[0] is None) == (group.rank in (1, 3))
+        await asyncio.gather(*(check_all(sub, 40_000) for sub in [group, *subgroups] if sub))
+
+    async with joined(4) as groups:
+        await asyncio.gather(*map(check, groups))
+        pair = groups[0].subgroup([2, 0])
+        assert (pair.rank, pair.connection(0)) == (1, groups[0].connection(2))
+
+
+async def test_wrong_arguments_are_refused_at_the_call():
+    async with joined(4, line(0, 1, 2, 3)) as (group, *_):
+        four = np.zeros(4)
+        for error, advice, call in [
+            (ValueError, "needs 16 and not 4", lambda: group.all_gather(four, four)),
+            (ValueError, "do not divide", lambda: group.reduce_scatter(four[:1], four[:3])),
+            (TypeError, "convert one", lambda: group.all_to_all(np.zeros(4, int), four)),
+            (ValueError, "op is one of", lambda: group.all_reduce(four, "mean")),
+            (ValueError, "read-only", lambda: group.all_reduce(b"1234")),
+            (ValueError, "root is a rank", lambda: group.broadcast(four, 4)),
+            (ValueError, "distinct ranks", lambda: group.subgroup([0, 0])),
+            (ValueError, "ring or a line", lambda: group.subgroup([0, 2])),
+            (ValueError, "no connection", lambda: group.connection(2)),
+        ]:
+            with pytest.raises(error, match=advice):
+                call()
+
+
+@pytest.mark.parametrize(
+    "odd_call",
+    [
+        lambda group: group.all_reduce(np.zeros(5, np.float32), "max"),
+        lambda group: group.all_reduce(np.zeros(500_000, np.float32)),
+        lambda group: group.all_reduce(np.zeros(5, np.int32)),
+        lambda group: group.broadcast(np.zeros(5, np.float32)),
+        lambda group: group.barrier(),
+    ],
+)
+async def test_every_rank_is_told_which_one_disagrees(odd_call):
+    async with joined(4, line(0, 1, 2, 3)) as groups:
+        calls = [
+            odd_call(g) if g.rank == 3 else g.all_reduce(np.ones(5, np.float32)) for g in groups
+        ]
+        for error in await failures(*calls):
+            assert isinstance(error, rdma.MismatchError)
+            assert str(error).startswith("rank 3 called")
+            assert "all_reduce(5 x float32, sum)" in str(error)
+        await asyncio.gather(*(check_all(group, 3) for group in groups))
+
+
+@pytest.mark.parametrize("turns", [0, 1, 5, 20, 60])
+@pytest.mark.parametrize("length", [5, 3_000_000])
+async def test_cancelling_closes_the_group_everywhere_and_frees_the_array(turns, length):
+    async with joined(4, line(0, 1, 2, 3)) as groups:
+        arrays = [np.ones(length) for _ in groups]
+        calls = [asyncio.gather(*(g.all_reduce(arrays[g.rank]) for _ in range(40))) for g in groups]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        calls[3].cancel()
+        *errors, _ = await failures(*calls)
+        await groups[3].close()
+        arrays[3][:] = 7
+        assert all(isinstance(e, rdma.ConnectionClosedError) and "rank 3" in str(e) for e in errors)
+        await asyncio.gather(*(group.close() for group in groups))
+        assert (arrays[3] == 7).all()
+
+
+async def test_a_cut_rail_changes_nothing():
+    async with rdma.Endpoint() as first, rdma.Endpoint() as second:
+        with Cable((probe := await first.listen(ANY_PORT)).urls[0]) as cable:
+            await probe.close()
+            groups = await asyncio.gather(
+                rdma.Group.join(first, rank=0, size=2, listen=probe.urls, peers={1: []}),
+                rdma.Group.join(second, rank=1, size=2, peers={0: [cable.url, *probe.urls]}),
+            )
+            cable.slow(20e6)
+            checks = asyncio.gather(*(check_all(group, 1_000_000) for group in groups))
+            while groups[1].connection(0).rails[0].bytes_sent < 100_000:
+                await asyncio.sleep(0)
+            cable.cut()
+            await checks
+
+
+async def test_joining_explains_what_is_wrong():
+    async with rdma.Endpoint() as endpoint:
+
+        def join(meeting, rank, size, timeout=20):
+            return rdma.Group.join(
+                endpoint,
+                rank=rank,
+                size=size,
+                rendezvous=meeting,
+                listen=[shm_url()],
+                timeout=timeout,
+            )
+
+        with pytest.raises(rdma.ConnectError, match=r"waited 0\.1 s for rank 1, 2;"):
+            await join(shm_url(), 0, 3, 0.1)
+        for joiners, cause in [([(1, 3)], "with size 3"), ([(1, 4), (1, 4)], "came twice")]:
+            meeting = shm_url()
+            errors = await failures(join(meeting, 0, 4), *(join(meeting, *who) for who in joiners))
+            assert all(isinstance(e, rdma.MismatchError) and cause in str(e) for e in errors)
+        with pytest.raises(ValueError, match="either `rendezvous`"):
+            await rdma.Group.join(endpoint, rank=0, size=2)
+
+
+def test_a_ring_is_found_whatever_the_order_and_a_star_is_not_one():
+    assert find_layout([{2, 3}, {2, 3}, {0, 1}, {0, 1}]) == ((0, 2, 1, 3), True, False)
+    assert find_layout([{1, 2}, {0}, {0}]) == ((1, 0, 2), False, False)
+    assert find_layout([{1, 2, 3}, {0}, {0}, {0}]) is None

@@ -1,0 +1,79 @@
+"""Groups whose ranks are processes: on cabled hosts, and with ranks that die or freeze."""
+
+import asyncio
+import contextlib
+import signal
+
+import numpy as np
+import pytest
+
+import aiotbrdma as rdma
+
+from support import network, shm_url
+from support.collectives import LENGTHS, check_all
+from support.processes import spawn, tell
+
+pytestmark = pytest.mark.one_loop
+
+
+async def check_as(rank, size, way):
+    if "peers" in way:
+        way["peers"] = dict(way["peers"])
+    async with (
+        rdma.Endpoint() as ep,
+        await rdma.Group.join(ep, rank=rank, size=size, **way) as group,
+    ):
+        for length in LENGTHS:
+            await check_all(group, length)
+        return "agrees"
+
+
+@pytest.mark.parametrize("is_ring", [True, False])
+async def test_four_hosts_that_reach_only_their_neighbours(is_ring):
+    if reason := network.why_unavailable():
+        pytest.skip(reason)
+    with network.Network(4) as hosts, contextlib.ExitStack() as stack:
+        peers = [[] for _ in range(4)]
+        for ends in [(0, 1), (1, 2), (2, 3), (3, 0)][: 3 + is_ring]:
+            hosts.join(0, between=ends)
+            for end in (0, 1):
+                peers[ends[end]].append([ends[1 - end], [hosts.links[-1].addresses[1 - end]]])
+        ranks = [
+            stack.enter_context(spawn(check_as, rank, 4, {"peers": peers[rank]}, namespace=host))
+            for rank, host in enumerate(hosts.hosts)
+        ]
+        assert [await rank.hear() for rank in ranks] == ["agrees"] * 4
+        if is_ring:
+            sent = [link.bytes_sent(end) for link in hosts.links for end in (0, 1)]
+            assert min(sent) > max(sent) / 2
+
+
+async def reduce_until_it_fails(rank, urls, length):
+    peers = {other: [urls[other]] for other in (rank - 1, rank + 1) if 0 <= other < 4}
+    async with rdma.Endpoint(peer_timeout=2) as endpoint:
+        group = await rdma.Group.join(endpoint, rank=rank, size=4, listen=[urls[rank]], peers=peers)
+        tell("joined")
+        try:
+            while True:
+                await group.all_reduce(array := np.ones(length, np.float32))
+                assert (array == 4).all()
+        except rdma.PeerLostError as error:
+            return str(error)
+
+
+@pytest.mark.parametrize("length", [4, 4_000_000])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+async def test_every_survivor_names_the_rank_that_is_gone(length, fate):
+    urls = [shm_url() for _ in range(4)]
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(spawn(reduce_until_it_fails, n, urls, length)) for n in range(4)
+        ]
+        for rank in ranks:
+            await rank.hear()
+        for number in (signal.SIGSTOP, signal.SIGCONT, fate):  # a short stop does no harm
+            await asyncio.sleep(0.2)
+            assert all(rank.poll() is None for rank in ranks)
+            ranks[0].send_signal(number)
+        for rank in ranks[1:]:
+            assert (await rank.hear()).startswith("rank 0 is gone: lost peer")
