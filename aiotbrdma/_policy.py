@@ -53,5 +53,5 @@ class DefaultPolicy:
         # Only a stripe of some size is worth an RDMA READ of its own.
         least = 128 << 10 if rail.kind == "verbs" else 16 << 10
         stripe = min(max(int(rate * self._STRIPE_SECONDS), least), 1 << 20)
-        window = int(rate * (2 * rail.rtt + self._QUEUE_SECONDS))
+        window = int(rate * (rail.rtt + max(rail.rtt, self._QUEUE_SECONDS)))
         return RailPlan(stripe, min(max(window, 3 * stripe), 64 << 20))

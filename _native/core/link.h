@@ -17,6 +17,9 @@ struct flow {
     uint64_t delivered, busy_ns; /* recent history, halved as it ages */
     uint64_t delivered_at, lifetime_bytes;
     double rate; /* bytes a nanosecond */
+    /* Of all payload that goes the other way, whoever asked for it. */
+    double oncoming_rate;
+    uint64_t oncoming_bytes;
 };
 
 /* A read or a ping that the peer waits for. */
@@ -90,6 +93,7 @@ struct link {
     struct outbox outbox;
     struct intake intake;
 
+    uint64_t surveyed_at;
     uint64_t rtt, delay; /* of a small stripe on an idle rail, and of any stripe */
     uint64_t answered_at, pinged_at, ping_awaited_since, stalled_at, parted_at;
     unsigned probes; /* pings since anything arrived */
@@ -114,6 +118,7 @@ struct link *pacing_quickest(const struct session *session, enum direction direc
 uint64_t pacing_finish_ns(const struct link *link, enum direction direction, uint64_t nbytes);
 uint64_t pacing_share(const struct link *link, enum direction direction);
 void pacing_delivered(struct link *link, const struct stripe *stripe);
+void pacing_survey(struct link *link);
 void pacing_wasted(struct link *link, enum direction direction, uint64_t busy_ns);
 void pacing_round_trip(struct link *link, uint64_t sample_ns);
 

@@ -142,6 +142,7 @@ static uint64_t tick_link(struct link *link)
         return LINGER / 4;
     }
     link->acks_due = link->acks.count != 0;
+    pacing_survey(link);
     if (!link->stalled)
         watch_for_stall(link);
     if (link->stalled) {

@@ -3,6 +3,7 @@
 
 #define UNMEASURED_RATE 1.0 /* bytes a nanosecond: about one DMA ring */
 #define RATE_MEMORY (20 * MILLISECOND)
+#define TWO_WAY_QUEUE (3 * MILLISECOND)
 #define REMEASURE_AFTER (100 * MILLISECOND)
 
 static double rate_of(const struct flow *flow)
@@ -13,8 +14,15 @@ static double rate_of(const struct flow *flow)
 /* A new rail earns its window, since it may turn out to be very slow. */
 static uint64_t window_of(const struct link *link, enum direction direction)
 {
+    const struct flow *flow = &link->flows[direction];
     uint64_t planned = link->window_bytes ? link->window_bytes : 4 * link->stripe_bytes;
-    return smaller(planned, 4 * LEAST_SHARE + link->flows[direction].lifetime_bytes);
+    /* With traffic both ways, each end's answers wait in the other's queue, and the end with the
+     * smaller window starves. So both take the same, from the rate of the faster. */
+    if (4 * flow->oncoming_rate > flow->rate) {
+        double rate = flow->oncoming_rate > flow->rate ? flow->oncoming_rate : flow->rate;
+        planned = clamp((uint64_t)(rate * (double)TWO_WAY_QUEUE), planned, 8 * planned);
+    }
+    return smaller(planned, 4 * LEAST_SHARE + flow->lifetime_bytes);
 }
 
 /* Small stripes have a window of their own, so that they pass between the large ones. */
@@ -136,6 +144,20 @@ void pacing_delivered(struct link *link, const struct stripe *stripe)
         measure(link, flow, stripe->nbytes, smaller(age, now - flow->delivered_at));
     else if (stripe->led_the_way)
         pacing_round_trip(link, age);
+}
+
+void pacing_survey(struct link *link)
+{
+    uint64_t elapsed = link->session->now - link->surveyed_at;
+    if (elapsed < RATE_MEMORY / 8)
+        return;
+    link->surveyed_at = link->session->now;
+    for (enum direction direction = PUSH; direction < DIRECTIONS; direction++) {
+        struct flow *flow = &link->flows[direction];
+        uint64_t total = direction == PUSH ? link->stats.bytes_received : link->stats.bytes_sent;
+        flow->oncoming_rate = (double)(total - flow->oncoming_bytes) / (double)elapsed;
+        flow->oncoming_bytes = total;
+    }
 }
 
 void pacing_wasted(struct link *link, enum direction direction, uint64_t busy_ns)

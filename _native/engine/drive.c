@@ -7,6 +7,7 @@
 
 #define FEW_POSTS 4
 #define LEASE (1500 * MICROSECOND)
+
 /* Above this many bytes, copying would hold up the caller's event loop. */
 #define LIGHT_LOAD (320 * KIB)
 
@@ -69,7 +70,8 @@ static struct port *find_readable(struct port **ports, unsigned count)
 }
 
 /* Returns the port that has input, or NULL if time ran out or something else completed. */
-static struct port *await_input(tbr_queue *queue, tbr_connection *connection, uint64_t began)
+static struct port *await_input(tbr_queue *queue, tbr_connection *connection, uint64_t began,
+                                uint64_t spin_limit)
 {
     struct port *ports[TBR_MAX_RAILS], *readable;
     unsigned count = 0;
@@ -77,7 +79,8 @@ static struct port *await_input(tbr_queue *queue, tbr_connection *connection, ui
         if (connection->ports[slot].link && !link_is_done(connection->ports[slot].link))
             (ports[count++] = &connection->ports[slot])->users++;
     connection_unlock(connection);
-    while (!(readable = find_readable(ports, count)) && !queue->has_done && spin_again(began)) {
+    while (!(readable = find_readable(ports, count)) && !queue->has_done &&
+           spin_again(began, spin_limit)) {
     }
     connection_lock(connection);
     while (count)
@@ -91,29 +94,32 @@ static bool has_completion(const tbr_queue *queue, const tbr_connection *connect
     return (op && op->queue == queue) || queue->has_done;
 }
 
-static void drive_until_completion(tbr_queue *queue, tbr_connection *connection)
+static void drive_until_completion(tbr_queue *queue, tbr_connection *connection,
+                                   uint64_t spin_limit)
 {
     uint64_t began = os_now();
     renew_lease(queue, connection, began);
     connection_settle(connection, NULL);
     struct port *port;
-    while (!has_completion(queue, connection) && (port = await_input(queue, connection, began))) {
+    while (!has_completion(queue, connection) &&
+           (port = await_input(queue, connection, began, spin_limit))) {
         port_read(port);
         write_light(connection);
-        if (has_completion(queue, connection) || !is_light(connection) || !spin_again(began))
+        if (has_completion(queue, connection) || !is_light(connection) ||
+            !spin_again(began, spin_limit))
             break;
     }
     spin_record(&connection->caller_spins, has_completion(queue, connection));
 }
 
-void drive_for_completion(tbr_queue *queue, tbr_connection *connection)
+void drive_for_completion(tbr_queue *queue, tbr_connection *connection, uint64_t spin_limit)
 {
     connection_lock(connection);
     connection->gathering = false;
     write_light(connection);
     if (!has_completion(queue, connection) && is_light(connection) &&
         note_driven(queue, connection) && spin_is_worthwhile(&connection->caller_spins))
-        drive_until_completion(queue, connection);
+        drive_until_completion(queue, connection, spin_limit);
     if (!has_completion(queue, connection) || !is_light(connection))
         connection->lease_end = 0;
     connection_settle(connection, NULL);

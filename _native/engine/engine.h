@@ -16,6 +16,10 @@
 /* Timers this close to due fire together. */
 #define TICK_SLACK (200 * MICROSECOND)
 
+/* How long a thread spins, and how long one does that has nothing else to do but sleep. */
+#define SHORT_SPIN (80 * MICROSECOND)
+#define LONG_SPIN (600 * MICROSECOND)
+
 /* Spinning that keeps failing is skipped for more and more turns. */
 struct spin_record {
     unsigned skips, penalty;
@@ -36,6 +40,7 @@ struct port {
     bool input_armed, output_armed, nudged, dozing;
     bool blocked;      /* the rail took less than it was given */
     bool rung;         /* its doorbell rang during a write */
+    size_t read_bytes; /* since a thread last chose whether to spin */
     size_t unanswered; /* payload that was read without a pause, and with no write between */
     struct spin_record spins;
     struct tbr_rail_stats last_stats;
@@ -132,11 +137,11 @@ void port_serve(uint64_t token);
 bool spin_is_worthwhile(struct spin_record *record);
 void spin_record(struct spin_record *record, bool paid);
 /* Call between tries. Returns false when the time is up. */
-bool spin_again(uint64_t began);
+bool spin_again(uint64_t began, uint64_t limit);
 
 /* drive.c */
 void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, uint64_t now);
-void drive_for_completion(tbr_queue *queue, tbr_connection *connection);
+void drive_for_completion(tbr_queue *queue, tbr_connection *connection, uint64_t spin_limit);
 void drive_hand_back(tbr_queue *queue, bool keep_leases);
 
 /* regions.c */

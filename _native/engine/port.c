@@ -6,6 +6,7 @@
 
 /* How long a thread stays with one rail while others may be waiting. */
 enum { TURN_ROUNDS = 4, OUTPUT_TOKEN = 1 };
+#define BULK_BYTES (40 * KIB)
 #define ANSWER_BYTES (512 * KIB)
 
 static uint64_t token_of(const struct port *port)
@@ -59,6 +60,7 @@ bool port_read(struct port *port)
     link_digest(port->link, nbytes, spoiled);
     uint64_t now = end_io(port, &port->reading, outcome == -EINPROGRESS ? 0 : outcome);
     port->storing = outcome == -EINPROGRESS;
+    port->read_bytes += nbytes;
     if (count > 1)
         port->unanswered = nbytes >= spaces[0].nbytes ? port->unanswered + nbytes : 0;
     if (!port->storing)
@@ -188,17 +190,21 @@ void port_close(struct port *port)
     port->link = NULL;
 }
 
-/* The peer that has just asked for something will probably ask again. */
+/* The peer that has just asked for a little will probably ask again. Bulk on several rails needs
+ * the cores for its own work. */
 static bool await_input(struct port *port)
 {
     tbr_connection *connection = port->connection;
-    if (connection->lease_end || port->blocked || !spin_is_worthwhile(&port->spins) ||
+    bool is_bulk = connection->port_count > 1 && port->read_bytes > BULK_BYTES;
+    port->read_bytes = 0;
+    if (is_bulk || connection->lease_end || port->blocked || !spin_is_worthwhile(&port->spins) ||
         !threads_have_spare(connection->engine))
         return false;
     connection_unlock(connection);
     uint64_t began = os_now();
     bool readable;
-    while (!(readable = port->rail->kind->is_readable(port->rail)) && spin_again(began)) {
+    while (!(readable = port->rail->kind->is_readable(port->rail)) &&
+           spin_again(began, SHORT_SPIN)) {
     }
     connection_lock(connection);
     spin_record(&port->spins, readable);

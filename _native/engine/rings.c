@@ -210,7 +210,7 @@ uint64_t tbr_poll(tbr_queue *queue, uint64_t head, tbr_connection *drive, unsign
     if (flags & TBR_POLL_LAST)
         drive_hand_back(queue, true);
     if (drive)
-        drive_for_completion(queue, drive);
+        drive_for_completion(queue, drive, flags & TBR_POLL_SLEEP ? LONG_SPIN : SHORT_SPIN);
     if ((flags & TBR_POLL_LAST) && !queue->has_done)
         drive_hand_back(queue, false);
     if ((flags & TBR_POLL_SLEEP) && !queue->has_done)

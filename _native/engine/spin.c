@@ -1,7 +1,6 @@
 /* Waking a thread costs more than a small operation, so threads spin briefly, while that pays. */
 #include "engine.h"
 
-#define SPIN_LIMIT (80 * MICROSECOND)
 enum { FREE_FAILURES = 2, LARGEST_PENALTY = 8 };
 
 bool spin_is_worthwhile(struct spin_record *record)
@@ -22,7 +21,7 @@ void spin_record(struct spin_record *record, bool paid)
     record->skips = record->penalty > FREE_FAILURES ? 1u << (record->penalty - FREE_FAILURES) : 0;
 }
 
-bool spin_again(uint64_t began)
+bool spin_again(uint64_t began, uint64_t limit)
 {
-    return os_pause(began) < SPIN_LIMIT;
+    return os_pause(began) < limit;
 }

@@ -7,6 +7,8 @@
 /* Helpers are woken for this much work, with no pause longer than they would stay awake. */
 #define WORTH_WAKING (384 * KIB)
 #define WAKEFUL (60 * MICROSECOND)
+#define MOST_WASTED (4 * MIB)
+#define REST (5 * MILLISECOND)
 
 void crew_init(struct crew *crew)
 {
@@ -61,9 +63,25 @@ static void rouse(struct crew *crew)
     pthread_cond_broadcast(&crew->roused);
 }
 
+/* Where other work has the cores, helpers come late or are stopped halfway, and only cost. */
+static void judge(struct crew *crew, bool has_helped, size_t nbytes)
+{
+    crew->wasted =
+        has_helped ? crew->wasted - smaller(crew->wasted, nbytes / 2) : crew->wasted + nbytes;
+    if (crew->wasted >= MOST_WASTED) {
+        crew->wasted = MOST_WASTED / 2;
+        crew->rests_until = os_now() + REST;
+    }
+}
+
 void crew_run(struct crew *crew, crew_task *task, void *job, size_t nbytes)
 {
-    crew->demand = nbytes + (os_now() - crew->last_job_at < WAKEFUL ? crew->demand : 0);
+    uint64_t began = os_now();
+    if (began < crew->rests_until) {
+        task(job, 0, 0, nbytes);
+        return;
+    }
+    crew->demand = nbytes + (began - crew->last_job_at < WAKEFUL ? crew->demand : 0);
     bool rouses = crew->demand >= WORTH_WAKING && crew->awake < crew->most_helpers;
     if (rouses) {
         crew->demand = 0;
@@ -80,10 +98,13 @@ void crew_run(struct crew *crew, crew_task *task, void *job, size_t nbytes)
         crew->part_bytes = (nbytes / parts + LEAST_PART - 1) / LEAST_PART * LEAST_PART;
         crew->unfinished = (unsigned)((nbytes + crew->part_bytes - 1) / crew->part_bytes);
         crew->unclaimed = crew->unfinished;
-        while (do_one_part(crew, 0)) {
-        }
-        for (uint64_t began = os_now(); crew->unfinished;)
-            os_pause(began);
+        size_t own_bytes = 0;
+        while (do_one_part(crew, 0))
+            own_bytes += crew->part_bytes;
+        uint64_t own_end = os_now();
+        while (crew->unfinished)
+            os_pause(own_end);
+        judge(crew, own_bytes < nbytes && os_now() - own_end < own_end - began, nbytes);
     }
     crew->last_job_at = os_now();
 }

@@ -17,7 +17,7 @@ struct crew {
     pthread_cond_t roused;
     pthread_t helpers[CREW_SIZE - 1];
     unsigned helper_count, most_helpers;
-    uint64_t demand, last_job_at;
+    uint64_t demand, last_job_at, wasted, rests_until;
 
     crew_task *task;
     void *job;

@@ -198,7 +198,13 @@ ssize_t shm_read_loan(struct shm_rail *shm, struct loan *loan, const struct spac
             .mapped = find_mapped(shm, loan, length),
             .past_cache = space->extent.nbytes >= BEYOND_CACHE && nbytes > TBR_MAX_STRIPE / 2,
         };
-        crew_run(&shm->crew, fetch.mapped ? copy_mapped : pull, &fetch, nbytes);
+        crew_task *task = fetch.mapped ? copy_mapped : pull;
+        /* What goes to the core's own buffer is used by this thread next, so it belongs in its
+         * cache. */
+        if (space->extent.owner)
+            crew_run(&shm->crew, task, &fetch, nbytes);
+        else
+            task(&fetch, 0, 0, nbytes);
         *spoiled |= fetch.failed;
     }
     shm->pulled += nbytes;

@@ -96,8 +96,10 @@ struct verbs_rail {
     X(ibv_reg_mr) \
     X(ibv_dereg_mr) \
     X(ibv_create_comp_channel) \
-    X(ibv_destroy_comp_channel) X(ibv_create_cq) X(ibv_destroy_cq) X(ibv_get_cq_event) \
-        X(ibv_ack_cq_events) X(ibv_create_qp) X(ibv_modify_qp) X(ibv_destroy_qp)
+    X(ibv_destroy_comp_channel) \
+    X(ibv_create_cq) \
+    X(ibv_destroy_cq) \
+    X(ibv_get_cq_event) X(ibv_ack_cq_events) X(ibv_create_qp) X(ibv_modify_qp) X(ibv_destroy_qp)
 #undef ibv_query_port
 #undef ibv_reg_mr
 #define DECLARE_POINTER(name) __typeof__(name) *name;

@@ -57,16 +57,15 @@ class BlockingOperation:
         """Waits. An exception that interrupts it, such as Ctrl-C's, cancels the operation."""
         guest, session = self.guest, self.session
         try:
-            flags = 0
+            drives = True
             while self.status is None:
-                if flags and guest.deadline is not None and time.monotonic() > guest.deadline:
-                    raise TimeoutError(f"nothing came from peer {session.peer!r} in time")
                 with guest.lock:
                     if not (guest.queue and (native := session.native)):
                         self.complete(session.status, 0)
                     else:
-                        guest.reap(NULL if flags else native, flags)
-                flags = _SLEEP
+                        drives = guest.reap(native if drives else NULL, _SLEEP)
+                if not drives and guest.deadline is not None and time.monotonic() > guest.deadline:
+                    raise TimeoutError(f"nothing came from peer {session.peer!r} in time")
         except BaseException:
             self.cancel()
             raise

@@ -34,12 +34,14 @@ class Guest:
         finally:
             self.deadline = None
 
-    def reap(self, drive: Handle, flags: int) -> None:
-        tail, ring = lib.tbr_poll(self.queue, self._head, drive, flags), self._ring
+    def reap(self, drive: Handle, flags: int) -> bool:
+        """Returns whether anything had completed."""
+        tail, ring = lib.tbr_poll(self.queue, first := self._head, drive, flags), self._ring
         while (head := self._head) != tail:
             entry = (head & RING_MASK) * 4
             self._head = head + 1
             self.pending.pop(ring[entry + 3]).complete(ring[entry + 1], ring[entry + 2])
+        return tail != first
 
 
 class _Stay:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from aiotbrdma._group.layout import Layout
 
-_LEAST_SEGMENT = 2 << 20
+_LEAST_SEGMENT = 1 << 20
 _MOST_SEGMENTS = 128
 # Pieces begin at multiples of this within their chunk, which every element's size divides.
 _GRAIN = 64
@@ -111,7 +111,9 @@ def all_to_all(layout: Layout, chunk: int, _: int) -> Iterator[Route]:
 def _segments(routes: list[Route]) -> Iterator[Route]:
     """The routes take turns, so that every link has work from the start."""
     longest = max(route.nbytes for route in routes)
-    size = max(_LEAST_SEGMENT, longest // _MOST_SEGMENTS // _GRAIN * _GRAIN)
+    # The more hops, the more segments it takes to keep all of them busy.
+    count = min(max(len(route.stops) - 1 for route in routes) ** 2, _MOST_SEGMENTS)
+    size = max(_LEAST_SEGMENT, (longest // count // _GRAIN + 1) * _GRAIN)
     for skip in range(0, longest, size):
         for nbytes, stops, additions in routes:
             if skip < nbytes:

@@ -39,16 +39,17 @@ def all_reduce(rig):
 def decoding(rig):
     one_rail = {"AIOTBRDMA_RAILS": "tcp://127.0.0.1:0"}
     entries = [
-        bare := Entry("a bare exchange between blocking sockets", bare_exchange, {"depth": 1}),
+        bare := Entry("a bare exchange between blocking sockets", bare_exchange),
         backend("aiotbrdma", "2", ", TCP", env=one_rail),
         backend("aiotbrdma", "", ", shm"),
         backend("gloo"),
     ]
     with one_host() as stage:
-        title = "One of 86 all_reduces in a row, of 16 KiB of bfloat16: the median"
+        title = "all_reduce of 16 KiB of bfloat16: an 86th of the time for 86 in a row"
         job = {"nbytes": 16 * KIB, "depth": 86, "dtype": "bfloat16"}
         rig.race(title, stage, entries, MICROSECONDS, reference=bare, **job)
     entries[1].target = ""
+    show("The median call", entries, Figure("µs", lambda result: result["p50"] * 1e6))
     show("The 99th percentile", entries, Figure("µs", lambda result: result["p99"] * 1e6))
 
 

@@ -82,6 +82,6 @@ def run(job, _):
         dist.broadcast(goes_on, 1)
         step()
     waits = waits[-(len(watch.times) - 1) * job["depth"] :]
-    watch.report(seconds=np.median(waits), p99=np.quantile(waits, 0.99))
+    watch.report(p50=np.median(waits), p99=np.quantile(waits, 0.99))
     dist.broadcast(goes_on.zero_(), 1)
     dist.destroy_process_group()
