@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
+PYTEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard _native/*/*)
 C_FILES = $(shell find _native tests examples -name '*.[ch]')
 
@@ -9,9 +10,9 @@ demo: $(VENV)/.with-nothing
 	$(BIN)/aiotbrdma bench
 
 test: $(VENV)/.with-test
-	$(BIN)/pytest -m "not slow" $(PYTEST_OPTIONS)
+	$(PYTEST) -m "not slow" $(PYTEST_OPTIONS)
 
-# Adds the sanitizers, the fuzz targets, a real model, and transfers beyond 4 GiB.
+# Adds the sanitizers, the fuzz targets, real models, and transfers that need 10 GiB of memory.
 test-all: $(VENV)/.with-test,examples,torch,fuzz
 	$(BIN)/pytest $(PYTEST_OPTIONS)
 

@@ -261,6 +261,9 @@ def remove_stream(service: str, name: str, *, configfs: _Root = None) -> None:
     """Does nothing if there is no such stream."""
     entry = _entry(service, name, configfs)
     with contextlib.suppress(FileNotFoundError):
+        if not os.path.ismount(entry.parents[3]):  # a copy of the tree, whose files must go first
+            for attribute in entry.iterdir():
+                attribute.unlink()
         entry.rmdir()
     if entry.parent.is_dir() and not _children(entry.parent):
         entry.parent.rmdir()

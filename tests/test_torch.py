@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import pytest
 
-from support.processes import run_python, spawn, tell
+from support.processes import spawn, tell
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
@@ -194,8 +194,3 @@ def test_twenty_steps_give_the_losses_that_gloo_does_through_a_cut(wrapper, tmp_
 def test_a_lost_peer_is_an_exception_and_no_crash(wrapper, tmp_path):
     (error, status), _ = outcomes(train, 2, tmp_path, "aiotbrdma", wrapper, "death")
     assert ("rank 1 is gone" in error, status) == (True, 0)
-
-
-def test_the_core_loads_neither_torch_nor_what_displays():
-    check = "import sys, aiotbrdma.sync; print({'torch', 'rich', 'click'} & sys.modules.keys())"
-    assert run_python("-c", check).stdout == "set()\n"

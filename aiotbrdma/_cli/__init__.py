@@ -6,7 +6,10 @@ import sys
 import click
 
 from aiotbrdma._cli.bench import bench
+from aiotbrdma._cli.doctor import doctor
+from aiotbrdma._cli.files import cp, serve
 from aiotbrdma._cli.secret import secret
+from aiotbrdma._cli.setup import setup
 from aiotbrdma._errors import RdmaError, explain, printable
 
 
@@ -18,14 +21,14 @@ def command(verbose: bool) -> None:
     logging.basicConfig(format="%(message)s", level=logging.INFO if verbose else logging.WARNING)
 
 
-for subcommand in (bench, secret):
+for subcommand in (bench, cp, doctor, secret, serve, setup):
     command.add_command(subcommand)
 
 
 def main() -> None:
     try:
         command(prog_name="aiotbrdma")
-    except (RdmaError, OSError, ValueError, MemoryError) as error:
+    except (RdmaError, OSError, ValueError, MemoryError, RuntimeError) as error:
         place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
         click.echo(f"Error: {printable(place + explain(error), 4096)}", err=True)
         sys.exit(1)

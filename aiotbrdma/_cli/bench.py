@@ -38,8 +38,8 @@ class _Report:
 
 @click.command()
 @click.argument("urls", metavar="[URL]...", nargs=-1)
-@click.option("--listen", is_flag=True, help="Be the passive end, at these URLs.")
-@click.option("--connect", is_flag=True, help="Measure against the end that listens at these URLs.")
+@click.option("--listen", is_flag=True, help="Be the passive end, at these URLs or on all rails.")
+@click.option("--connect", is_flag=True, help="Measure against the host, or the URLs, given.")
 @click.option("--once", is_flag=True, help="With --listen, exit after one run.")
 @click.option("--encrypt", is_flag=True, help="Encrypt the rails that leave the host.")
 @click.option(
@@ -65,18 +65,18 @@ def bench(
     shared memory and then on two loopback TCP rails.
 
     \b
-    host A:  aiotbrdma bench --listen tcp://10.0.0.1:7471 tcp://10.0.1.1:7471
-    host B:  aiotbrdma bench --connect tcp://10.0.0.1:7471 tcp://10.0.1.1:7471
+    host A:  aiotbrdma bench --listen
+    host B:  aiotbrdma bench --connect A
     """
     if listen and connect:
         raise click.UsageError("give --listen on one host and --connect on the other")
-    _url.parse_all(urls)
     if listen:
-        rdma.run(_listen(urls, encrypt, once))
+        rdma.run(answer_peers(urls, encrypt, once))
         return
     if connect:
         reports = [rdma.run(_measure(urls, None, encrypt, seconds))]
     else:
+        _url.parse_all(urls)
         defaults = [(f"shm://bench-{secrets.token_hex(4)}",), ("tcp://127.0.0.1:0",) * 2]
         reports = [
             rdma.run(_measure_here(rails, encrypt, seconds))
@@ -85,7 +85,7 @@ def bench(
     (_print_json if as_json else _print_tables)(reports)
 
 
-async def _listen(urls: Sequence[str], encrypt: bool, once: bool) -> None:
+async def answer_peers(urls: Sequence[str], encrypt: bool, once: bool) -> None:
     async with rdma.Endpoint(encrypt=encrypt) as endpoint:
         listener = await endpoint.listen(*urls)
         click.echo(_LISTENING + json.dumps(listener.urls))

@@ -13,6 +13,7 @@ from rich.table import Table
 from aiotbrdma import Connection, RailStats
 
 _REFRESH_SECONDS = 0.25
+_LINE_SECONDS = 2.0
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -53,30 +54,40 @@ def bytes_moved(rail: RailStats) -> int:
 
 @contextlib.asynccontextmanager
 async def watching_rails(
-    connection: Connection, headline: Callable[[], RenderableType]
+    connection: Connection, doing: Callable[[], str], bar: Callable[[], RenderableType] = Group
 ) -> AsyncIterator[None]:
+    """On standard error, so that it never mixes with a command's result."""
     console = make_console(stderr=True)
-    if not console.is_terminal:
-        yield  # a rail that goes down is logged
-        return
-    with Live(console=console, transient=True, auto_refresh=False) as live:
-        task = asyncio.create_task(_refresh(live, connection, headline))
-        try:
-            yield
-        finally:
-            task.cancel()
+
+    async def show() -> None:
+        if not console.is_terminal:
+            async for rows in _rates(connection, _LINE_SECONDS):
+                console.print("; ".join([doing(), *(" ".join(row) for row in rows)]))
+        with Live(console=console, transient=True, auto_refresh=False) as live:
+            async for rows in _rates(connection, _REFRESH_SECONDS):
+                rails = table(("rail", "state", "rate"), rows)
+                live.update(Group(doing(), bar(), rails), refresh=True)
+
+    task = asyncio.create_task(show())
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
 
 
-async def _refresh(
-    live: Live, connection: Connection, headline: Callable[[], RenderableType]
-) -> None:
-    before: dict[tuple[int, str], int] = {}
-    then = time.monotonic() - _REFRESH_SECONDS
+async def _rates(
+    connection: Connection, seconds: float
+) -> AsyncIterator[list[tuple[str, str, str]]]:
+    def count() -> dict[tuple[int, str], int]:
+        return {(at, rail.url): bytes_moved(rail) for at, rail in enumerate(connection.rails)}
+
     while True:
-        rails, now, rows = connection.rails, time.monotonic(), []
-        for at, rail in enumerate(rails):
+        before, then = count(), time.monotonic()
+        await asyncio.sleep(seconds)
+        elapsed = time.monotonic() - then
+        rows: list[tuple[str, str, str]] = []
+        for at, rail in enumerate(connection.rails):
             moved = bytes_moved(rail) - before.get((at, rail.url), bytes_moved(rail))
-            rows.append((rail.url, rail.state, rate_text(max(moved, 0) / (now - then))))
-        before, then = {(at, rail.url): bytes_moved(rail) for at, rail in enumerate(rails)}, now
-        live.update(Group(headline(), table(("rail", "state", "rate"), rows)), refresh=True)
-        await asyncio.sleep(_REFRESH_SECONDS)
+            rows.append((rail.url, rail.state, rate_text(max(moved, 0) / elapsed)))
+        yield rows

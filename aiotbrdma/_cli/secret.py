@@ -24,14 +24,14 @@ def secret(replace: bool, only_path: bool) -> None:
         click.echo(path)
         return
     click.echo(f"{'A new secret is' if replace else 'The secret is'} in {path}")
-    click.echo(f"Fingerprint: {_fingerprint(value)}")
+    click.echo(f"Fingerprint: {fingerprint(value)}")
     click.echo("Copy the file to the same place on every other host.")
     if path.stat().st_mode & 0o077:
         click.echo(f"Other users may read it. Run: chmod 600 {path}")
     if os.environ.get(_secret.VARIABLE):
-        overriding = _fingerprint(_secret.Secret(None).value())
+        overriding = fingerprint(_secret.Secret(None).value())
         click.echo(f"{_secret.VARIABLE} is set, and is used in its place: {overriding}")
 
 
-def _fingerprint(value: bytes) -> str:
+def fingerprint(value: bytes) -> str:
     return hashlib.sha256(b"aiotbrdma fingerprint " + value).hexdigest()[:8]

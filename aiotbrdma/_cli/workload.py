@@ -151,6 +151,24 @@ class Workload:
             return True
         return False
 
+    async def rate_of_writes(self, nbytes: int, seconds: float) -> float:
+        """In bytes a second, with a few outstanding."""
+        source, parts = self._source[: 4 * nbytes], self._remote[: 4 * nbytes].reshape(4, -1)
+        source += 1
+
+        def write_all() -> Awaitable[object]:
+            return asyncio.gather(
+                *(parts[at].write(part) for at, part in enumerate(source.reshape(4, -1)))
+            )
+
+        rate = len(source) / await _median_seconds(write_all, seconds)
+        await self._verify_written(source)
+        return rate
+
+    async def _verify_written(self, source: Array) -> None:
+        digest = await self._ask(_DIGEST + len(source).to_bytes(8, "little"))
+        _expect(digest == _digest(source), "a write")
+
     async def measure(self, nbytes: int, seconds: float) -> list[Timing]:
         depth = min(_DEEPEST, _ARENA_BYTES // nbytes)
         spans = [slice(at * nbytes, (at + 1) * nbytes) for at in range(depth)]
@@ -160,8 +178,7 @@ class Workload:
         writes = [(self._remote[span].write, source[span]) for span in spans]
         reads = [(self._remote[span].read, target[span]) for span in spans]
         timings = [await self._time("write", writes, seconds)]
-        digest = await self._ask(_DIGEST + len(source).to_bytes(8, "little"))
-        _expect(digest == _digest(source), f"a write of {nbytes} bytes")
+        await self._verify_written(source)
         timings.append(await self._time("read", reads, seconds))
         _expect(np.array_equal(source, target), f"a read of {nbytes} bytes")
         return timings

@@ -90,7 +90,7 @@ class Finder:
     async def _search(self, host: _Host, offer: Offer) -> None:
         cables = [cable for cable in host.topology.cables if cable.peer_id in offer.controllers]
         streams = [url for cable in cables for url in pairing.streams(cable, offer)]
-        await self._forget_what_is_gone(host, offer, streams)
+        self._forget_what_is_gone(host, offer, streams)
         self._add([*streams, *pairing.rails_on(None, host.verbs, offer)])
         for version in (4, 6):
             await self._probe(pairing.paths(host.interfaces, offer, version), host, offer)
@@ -103,17 +103,15 @@ class Finder:
             is_unused = rail.attached_at is None and rail in self._scheduler.rails
             self._warn(str(url), rail.stats().detail if is_unused else "")
 
-    async def _forget_what_is_gone(self, host: _Host, offer: Offer, streams: list[RailUrl]) -> None:
+    def _forget_what_is_gone(self, host: _Host, offer: Offer, streams: list[RailUrl]) -> None:
         """A cable that is plugged in again may come back under other names and addresses."""
         possible = [p for version in (4, 6) for p in pairing.paths(host.interfaces, offer, version)]
         idle = {interface.name for interface in host.interfaces if not interface.is_up}
-        gone = [path for path in self._paths if path not in possible and path.ours not in idle]
-        self._paths = [path for path in self._paths if path not in gone]
-        stale = {path.url for path in gone} | {u for u in self._found if u.kind == "tb"} - {
-            *streams
-        }
+        self._paths = [path for path in self._paths if path in possible or path.ours in idle]
+        current = {*streams, *(path.url for path in self._paths)}
         for url, rail in list(self._found.items()):
-            if url.without("reserve") in stale and not rail.is_up:
+            is_by_link = url.kind == "tb" or url.option("interface")
+            if is_by_link and url.without("reserve") not in current and not rail.is_up:
                 self._scheduler.remove(self._found.pop(url))
 
     async def _probe(self, paths: list[Path], host: _Host, offer: Offer) -> None:

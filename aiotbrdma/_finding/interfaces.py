@@ -64,14 +64,23 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _unfit_kind(name: str) -> str:
-    directory = Path(os.environ.get("AIOTBRDMA_SYSFS") or "/sys", "class", "net", name)
-    if (directory / "wireless").exists() or (directory / "phy80211").exists():
-        return "Wi-Fi"
+def _directory(name: str) -> Path:
+    return Path(os.environ.get("AIOTBRDMA_SYSFS") or "/sys", "class", "net", name)
+
+
+def sysfs_text(name: str, attribute: str) -> str:
     with contextlib.suppress(OSError):
-        is_tunnel = (directory / "type").read_text().strip() not in (_ETHERNET, _INFINIBAND)
-        if is_tunnel or (directory / "tun_flags").exists():
-            return "a VPN or tunnel"
+        return (_directory(name) / attribute).read_text().strip()
+    return ""
+
+
+def _unfit_kind(name: str) -> str:
+    if any((_directory(name) / sign).exists() for sign in ("wireless", "phy80211")):
+        return "Wi-Fi"
+    if sysfs_text(name, "type") not in ("", _ETHERNET, _INFINIBAND) or sysfs_text(
+        name, "tun_flags"
+    ):
+        return "a VPN or tunnel"
     return "a bridge for containers" if _matches(name, _CONTAINER_BRIDGES) else ""
 
 

@@ -14,7 +14,7 @@ from aiotbrdma._rails import tcp, verbs_ports
 from aiotbrdma._rails.wire import Call, Door, Doorman, DropRail, Fields, MessageWire, Refusal, Wire
 from aiotbrdma._url import RailUrl
 
-_MISSING = {
+MISSING = {
     errno.ELIBACC: "libibverbs is not installed (on Debian: apt install ibverbs-providers)",
     errno.ENOSYS: "aiotbrdma was built without the verbs headers; install libibverbs-dev and "
     "ibverbs-providers, then reinstall it with pip's --force-reinstall --no-cache-dir",
@@ -28,7 +28,7 @@ def stands_alone(url: RailUrl) -> bool:
 
 def _check_usable(url: RailUrl) -> None:
     if error := rails.verbs_support():
-        raise Refusal(error, _MISSING[error])
+        raise Refusal(error, MISSING[error])
     try:
         verbs_ports.check_device(url)
     except OSError as missing:

@@ -1,8 +1,10 @@
-"""The rows of torch.distributed, with two ranks."""
+"""The rows with a model, or with torch.distributed on two ranks."""
 
 import importlib.util
+import shutil
+import tempfile
 
-from benchmarks.contenders import bare_exchange, collective
+from benchmarks.contenders import bare_exchange, collective, copy_command
 from benchmarks.on_rails import FOUR
 from benchmarks.rig import (
     GIGABITS,
@@ -53,12 +55,28 @@ def decoding(rig):
     show("The 99th percentile", entries, Figure("µs", lambda result: result["p99"] * 1e6))
 
 
-def ddp(rig):
+def _fetch_model():
     if not importlib.util.find_spec("transformers"):
         raise Skipped("it needs transformers")
     from huggingface_hub import snapshot_download
 
-    snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.safetensors"])
+    return snapshot_download(
+        "distilbert/distilgpt2",
+        allow_patterns=["*.json", "*.txt", "*.safetensors"],
+        ignore_patterns="*/*",
+    )
+
+
+def cp(rig):
+    with tempfile.TemporaryDirectory() as scratch, shaped_rails(*FOUR) as stage:
+        folder = shutil.copytree(_fetch_model(), f"{scratch}/model")
+        entries = [Entry("**aiotbrdma cp**", copy_command, {"folder": folder}, "85%")]
+        title = "distilgpt2's folder on four rails of 2 Gbit/s"
+        rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=1)
+
+
+def ddp(rig):
+    _fetch_model()
     entries = [gloo := backend("gloo", how=", on all four interfaces"), backend("aiotbrdma")]
     with shaped_rails(*FOUR) as stage:
         title = "A DDP step of distilgpt2, 64 tokens for each rank, on four rails of 2 Gbit/s"
@@ -66,4 +84,4 @@ def ddp(rig):
         rig.race(title, stage, entries, Figure("s", lambda r: r["seconds"]), reference=gloo, **job)
 
 
-ROWS = [all_reduce, decoding, ddp]
+ROWS = [all_reduce, decoding, ddp, cp]

@@ -1,5 +1,6 @@
 """Building the C programs under tests/native."""
 
+import fcntl
 import shutil
 import subprocess
 
@@ -16,7 +17,9 @@ def need(*programs):
 
 def make(target, *settings):
     need("make", "cc")
-    subprocess.run(["make", "-s", "-C", TESTS / "native", target, *settings], check=True)
+    with (TESTS / "native" / "Makefile").open() as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # tests run side by side
+        subprocess.run(["make", "-s", "-C", TESTS / "native", target, *settings], check=True)
     return target
 
 

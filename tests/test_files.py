@@ -1,0 +1,304 @@
+"""Copying files and trees: the API, and the commands `serve` and `cp`."""
+
+import asyncio
+import contextlib
+import errno
+import os
+import re
+import subprocess
+import time
+
+import pytest
+
+import aiotbrdma as rdma
+from aiotbrdma import files
+from aiotbrdma.files import _talk
+from aiotbrdma.testing import Cable
+
+from support import MIB, pattern, shm_url
+from support.processes import python, run_command
+
+pytestmark = pytest.mark.one_loop
+
+
+def contents(root):
+    return {
+        path.relative_to(root): path.is_dir()
+        or (path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns)
+        for path in root.rglob("*")
+    }
+
+
+@pytest.fixture
+def served(tmp_path):
+    (tmp_path / "served").mkdir()
+    (tmp_path / "private").write_text("private")
+    return tmp_path / "served"
+
+
+@pytest.fixture
+async def connect(served):
+    async with rdma.Endpoint(name="server") as server, rdma.Endpoint() as client:
+        tasks = []
+
+        async def connect(writable=True):
+            listener = await server.listen(shm_url())
+            tasks.append(asyncio.create_task(files.serve(listener, served, writable=writable)))
+            return await client.connect(*listener.urls)
+
+        yield connect
+    await asyncio.gather(*tasks)
+
+
+def plant(tree, small_files):
+    odd = [
+        "a b",
+        " ",
+        "é日本語🙂",
+        "new\nline",
+        "\x1b[31m\t",
+        "-rf",
+        "a:b",
+        "x" * 255,
+        os.fsdecode(b"\xff\xfe"),
+    ]
+    for number in range(small_files):
+        (directory := tree / f"d{number % 50}" / "deeper").mkdir(parents=True, exist_ok=True)
+        (directory / str(number)).write_bytes(pattern(number % 3000, number))
+    for name in odd:
+        (tree / name).mkdir(parents=True)
+        (tree / name / name).write_text(ascii(name))
+    (tree / "empty directory").mkdir()
+    (tree / "empty").touch(0o755)
+    (tree / "large").write_bytes(pattern(9 * MIB + 1))
+    (tree / "large").chmod(0o444)
+    return tree
+
+
+async def test_a_tree_of_many_small_and_oddly_named_files_arrives_the_same(
+    connect, served, tmp_path
+):
+    tree, connection = plant(tmp_path / "tree", 10_000), await connect()
+    assert (await files.push(connection, tree, "there")).files == 10_011
+    await files.pull(connection, "there", tmp_path / "back")
+    assert contents(tmp_path / "back") == contents(served / "there") == contents(tree)
+    assert os.listdir(served) == ["there"]
+
+
+async def test_the_destination_means_what_it_does_to_cp(connect, served, tmp_path):
+    (served / "tree").mkdir()
+    (served / "tree" / "file").write_text("new")
+    (into := tmp_path / "into" / "tree").mkdir(parents=True)
+    for name in ("file", "other"):
+        (into / name).write_text("old")
+    connection = await connect()
+    await files.pull(connection, "tree/", into.parent)
+    await files.pull(connection, "tree/file", into / "renamed")
+    await files.pull(connection, ".", into)
+    await files.push(connection, into / "other", "")
+    texts = {str(path): entry is True or entry[0] for path, entry in contents(into).items()}
+    assert texts == {
+        "file": b"new",
+        "other": b"old",
+        "renamed": b"new",
+        "tree": True,
+        "tree/file": b"new",
+    }
+    assert (served / "other").read_text() == "old"
+    with pytest.raises(FileExistsError, match="in the way of a directory"):
+        await files.pull(connection, "tree", into / "other")
+
+
+@pytest.mark.parametrize(
+    "path", ["../private", "{outside}/private", "link", "up/private", "tree", "tree/../.."]
+)
+async def test_nothing_outside_the_directory_is_read_or_written(connect, served, tmp_path, path):
+    (served / "tree").mkdir()
+    for link in (served / "link", served / "tree" / "source"):
+        link.symlink_to(tmp_path / "private")
+    (served / "up").symlink_to(tmp_path)
+    (source := tmp_path / "source").write_text("intruder")
+    path, before = path.format(outside=tmp_path), sorted(os.listdir(tmp_path))
+    with pytest.raises(files.PeerFileError, match=r"leads outside|is relative to"):
+        await files.pull(await connect(), path, tmp_path / "copy")
+    with pytest.raises(files.PeerFileError, match=r"leads outside|is relative to"):
+        await files.push(await connect(), source, path)
+    assert (sorted(os.listdir(tmp_path)), (tmp_path / "private").read_text()) == (before, "private")
+
+
+async def test_links_within_it_are_followed(connect, served, tmp_path):
+    (served / "snapshot").mkdir()
+    (served / "blob").write_text("weights")
+    (served / "snapshot" / "model").symlink_to("../blob")
+    await files.pull(await connect(), "snapshot", tmp_path / "copy")
+    assert not (tmp_path / "copy" / "model").is_symlink()
+    assert (tmp_path / "copy" / "model").read_text() == "weights"
+
+
+async def test_what_cannot_be_copied_is_named(connect, served, tmp_path):
+    os.mkfifo(served / "pipe")
+    (served / "loop").mkdir()
+    (served / "loop" / "again").symlink_to(".")
+    for path, cause in [
+        ("nothing", "'nothing': No such file"),
+        ("pipe", "only files"),
+        ("loop", "above it"),
+    ]:
+        with pytest.raises(files.PeerFileError, match=f"at server: .*{cause}"):
+            await files.pull(await connect(), path, tmp_path / "copy")
+    with pytest.raises(files.PeerFileError, match="--writable"):
+        await files.push(await connect(writable=False), tmp_path / "private", "")
+    with pytest.raises(files.PeerFileError, match="no such directory"):
+        await files.push(await connect(), tmp_path / "private", "missing/file")
+
+
+@pytest.mark.parametrize(
+    ("parts", "digest"),
+    [
+        ([".."], None),
+        (["..", "..", "x"], None),
+        (["a/../../../x"], None),
+        (["/x"], None),
+        ([7], None),
+        (["x"], "wrong"),
+    ],
+)
+async def test_a_server_cannot_lead_the_client_astray_or_slip_it_damaged_data(
+    pair, tmp_path, parts, digest
+):
+    (into := tmp_path / "into").mkdir()
+    pulling = asyncio.create_task(files.pull(pair.to_server, "tree", into))
+    await _talk.hear(server := pair.to_client)
+    await _talk.say(server)
+    await _talk.say(server, files=1, bytes=1)
+    await _talk.say(server.channel(1), pieces=[[parts, False, 0o644, 0, 1, 0, 1]], digest=digest)
+    server.channel(1).send(b"x").add_done_callback(asyncio.Future.exception)
+    with pytest.raises((ValueError, OSError), match=r"forbidden name|arrived damaged"):
+        await pulling
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["version"]
+
+
+async def test_what_an_earlier_attempt_left_is_used_only_where_it_is_right(
+    connect, served, tmp_path
+):
+    """This layout is version 1 of the state, which every later release must take up."""
+    (served / "tree").mkdir()
+    (served / "tree" / "file").write_bytes(data := pattern(12 * MIB).tobytes())
+    (staging := tmp_path / ".aiotbrdma-partial-6f5a6034e770acbf" / "1").mkdir(parents=True)
+    (staging.parent / "version").write_text("1\n")
+    (staging / "file").write_bytes(data[: 5 * MIB] + bytes(MIB) + data[6 * MIB :] + b"and more")
+    (staging / "no longer there").touch()
+    progress = await files.pull(await connect(), "tree", tmp_path / "copy")
+    assert (progress.sent_bytes, progress.done_bytes) == (4 * MIB, 12 * MIB)
+    assert contents(tmp_path / "copy") == contents(served / "tree")
+    assert not staging.parent.exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
+async def test_a_full_disk_is_a_clear_error(connect, served, tmp_path):
+    (served / "small").mkdir()
+    (served / "large").write_bytes(pattern(20 * MIB))
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=6m", "small", served / "small"], check=True)
+    try:
+        for copy in (
+            files.push(await connect(), served / "large", "small"),
+            files.pull(await connect(), "large", served / "small" / "b"),
+        ):
+            with pytest.raises(OSError, match="the disk is full") as caught:
+                await copy
+            assert caught.value.errno == errno.ENOSPC
+        assert all(name.startswith(".") for name in os.listdir(served / "small"))
+    finally:
+        subprocess.run(["umount", "--lazy", served / "small"], check=True)
+
+
+@contextlib.contextmanager
+def serving(directory):
+    with python(
+        "-m", "aiotbrdma", "serve", directory, "--writable", "--listen", "tcp://127.0.0.1:0"
+    ) as server:
+        yield server, server.stdout.readline().split()[-1]
+
+
+@pytest.mark.parametrize("victim", ["client", "server"])
+@pytest.mark.parametrize("pulls", [True, False])
+def test_a_copy_that_is_killed_halfway_resumes_and_sends_only_the_rest(
+    served, tmp_path, victim, pulls
+):
+    source, target = (served / "a", tmp_path / "b")[:: 1 if pulls else -1]
+    ends = ("host:a", target) if pulls else (source, "host:a")
+    source.write_bytes(pattern(96 * MIB))
+
+    def staged_bytes():
+        return sum(
+            path.stat().st_blocks * 512 for path in target.parent.glob(".aiotbrdma-partial-*/1")
+        )
+
+    with contextlib.ExitStack() as stack:
+        server, url = stack.enter_context(serving(served))
+        cable = stack.enter_context(Cable(url))
+        cable.alter = lambda data, _: data if staged_bytes() < 40 * MIB else cable.silence() or data
+        client = stack.enter_context(python("-m", "aiotbrdma", "cp", *ends, "--rail", cable.url))
+        while staged_bytes() < 40 * MIB:
+            time.sleep(0.01)
+        if victim == "server":
+            server.kill()
+            _, url = stack.enter_context(serving(served))
+        client.kill()
+        cable.cut()
+        assert not target.exists()
+        result = run_command("cp", *ends, "--rail", url)
+    assert 24 <= int(re.search(r"(\d+) MiB had arrived before", result.stdout)[1]) < 96, (
+        result.stderr
+    )
+    assert target.read_bytes() == source.read_bytes()
+
+
+def test_cp_needs_only_the_hosts_address(hosts, served, tmp_path):
+    hosts.join(500, 500)
+    plant(served / "tree", 10)
+    with python("-m", "aiotbrdma", "serve", served, namespace=hosts.hosts[1]):
+        result = run_command("cp", "10.77.0.2:tree", tmp_path / "copy", namespace=hosts.hosts[0])
+    assert result.stdout.startswith("copied and verified 21 files, 9 MiB")
+    assert contents(tmp_path / "copy") == contents(served / "tree")
+    assert all(link.bytes_sent(1) > MIB for link in hosts.links)
+
+
+def test_a_terminal_shows_each_rail_and_a_pipe_gets_plain_lines(served, tmp_path):
+    (served / "file").write_bytes(pattern(3 * MIB))
+    with serving(served) as (_, url), Cable(url) as cable:
+        command = ("-m", "aiotbrdma", "cp", "host:file", tmp_path / "copy", "--rail", cable.url)
+        cable.slow(1.2e6)
+        plain = run_command(*command[2:]).stderr
+        assert re.match(rf"0 B of 3 MiB; {cable.url} up \S+ Gbit/s\n", plain)
+        cable.slow(5e6)
+        screen, terminal = os.openpty()
+        with python(*command, stderr=terminal, env={"TERM": "xterm", "COLUMNS": "100"}) as client:
+            assert client.wait() == 0
+        shown = os.read(screen, 1 << 16).decode(errors="replace")
+        os.close(screen)
+        os.close(terminal)
+    assert "\x1b[" in shown
+    assert cable.url in shown
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["cp", "a", "b"], "exactly one of"),
+        (["cp", "a:x", "b:y"], "exactly one of"),
+        (["cp", "tcp://a/x", "b"], "--rail"),
+        (["cp", "missing", "localhost:"], "missing: No such file"),
+        (["cp", "a b:x", "b"], "write HOST"),
+        (["cp", "a:x", "b", "--rail", "tpc://a"], "tcp://HOST:PORT"),
+        (["serve", "missing"], "does not exist"),
+        (["serve", ".", "--listen", "a"], "tcp://HOST:PORT"),
+    ],
+)
+def test_a_mistake_gets_advice_and_no_traceback(arguments, advice, tmp_path):
+    result = run_command(*arguments, cwd=tmp_path)
+    assert (result.returncode != 0, advice in result.stderr, "Traceback" in result.stderr) == (
+        True,
+        True,
+        False,
+    )
