@@ -84,6 +84,11 @@ def _unfit_kind(name: str) -> str:
     return "a bridge for containers" if _matches(name, _CONTAINER_BRIDGES) else ""
 
 
+def _is_up(name: str, flags: str) -> bool:
+    """Not by the flag "running", which may come a second later than the carrier."""
+    return "up" in flags.split(",") and sysfs_text(name, "carrier") != "0"
+
+
 def read_interfaces(wanted: InterfaceFilter) -> list[Interface]:
     addresses: dict[str, list[Address]] = {}
     for label, entries in psutil.net_if_addrs().items():
@@ -93,7 +98,13 @@ def read_interfaces(wanted: InterfaceFilter) -> list[Interface]:
                 address = ipaddress.ip_interface(f"{entry.address.partition('%')[0]}/{prefix}")
                 addresses.setdefault(label.partition(":")[0], []).append(address)
     return [
-        Interface(name, tuple(addresses.get(name, ())), stats.isup, stats.mtu, wanted.why_not(name))
+        Interface(
+            name,
+            tuple(addresses.get(name, ())),
+            _is_up(name, stats.flags),
+            stats.mtu,
+            wanted.why_not(name),
+        )
         for name, stats in sorted(psutil.net_if_stats().items())
         if ":" not in name
     ]
