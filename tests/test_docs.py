@@ -6,7 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from support.processes import ROOT, run_python
+from support.processes import ROOT, python, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^ *```(?P<language>\w*).*\n(?P<code>(?:.*\n)*?) *```$", re.MULTILINE)
@@ -59,3 +59,12 @@ def test_a_python_block_runs(source, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_relative_links_lead_to_files_and_headings(page):
     assert [link for link in LINK.findall(prose_of(page)) if is_broken(link, page)] == []
+
+
+def test_the_tutorials_two_programs_run_on_two_hosts(hosts):
+    text = (ROOT / "docs" / "tutorial.md").read_text().replace("10.0.0.1", "10.77.0.1")
+    on_a, on_b = re.findall(r"```text\n(import numpy.*?)```", text, re.DOTALL)
+    hosts.join(0, 0)
+    with python("-c", on_a, namespace=hosts.hosts[0]) as a:
+        assert run_python("-c", on_b, namespace=hosts.hosts[1]).stdout.count("tcp://") >= 1
+        assert a.stdout.read().startswith("the first row is now [1. 1.")
