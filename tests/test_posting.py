@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import aiotbrdma as rdma
+from aiotbrdma._engine.native import lib
 
 from support import MIB, expose, pattern, stays_pending
 
@@ -113,3 +114,10 @@ async def test_other_threads_are_told_how_to_reach_the_endpoint(pair):
         with pytest.raises(RuntimeError, match="run_coroutine_threadsafe"):
             await asyncio.to_thread(call)
     await remote.write(b"x")
+
+
+async def test_a_cancellation_that_ctrl_c_cuts_short_still_ends_as_one(pair):
+    send = pair.to_server.send(bytes(6 * MIB))
+    lib.tbr_cancel(send.handle)  # the first half of `cancel`
+    await asyncio.wait([send])
+    assert send.cancelled()

@@ -53,7 +53,9 @@ class Operation(asyncio.Future[Any]):
         self.memory = None
         if self.done():
             return
-        if status and status != _TOO_BIG:
+        if status == Status.CANCELLED:  # a signal handler raised halfway through `cancel`
+            super().cancel()
+        elif status and status != _TOO_BIG:
             self.fail(failure(status, self.lane.session.peer, self.region_name))
         elif self.finish is None:
             _set_result(self, self.outcome)
