@@ -11,7 +11,8 @@ from support.processes import python, run_command, run_python
 
 def test_bench_with_no_arguments_runs_its_own_peer():
     result = run_command("bench", "--seconds", "0")
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result.returncode == 0
+    assert all(line.endswith(" Gbit/s") for line in result.stderr.splitlines())  # progress
     for expected in (
         "bandwidth",
         "latency",
