@@ -19,7 +19,7 @@ MISSING = {
     errno.ENOSYS: "aiotbrdma was built without the verbs headers; install libibverbs-dev and "
     "ibverbs-providers, then reinstall it with pip's --force-reinstall --no-cache-dir",
 }
-_TUNNEL_SECONDS = 10.0
+_HANDSHAKE_SECONDS = 10.0
 
 
 def stands_alone(url: RailUrl) -> bool:
@@ -38,7 +38,8 @@ def _check_usable(url: RailUrl) -> None:
 class _VerbsWire(Wire):
     def __init__(self, carrier: Wire, url: RailUrl, *, dialler: bool) -> None:
         self.url = url
-        self.handshake_seconds = carrier.handshake_seconds
+        # Both ends open their devices meanwhile.
+        self.handshake_seconds = carrier.handshake_seconds and _HANDSHAKE_SECONDS
         self._carrier = carrier
         self._dialler = dialler
         self._rail: Handle = None
@@ -180,4 +181,4 @@ async def answer(doors: Sequence[Door], fields: Fields, _: DropRail) -> Fields:
     if not (tunnel := door.tunnels.get(fields["tunnel"])):
         door.greet(tunnel := _AcceptedTunnel(door.url, door.tunnels, fields["tunnel"]))
     tunnel.inbound.put_nowait(bytes.fromhex(fields["data"]))
-    return {"data": (await asyncio.wait_for(tunnel.outbound.get(), _TUNNEL_SECONDS)).hex()}
+    return {"data": (await asyncio.wait_for(tunnel.outbound.get(), _HANDSHAKE_SECONDS)).hex()}

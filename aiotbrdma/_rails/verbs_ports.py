@@ -9,6 +9,8 @@ from typing import NamedTuple
 from aiotbrdma._url import RailUrl
 
 _DEVICES = Path("/sys/class/infiniband")
+# A table of GIDs may have a thousand entries. The kernel fills it from the start.
+_LONGEST_GAP = 16
 
 
 class Choice(NamedTuple):
@@ -43,8 +45,11 @@ def active_ports(device: str) -> list[int]:
 
 
 def gids(device: str, port: int) -> list[Gid]:
-    directory, found = _DEVICES / device / "ports" / str(port), []
-    for index in _numbered(directory / "gids"):
+    directory = _DEVICES / device / "ports" / str(port)
+    found: list[Gid] = []
+    for index in range(256):
+        if index > (found[-1].index_in_table if found else 0) + _LONGEST_GAP:
+            break
         address = ipaddress.IPv6Address(_text(directory / "gids" / str(index)) or "::")
         if int(address) % 2**64:
             found.append(
@@ -89,5 +94,6 @@ def choose(url: RailUrl, local_host: str | None) -> Choice:
 
 def interface_of(device: str) -> str:
     """The network interface that gives the device its addresses. Empty for InfiniBand."""
-    entries = sorted(_DEVICES.glob(f"{device}/ports/*/gid_attrs/ndevs/*"))
+    ports = [_DEVICES / device / "ports" / str(port) for port in active_ports(device)]
+    entries = (port / "gid_attrs" / "ndevs" / str(n) for port in ports for n in range(_LONGEST_GAP))
     return next(filter(None, map(_text, entries)), "")
