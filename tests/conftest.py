@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import os
+import signal
 
 import pytest
 import uvloop
@@ -16,6 +17,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and our child processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
     config.addinivalue_line("markers", "one_loop: its work is in other processes, or is heavy")
     config.addinivalue_line("markers", "verbs: needs a verbs device")
