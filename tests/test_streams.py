@@ -191,7 +191,8 @@ async def test_a_vouched_rail_is_not_redialled():
     with stand_in() as (stream,):
         async with alone(stream, peer_timeout=1) as pair:
             stream.plug(False)
-            await eventually(lambda: states(pair.to_server) == ["down"])
+            # An end that missed the unplugging would go on probing.
+            await eventually(lambda: states(pair.to_server) == states(pair.to_client) == ["down"])
             stream.plug(True)
             frames = stream.counts().frames
             with pytest.raises(rdma.PeerLostError):
