@@ -13,7 +13,7 @@ find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS
-     _native/core/*.c _native/engine/*.c _native/os/*.c _native/rails/*.c)
+     _native/core/*.c _native/device/*.c _native/engine/*.c _native/os/*.c _native/rails/*.c)
 add_library(engine OBJECT ${engine_sources})
 target_include_directories(engine PUBLIC _native/include PRIVATE _native)
 target_compile_definitions(engine PRIVATE _GNU_SOURCE)
@@ -21,19 +21,24 @@ target_compile_options(engine PRIVATE -Wall -Wextra -Wconversion -Wshadow
                        $<$<BOOL:${AIOTBRDMA_WERROR}>:-Werror>)
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-# cffi takes the public header, less its preprocessor lines, as the declarations.
-set(header ${CMAKE_SOURCE_DIR}/_native/include/aiotbrdma.h)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
-file(READ ${header} declarations)
-string(REGEX REPLACE "\n#[^\n]*" "" declarations "${declarations}")
-file(WRITE ${CMAKE_BINARY_DIR}/declarations.h "${declarations}")
-file(WRITE ${CMAKE_BINARY_DIR}/prelude.c "#include \"aiotbrdma.h\"\n")
+# cffi takes the public headers, less their preprocessor lines, as the declarations.
+set(include ${CMAKE_SOURCE_DIR}/_native/include)
+set(headers ${include}/aiotbrdma.h ${include}/aiotbrdma_verbs.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
+file(WRITE ${CMAKE_BINARY_DIR}/declarations.h "")
+foreach(header ${headers})
+    file(READ ${header} declarations)
+    string(REGEX REPLACE "\n#[^\n]*" "" declarations "${declarations}")
+    file(APPEND ${CMAKE_BINARY_DIR}/declarations.h "${declarations}")
+endforeach()
+file(WRITE ${CMAKE_BINARY_DIR}/prelude.c "#include \"aiotbrdma_verbs.h\"\n")
 add_custom_command(
     OUTPUT _ffi.c
     COMMAND Python::Interpreter -m cffi.gen_src read-sources aiotbrdma._ffi
             declarations.h prelude.c _ffi.c
-    DEPENDS ${header})
+    DEPENDS ${headers})
 
 python_add_library(_ffi MODULE USE_SABI 3.11 WITH_SOABI ${CMAKE_BINARY_DIR}/_ffi.c)
 target_link_libraries(_ffi PRIVATE engine)
 install(TARGETS _ffi DESTINATION aiotbrdma)
+install(FILES ${include}/aiotbrdma_mailbox.h DESTINATION aiotbrdma/include)

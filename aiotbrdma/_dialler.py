@@ -43,6 +43,9 @@ class Site:
 
     identity: Identity
     interfaces: InterfaceFilter
+    finds_verbs: bool
+    # Who answers further topics, given the connection's id and whether this end founded it.
+    topics: dict[str, Callable[[tuple[str, bool], Fields], Fields]] = field(default_factory=dict)
     # Of listeners that offer all rails: each opens those that have appeared, and says what failed.
     refreshers: list[Callable[[], Awaitable[list[str]]]] = field(default_factory=list)
     devices: Devices = field(default_factory=Devices)
@@ -74,6 +77,8 @@ class Dialler:
         return await self._control.ask(topic, **fields)
 
     async def _answer(self, topic: str, fields: Fields) -> Fields:
+        if topic in self.site.topics:
+            return self.site.topics[topic]((self.id, self.founder), fields)
         if topic == offers.TOPIC:
             troubles = [text for refresh in list(self.site.refreshers) for text in await refresh()]
             return await offers.make(self.site.doors, self.site.interfaces, troubles)
@@ -147,7 +152,7 @@ class Dialler:
             founding=founding,
             encrypt=self.site.identity.encrypt,
             checksum=rail.url.switch("checksum", not wire.is_local),
-            description=wire.describe(),
+            description=wire.describe(self._session.engine.rails),
             reserve=rail.is_reserve,
         )
 

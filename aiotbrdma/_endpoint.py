@@ -1,6 +1,7 @@
 """The endpoint: one engine, its regions, listeners and connections."""
 
 import asyncio
+import logging
 import os
 import socket
 from collections.abc import Coroutine, Sequence
@@ -13,6 +14,7 @@ from aiotbrdma import _url
 from aiotbrdma._buffers import Array, Buffer, allocate
 from aiotbrdma._connection import Connection
 from aiotbrdma._dialler import Site
+from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._errors import ConnectError
 from aiotbrdma._finding.finder import Finder
@@ -24,6 +26,8 @@ from aiotbrdma._rails import stands_alone
 from aiotbrdma._region import Region
 from aiotbrdma._secret import Secret
 from aiotbrdma._switchboard import Switchboard
+
+logger = logging.getLogger("aiotbrdma")
 
 _Result = TypeVar("_Result")
 
@@ -68,11 +72,14 @@ class Endpoint:
             raise RuntimeError(f"cannot encrypt: {NO_OPENSSL}")
         identity = Identity(name, Secret(secret), bool(encrypt))
         policy = DefaultPolicy() if scheduler is None else scheduler
-        self._switchboard = Switchboard(
-            Site(identity, InterfaceFilter(interfaces)), min(peer_timeout, 1e9), policy
-        )
-        self._engine = self._switchboard.engine
+        wanted = InterfaceFilter(interfaces)
+        self._engine = self._new_engine()
+        site = Site(identity, wanted, finds_verbs=self._engine.rails.pid is None)
+        self._switchboard = Switchboard(site, min(peer_timeout, 1e9), policy, self._engine)
         self._listeners: list[Listener] = []
+
+    def _new_engine(self) -> Engine:
+        return Engine()
 
     @property
     def name(self) -> str:
@@ -117,6 +124,8 @@ class Endpoint:
                 await listener._open(parsed)
             else:
                 await listener._open_all(_url.DEFAULT_PORT if port is None else port)
+                for trouble in await listener._open_hardware():
+                    logger.warning("%s", trouble)
             self._enter_loop()
         except BaseException:
             listener._shut()
@@ -175,6 +184,7 @@ class Endpoint:
         connections = list(self._switchboard.connections.values())
         tasks = [connection._scheduler.task for connection in connections]
         try:
+            self._engine.close_device()
             # The listeners outlast this, since a connection may need a rail redialled to finish.
             if gracefully:
                 await asyncio.gather(*(connection.close() for connection in connections))

@@ -107,6 +107,7 @@ class Listener:
         self._engine = switchboard.engine
         self._all_doors = switchboard.site.doors
         self._refreshers = switchboard.site.refreshers
+        self._finds_verbs = switchboard.site.finds_verbs
         self._lobby = _Lobby(switchboard)
         self._doors: list[Door] = []
         self._turn, self._opening = asyncio.Lock(), asyncio.Lock()
@@ -123,16 +124,15 @@ class Listener:
             self._all_doors.append(self._doors[-1])
 
     async def _open_all(self, port: int) -> None:
+        """Streams and verbs devices are opened when a peer asks for them, at the latest."""
         await self._open([RailUrl("tcp", any_address(), port)])
         await self._open([RailUrl("shm", f"port-{self._doors[0].url.port}")])
         self._refreshers.append(self._open_hardware)
-        for trouble in await self._open_hardware():
-            logger.warning("%s", trouble)
 
     async def _open_hardware(self) -> list[str]:
         troubles = []
         async with self._opening:
-            for url in await asyncio.to_thread(hardware_urls):
+            for url in await asyncio.to_thread(hardware_urls, with_verbs=self._finds_verbs):
                 if not self._is_closed and all(door.url != url for door in self._all_doors):
                     try:
                         await self._open([url])

@@ -5,7 +5,6 @@ import errno
 import os
 
 from aiotbrdma._engine.native import MAX_STRIPE, RailState
-from aiotbrdma._engine.rails import sealed_rail
 from aiotbrdma._engine.session import Counters, RailOptions, Session
 from aiotbrdma._handshake import Agreement
 from aiotbrdma._policy import RailPlan, RailStats
@@ -49,11 +48,12 @@ class Rail:
     def attach(self, wire: Wire, agreement: Agreement) -> None:
         """Puts the wire in the place of whatever carried this rail before."""
         self._session.open()
-        native = wire.make_rail()
+        maker = self._session.engine.rails
+        native = wire.make_rail(maker)
         self.local_host = wire.local_host()
         modes = [wire.detail, "in reserve" * self.is_reserve]
         if agreement.verdict.encrypt:
-            native = sealed_rail(native, agreement.key_out, agreement.key_in)
+            native = maker.sealed(native, agreement.key_out, agreement.key_in)
             modes.append("encrypted")
         self.detach()
         options = RailOptions(agreement.salt_out, agreement.salt_in, agreement.verdict.checksum)

@@ -10,7 +10,7 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from aiotbrdma import _dialler
 from aiotbrdma._dialler import Dialler
@@ -53,7 +53,7 @@ class Scheduler:
         self.dialler = dialler
         self.rails = dialler.rails
         # Tasks that end with the connection.
-        self.helpers: list[asyncio.Task[None]] = []
+        self.helpers: list[asyncio.Task[Any]] = []
         self._policy = policy
         self._removed: deque[str] = deque(maxlen=4 * MAX_RAILS)
         self._readers: weakref.WeakSet[RailEvents] = weakref.WeakSet()

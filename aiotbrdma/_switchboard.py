@@ -20,21 +20,21 @@ _REMEMBERED_ENDINGS = 4096
 
 
 class Switchboard:
-    def __init__(self, site: Site, peer_timeout: float, policy: Policy) -> None:
+    def __init__(self, site: Site, peer_timeout: float, policy: Policy, engine: Engine) -> None:
         self.identity = site.identity
         self.site = site
-        self.engine = Engine()
+        self.engine = engine
         self.registry = Registry(self.engine)
         # By id and by role, since an endpoint may connect to itself.
         self.connections: dict[tuple[str, bool], Connection] = {}
         self.is_closing = False
-        self._peer_timeout = peer_timeout
+        self.peer_timeout = peer_timeout
         self._policy = policy
         # A slow rail of a connection that is over must not found it again.
         self._ended: deque[str] = deque(maxlen=_REMEMBERED_ENDINGS)
 
     def new_connection(self, id: str, *, founder: bool) -> Connection:
-        session = Session(self.engine, self._peer_timeout)
+        session = Session(self.engine, self.peer_timeout)
         dialler = Dialler(session, self.site, id, founder=founder)
         scheduler = Scheduler(session, dialler, self._policy)
         connection = self.connections[id, founder] = Connection(scheduler, self.registry)
@@ -87,7 +87,7 @@ class Switchboard:
         description = ""
         try:
             if not refusal:
-                description = wire.describe()
+                description = wire.describe(self.engine.rails)
                 wire.learn(request.description)
         except OSError as error:
             refusal = f"{PEERS_TROUBLE}{explain(error)}"

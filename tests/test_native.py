@@ -51,7 +51,7 @@ PLANTED_FAULTS = {
     ),
     "an overtaken copy goes on storing": (
         "receive.c",
-        "        intake_divert(rival, RETRY_BUSY);\n",
+        "        intake_divert(rival);\n",
         "",
     ),
     "a write does not wait for a read": (
@@ -70,8 +70,8 @@ PLANTED_FAULTS = {
         "    op_report",
     ),
     "a closed region is still stored to": (
-        "session.c",
-        "intake_divert(link, TBR_NO_REGION);",
+        "access.c",
+        "intake_divert(link);",
         "{}",
     ),
 }

@@ -22,7 +22,13 @@ struct region {
     uint8_t *memory;
     uint64_t nbytes, origin;
     unsigned rights;
+    /* With TBR_IN_PARTS: in order of their origins, and apart. */
+    struct region **parts;
+    size_t part_count;
 };
+
+/* How many of the parts end at or before this address. */
+size_t parts_before(const struct region *whole, uint64_t address);
 
 enum op_state { OP_NEW, OP_WAITING, OP_OFFERED, OP_CUTTING, OP_CUT, OP_ENDED };
 
@@ -87,8 +93,12 @@ void session_free(struct session *session);
 void session_post(struct session *session, struct op *op, uint64_t now);
 /* Reports the operation before it returns. */
 void session_cancel(struct session *session, struct op *op, uint64_t now);
-/* The session must be quiet. */
+/* The session must be quiet for these three, unless the region is in parts that all stay. */
+void session_cancel_group(struct session *session, uint32_t group, uint64_t now);
 void session_forget_region(struct session *session, const struct region *region);
+void session_remove_gate(struct session *session, uint32_t gate);
+bool session_open_gate(struct session *session, uint32_t gate, uint32_t domain, unsigned rights);
+bool session_gate_is_open(const struct session *session, uint32_t gate);
 void session_close(struct session *session, uint64_t now);
 /* Decides that the session ends, unless that is decided already. */
 void session_condemn(struct session *session, int status);

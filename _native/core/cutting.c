@@ -38,7 +38,7 @@ static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes
     if (frame->type == FRAME_WRITE || frame->type == FRAME_ACCUMULATE) {
         frame->lane = request->reduction;
         /* A write that overshoots its region is then refused in every stripe. */
-        frame->size = op->high - remote_offset;
+        frame->size = op->high - remote_offset + request->beyond;
     } else if (frame->type == FRAME_READ) {
         frame->length = 0;
     } else if (frame->type == FRAME_COMPARE_SWAP) {

@@ -253,7 +253,7 @@ static void unbind(struct session *session, struct message *message)
         if (copy)
             link->intake.placement.target = copy + link->intake.frame.offset;
         else
-            intake_divert(link, RETRY_BUSY);
+            intake_divert(link);
     }
     message->data = copy;
     message->receive = NULL;

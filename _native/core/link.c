@@ -57,7 +57,7 @@ void link_free(struct link *link, uint64_t now)
     struct session *session = link->session;
     session_enter(session, now);
     link_fail(link, 0);
-    intake_divert(link, RETRY_BUSY);
+    intake_divert(link);
     stripes_evacuate(link);
     outbox_destroy(link);
     unsigned at = 0;

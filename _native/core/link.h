@@ -57,6 +57,7 @@ struct outbox {
 struct placement {
     uint8_t *target;
     int status;
+    bool spans_parts;    /* of `region`, so that it has no one target */
     struct link **claim; /* names this link as the stripe's one writer */
     const struct region *region;
     struct message *message;
@@ -142,7 +143,7 @@ void outbox_detach_all(struct link *link);
 
 /* receive.c */
 bool intake_init(struct intake *intake);
-void intake_divert(struct link *link, int status);
+void intake_divert(struct link *link);
 bool placement_claim(struct link *link, const struct frame *frame, struct link **claim,
                      struct placement *placement);
 void placement_release(struct placement *placement);

@@ -94,6 +94,7 @@ void outbox_add(struct link *link, struct frame frame, const uint8_t *payload,
         if (frame.length)
             memcpy(header + sizeof frame, payload, frame.length);
         seal(link, header, header + sizeof frame);
+        free(owner.copy);
         return;
     }
     owner.unsealed_header = header;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "session.h"
+#include "store.h"
 
 /* What is read past a frame may be the start of a large payload, and must then be copied. So the
  * lookahead is short after a large frame, and grows while frames are small. */
@@ -30,18 +31,12 @@ void placement_release(struct placement *placement)
     *placement = (struct placement){.status = placement->status};
 }
 
-/* The rest of the payload that the link is storing goes nowhere. It must not be reading now. */
-void intake_divert(struct link *link, int status)
+/* The rest of the payload that the link is storing goes nowhere, and the stripe is asked for again.
+ * The link must not be reading now. */
+void intake_divert(struct link *link)
 {
-    struct placement *placement = &link->intake.placement;
-    struct link **claim = placement->claim;
-    placement_release(placement);
-    placement->status = status;
-    /* A refusal is final, so it must still be the stripe's only outcome. */
-    if (claim && status <= TBR_CANCELLED) {
-        placement->claim = claim;
-        *claim = link;
-    }
+    placement_release(&link->intake.placement);
+    link->intake.placement.status = RETRY_BUSY;
 }
 
 /* A later attempt takes over from an earlier one, whose rail has probably stalled. */
@@ -54,7 +49,7 @@ bool placement_claim(struct link *link, const struct frame *frame, struct link *
             placement->status = RETRY_BUSY;
             return false;
         }
-        intake_divert(rival, RETRY_BUSY);
+        intake_divert(rival);
     }
     placement->claim = claim;
     *claim = link;
@@ -88,8 +83,8 @@ static void finish_answer(struct link *link, const struct frame *frame, struct p
                           const uint8_t *payload)
 {
     struct stripe *stripe = stripe_find(link->session, frame->sequence);
-    if (!placement->status && payload && frame->length)
-        memcpy(placement->target, payload, frame->length);
+    if (!placement->status && payload)
+        store_in_order(placement->target, payload, frame->length);
     link->stats.bytes_received += frame->length;
     placement_release(placement);
     liveness_answered(link);
@@ -173,11 +168,11 @@ static void take_whole(struct link *link, const struct frame *frame, const uint8
     }
 }
 
-static bool goes_direct(const struct frame *frame)
+static bool goes_direct(struct link *link, const struct frame *frame)
 {
     return frame->length > INLINE_PAYLOAD && !(frame->flags & FLAG_CAREFUL) &&
-           (frame->type == FRAME_WRITE || frame->type == FRAME_ANSWER ||
-            frame->type == FRAME_MESSAGE);
+           (frame->type == FRAME_ANSWER || frame->type == FRAME_MESSAGE ||
+            (frame->type == FRAME_WRITE && !write_spans_parts(link->session, frame)));
 }
 
 static uint8_t *next_target(const struct intake *intake)
@@ -208,6 +203,9 @@ static void begin_direct(struct link *link, const struct frame *frame)
     intake->lookahead = LEAST_LOOKAHEAD;
     intake->crc = 0;
     place(link, frame, &intake->placement);
+    /* Its region was mapped anew a moment ago. */
+    if (intake->placement.spans_parts)
+        intake_divert(link);
     const uint8_t *early = intake->buffer + intake->start;
     size_t nbytes = smaller(intake->end - intake->start, frame->length);
     if (next_target(intake)) {
@@ -270,7 +268,7 @@ static bool parse_frame(struct link *link)
             link_fail(link, EBADMSG);
         return link->traits.lossy;
     }
-    if (goes_direct(&frame)) {
+    if (goes_direct(link, &frame)) {
         intake->start += sizeof frame;
         begin_direct(link, &frame);
     } else if (available < sizeof frame + frame.length) {

@@ -11,7 +11,7 @@ struct session *session_new(const struct session_host *host, uint64_t timeout_ns
         return NULL;
     session->host = *host;
     session->timeout = timeout_ns;
-    session->seed = session->channels.seed = session->messages.seed = seed;
+    session->seed = session->channels.seed = session->messages.seed = session->gates.seed = seed;
     session->now = session->heard_at = session->deadline = now;
     session->oldest_sequence = session->next_sequence = 1;
     session->best_standing = GONE;
@@ -27,6 +27,7 @@ void session_free(struct session *session)
 {
     table_clear(&session->messages, message_free);
     table_clear(&session->channels, free);
+    table_clear(&session->gates, free);
     free(session);
 }
 
@@ -153,16 +154,17 @@ void session_cancel(struct session *session, struct op *op, uint64_t now)
     session_advance(session);
 }
 
-void session_forget_region(struct session *session, const struct region *region)
+/* The latest go first, so that none starts because an earlier one has ended. */
+void session_cancel_group(struct session *session, uint32_t group, uint64_t now)
 {
-    if (session->recent_region == region)
-        session->recent_region = NULL;
-    for (unsigned at = 0; at < session->link_count; at++) {
-        struct link *link = session->links[at];
-        if (link->intake.placement.region == region)
-            intake_divert(link, TBR_NO_REGION);
-        outbox_detach(link, NULL, region);
+    session_enter(session, now);
+    for (struct list *node = session->live.previous; node != &session->live;) {
+        struct op *op = CONTAINER_OF(node, struct op, live_node);
+        node = node->previous;
+        if (op->request.group == group && !op->reported)
+            op_abandon(op, TBR_CANCELLED);
     }
+    session_advance(session);
 }
 
 void session_close(struct session *session, uint64_t now)
@@ -197,7 +199,7 @@ void session_finish(struct session *session, uint64_t now)
     session->finished = session->news = true;
     for (unsigned at = 0; at < session->link_count; at++) {
         struct link *link = session->links[at];
-        intake_divert(link, RETRY_BUSY);
+        intake_divert(link);
         outbox_detach_all(link);
         link_part(link, bye_reason_of(session->verdict));
     }

@@ -105,9 +105,11 @@ struct session {
     unsigned link_count;
     enum standing best_standing;
 
-    struct table channels, messages;
+    struct table channels, messages, gates;
     struct channel *recent_channel;
     const struct region *recent_region;
+    uint64_t recent_key;
+    unsigned recent_rights;
     struct list live;             /* operations that have not ended, receives excepted */
     struct list stirred;          /* channels that may be able to start something */
     struct list starved;          /* channels that wait for credit */
@@ -199,9 +201,19 @@ void cut_in_turn(struct op *op);
 void cut_no_more(struct op *op);
 struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes);
 
-/* target.c */
+/* access.c */
 int region_locate(struct session *session, uint64_t key, uint64_t offset, uint64_t nbytes,
-                  unsigned right, struct placement *placement);
+                  uint64_t reach, unsigned right, struct placement *placement);
+bool write_spans_parts(struct session *session, const struct frame *frame);
+void gate_bar(struct session *session, uint64_t key);
+
+/* parts.c */
+int parts_locate(uint64_t address, uint64_t nbytes, struct placement *placement);
+void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
+                   size_t nbytes);
+uint8_t *parts_gather(const struct region *whole, uint64_t address, size_t nbytes);
+
+/* target.c */
 void target_place(struct link *link, const struct frame *frame, struct placement *placement);
 void target_finish(struct link *link, const struct frame *frame, struct placement *placement,
                    const uint8_t *payload);

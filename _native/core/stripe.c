@@ -96,7 +96,7 @@ void stripe_settle(struct session *session, struct stripe *stripe, int status, u
 {
     struct frame frame = stripe->frame;
     if (stripe->writer)
-        intake_divert(stripe->writer, RETRY_BUSY);
+        intake_divert(stripe->writer);
     unassign(stripe);
     stripe->frame.sequence = 0;
     while (session->oldest_sequence != session->next_sequence &&

@@ -50,6 +50,11 @@ bool table_insert(struct table *table, uint64_t key, void *value)
     return true;
 }
 
+void table_replace(struct table *table, uint64_t key, void *value)
+{
+    probe(table, key)->value = value;
+}
+
 void *table_remove(struct table *table, uint64_t key)
 {
     struct table_entry *entry = table->count ? probe(table, key) : NULL;

@@ -20,6 +20,8 @@ struct table {
 void *table_find(const struct table *table, uint64_t key);
 /* The key must be new. Returns false if memory ran out. */
 bool table_insert(struct table *table, uint64_t key, void *value);
+/* The key must be there. */
+void table_replace(struct table *table, uint64_t key, void *value);
 void *table_remove(struct table *table, uint64_t key);
 /* Empties the table, handing each value to `release`. */
 void table_clear(struct table *table, void (*release)(void *));

@@ -3,25 +3,7 @@
 
 #include "reduce.h"
 #include "session.h"
-
-int region_locate(struct session *session, uint64_t key, uint64_t offset, uint64_t nbytes,
-                  unsigned right, struct placement *placement)
-{
-    const struct region *region = session->recent_region;
-    if (!region || region->key != key)
-        region = session->recent_region = session->host.find_region(session->host.context, key);
-    if (!region)
-        return TBR_NO_REGION;
-    if (!(region->rights & right))
-        return TBR_NO_RIGHT;
-    uint64_t start = offset - region->origin;
-    if (nbytes &&
-        (offset < region->origin || start > region->nbytes || nbytes > region->nbytes - start))
-        return TBR_OUT_OF_RANGE;
-    placement->region = region;
-    placement->target = nbytes ? region->memory + start : NULL;
-    return TBR_OK;
-}
+#include "store.h"
 
 static struct receipt *receipt_of(struct session *session, uint64_t sequence)
 {
@@ -65,27 +47,30 @@ static int place_message(struct session *session, const struct frame *frame,
     return TBR_OK;
 }
 
+static int place_elements(struct session *session, const struct frame *frame, uint64_t nbytes,
+                          size_t element_bytes, struct placement *placement)
+{
+    int status = region_locate(session, frame->key, frame->offset, nbytes, frame->size,
+                               TBR_MAY_MODIFY, placement);
+    bool fits =
+        !placement->spans_parts && !(((uintptr_t)placement->target | nbytes) % element_bytes);
+    return status || fits ? status : TBR_MISALIGNED;
+}
+
 static int place_atomic(struct session *session, const struct frame *frame,
                         struct placement *placement)
 {
     if (frame->length != (frame->type == FRAME_FETCH_ADD ? 1 : 2) * sizeof(uint64_t))
         return faulty(session);
-    int status = region_locate(session, frame->key, frame->offset, sizeof(uint64_t), TBR_MAY_MODIFY,
-                               placement);
-    return !status && (uintptr_t)placement->target % sizeof(uint64_t) ? TBR_MISALIGNED : status;
+    return place_elements(session, frame, sizeof(uint64_t), sizeof(uint64_t), placement);
 }
 
 static int place_accumulate(struct session *session, const struct frame *frame,
                             struct placement *placement)
 {
     size_t element_bytes = reduction_element_bytes(frame->lane);
-    if (!element_bytes)
-        return TBR_UNSUPPORTED;
-    int status = region_locate(session, frame->key, frame->offset,
-                               larger(frame->size, frame->length), TBR_MAY_MODIFY, placement);
-    return !status && ((uintptr_t)placement->target | frame->length) % element_bytes
-               ? TBR_MISALIGNED
-               : status;
+    return element_bytes ? place_elements(session, frame, frame->length, element_bytes, placement)
+                         : TBR_UNSUPPORTED;
 }
 
 static int place_by_type(struct session *session, const struct frame *frame,
@@ -93,7 +78,7 @@ static int place_by_type(struct session *session, const struct frame *frame,
 {
     switch (frame->type) {
     case FRAME_WRITE:
-        return region_locate(session, frame->key, frame->offset, larger(frame->size, frame->length),
+        return region_locate(session, frame->key, frame->offset, frame->length, frame->size,
                              TBR_MAY_WRITE, placement);
     case FRAME_FETCH_ADD:
     case FRAME_COMPARE_SWAP:
@@ -160,7 +145,7 @@ static int check_notification(struct session *session, const uint8_t *payload)
     struct tbr_notification notification;
     memcpy(&notification, payload, sizeof notification);
     uint64_t nbytes = notification.offset == UINT64_MAX ? 0 : notification.nbytes;
-    return region_locate(session, notification.key, notification.offset, nbytes,
+    return region_locate(session, notification.key, notification.offset, 0, nbytes,
                          TBR_MAY_WRITE | TBR_MAY_MODIFY, &(struct placement){0});
 }
 
@@ -206,8 +191,10 @@ static int apply(struct session *session, const struct frame *frame, struct plac
     switch (frame->type) {
     case FRAME_WRITE:
     case FRAME_MESSAGE:
-        if (payload && frame->length)
-            memcpy(placement->target, payload, frame->length);
+        if (placement->spans_parts)
+            parts_scatter(placement->region, frame->offset, payload, frame->length);
+        else if (payload)
+            store_in_order(placement->target, payload, frame->length);
         return placement->message ? land_message(session, frame, placement, payload) : TBR_OK;
     case FRAME_FETCH_ADD:
     case FRAME_COMPARE_SWAP:
@@ -245,6 +232,8 @@ void target_finish(struct link *link, const struct frame *frame, struct placemen
     if (!status)
         status = apply(session, frame, placement, payload, &value);
     placement_release(placement);
+    if (status && status <= TBR_CANCELLED)
+        gate_bar(session, frame->key);
     if (status <= TBR_CANCELLED)
         *receipt = (struct receipt){frame->sequence, value, NULL, (uint8_t)status, true};
     if (receipt->sequence == frame->sequence && receipt->done)

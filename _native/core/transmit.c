@@ -112,12 +112,17 @@ static bool send_answer(struct link *link)
                           .sequence = answer->sequence,
                           .offset = answer->offset};
     struct placement source = {0};
-    if (answer->type == FRAME_ANSWER && !frame.status) {
+    if (answer->type == FRAME_ANSWER && !frame.status)
         frame.status = (uint8_t)region_locate(link->session, answer->key, answer->offset,
-                                              answer->nbytes, TBR_MAY_READ, &source);
-        frame.length = frame.status ? 0 : answer->nbytes;
+                                              answer->nbytes, 0, TBR_MAY_READ, &source);
+    struct piece_owner owner = {.region = source.region};
+    if (source.spans_parts) {
+        source.target = parts_gather(source.region, answer->offset, answer->nbytes);
+        owner = (struct piece_owner){.copy = source.target};
+        frame.status = source.target ? TBR_OK : RETRY_BUSY;
     }
-    outbox_add(link, frame, source.target, (struct piece_owner){.region = source.region});
+    frame.length = source.target ? answer->nbytes : 0;
+    outbox_add(link, frame, source.target, owner);
     backlog_drop(&link->answers, 1);
     return true;
 }

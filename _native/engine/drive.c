@@ -6,6 +6,7 @@
 #include "engine.h"
 
 #define FEW_POSTS 4
+#define MOMENT (2 * MICROSECOND)
 #define LEASE (1500 * MICROSECOND)
 
 /* Above this many bytes, copying would hold up the caller's event loop. */
@@ -109,7 +110,6 @@ static void drive_until_completion(tbr_queue *queue, tbr_connection *connection,
             !spin_again(began, spin_limit))
             break;
     }
-    spin_record(&connection->caller_spins, has_completion(queue, connection));
 }
 
 void drive_for_completion(tbr_queue *queue, tbr_connection *connection, uint64_t spin_limit)
@@ -118,9 +118,25 @@ void drive_for_completion(tbr_queue *queue, tbr_connection *connection, uint64_t
     connection->gathering = false;
     write_light(connection);
     if (!has_completion(queue, connection) && is_light(connection) &&
-        note_driven(queue, connection) && spin_is_worthwhile(&connection->caller_spins))
+        note_driven(queue, connection) && spin_is_worthwhile(&connection->caller_spins)) {
         drive_until_completion(queue, connection, spin_limit);
+        spin_record(&connection->caller_spins, has_completion(queue, connection));
+    }
     if (!has_completion(queue, connection) || !is_light(connection))
+        connection->lease_end = 0;
+    connection_settle(connection, NULL);
+    connection_unlock(connection);
+}
+
+/* The lease stays though nothing completes, since the caller comes back at once. */
+void drive_a_moment(tbr_queue *queue, tbr_connection *connection)
+{
+    connection_lock(connection);
+    connection->gathering = false;
+    write_light(connection);
+    if (is_light(connection) && note_driven(queue, connection))
+        drive_until_completion(queue, connection, MOMENT);
+    if (!is_light(connection))
         connection->lease_end = 0;
     connection_settle(connection, NULL);
     connection_unlock(connection);

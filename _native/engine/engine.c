@@ -44,7 +44,7 @@ void tbr_engine_free(tbr_engine *engine)
         pthread_cond_destroy(&connection->calm);
         free(connection);
     }
-    table_clear(&engine->regions, free);
+    table_clear(&engine->regions, regions_free);
     os_close(engine->poller);
     os_close(engine->timer_fd);
     os_close(engine->stop_fd);

@@ -142,11 +142,13 @@ bool spin_again(uint64_t began, uint64_t limit);
 /* drive.c */
 void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, uint64_t now);
 void drive_for_completion(tbr_queue *queue, tbr_connection *connection, uint64_t spin_limit);
+void drive_a_moment(tbr_queue *queue, tbr_connection *connection);
 void drive_hand_back(tbr_queue *queue, bool keep_leases);
 
 /* regions.c */
 const struct region *regions_find(void *connection, uint64_t key);
 void regions_guard(void *connection, const void *address, bool held);
+void regions_free(void *exposed);
 
 /* rings.c */
 /* These two need the connection's lock. The first leaves it to its caller to wake the last queue.

@@ -5,7 +5,7 @@
 
 struct exposed {
     struct region region;
-    const tbr_connection *only;
+    tbr_connection *only;
     uint64_t generation; /* connections are reused */
 };
 
@@ -38,8 +38,8 @@ int tbr_register(tbr_engine *engine, uint64_t key, void *memory, uint64_t nbytes
     struct exposed *exposed = malloc(sizeof *exposed);
     if (!exposed)
         return TBR_NO_MEMORY;
-    *exposed =
-        (struct exposed){{key, memory, nbytes, origin, rights}, only, only ? only->generation : 0};
+    *exposed = (struct exposed){
+        {key, memory, nbytes, origin, rights, NULL, 0}, only, only ? only->generation : 0};
     os_lock(&engine->regions_lock);
     int status = table_find(&engine->regions, key)              ? TBR_INVALID
                  : table_insert(&engine->regions, key, exposed) ? TBR_OK
@@ -50,23 +50,144 @@ int tbr_register(tbr_engine *engine, uint64_t key, void *memory, uint64_t nbytes
     return status;
 }
 
+static void take_back(tbr_connection *connection, const struct region *region)
+{
+    session_forget_region(connection->session, region);
+    if (region->memory)
+        connection_recall(connection, region->memory, region->nbytes);
+    connection_forget(connection, region);
+}
+
+/* Frees what has left the table, with its parts from `first` to `end`, once nobody uses them. */
+static void retire(tbr_engine *engine, struct exposed *exposed, size_t first, size_t end)
+{
+    struct region *region = &exposed->region;
+    for (tbr_connection *connection = engine->newest; connection; connection = connection->older) {
+        if (exposed->only && exposed->only != connection)
+            continue;
+        connection_lock(connection);
+        if (region->memory || first < end)
+            connection_quiesce(connection);
+        if (connection->session) {
+            take_back(connection, region);
+            for (size_t at = first; at < end; at++)
+                take_back(connection, region->parts[at]);
+        }
+        connection_settle(connection, NULL);
+        connection_unlock(connection);
+    }
+    while (first < end)
+        free(region->parts[first++]);
+    free(region->parts);
+    free(exposed);
+}
+
 void tbr_unregister(tbr_engine *engine, uint64_t key)
 {
     os_lock(&engine->regions_lock);
     struct exposed *exposed = table_remove(&engine->regions, key);
     pthread_mutex_unlock(&engine->regions_lock);
-    if (!exposed)
-        return;
-    for (tbr_connection *connection = engine->newest; connection; connection = connection->older) {
-        connection_lock(connection);
-        connection_quiesce(connection);
-        if (connection->session) {
-            session_forget_region(connection->session, &exposed->region);
-            connection_recall(connection, exposed->region.memory, exposed->region.nbytes);
-            connection_forget(connection, &exposed->region);
-        }
-        connection_settle(connection, NULL);
-        connection_unlock(connection);
-    }
+    if (exposed)
+        retire(engine, exposed, 0, exposed->region.part_count);
+}
+
+void regions_free(void *exposed)
+{
+    struct region *region = exposed;
+    while (region->part_count)
+        free(region->parts[--region->part_count]);
+    free(region->parts);
     free(exposed);
+}
+
+/* ---- Parts. Sessions read their list with no lock of ours, so a change makes a new one. ---- */
+
+static bool add_part(struct region *whole, uint8_t *memory, uint64_t low, uint64_t high)
+{
+    struct region *part = malloc(sizeof *part);
+    if (part) {
+        *part = (struct region){.memory = memory, .nbytes = high - low, .origin = low};
+        whole->parts[whole->part_count++] = part;
+    }
+    return part;
+}
+
+/* The parts from `first` to `end` give way to the memory, and to what is left of them beside it. */
+static bool splice(struct region *whole, const struct region *old, size_t first, size_t end,
+                   uint8_t *memory, uint64_t low, uint64_t high)
+{
+    if (!(whole->parts = malloc((old->part_count + 2) * sizeof *whole->parts)))
+        return false;
+    for (whole->part_count = 0; whole->part_count < first; whole->part_count++)
+        whole->parts[whole->part_count] = old->parts[whole->part_count];
+    const struct region *left = first < end ? old->parts[first] : NULL;
+    const struct region *right = first < end ? old->parts[end - 1] : NULL;
+    uint64_t right_end = right ? right->origin + right->nbytes : 0;
+    bool fits =
+        (!left || left->origin >= low || add_part(whole, left->memory, left->origin, low)) &&
+        (!memory || add_part(whole, memory, low, high)) &&
+        (right_end <= high ||
+         add_part(whole, right->memory + (high - right->origin), high, right_end));
+    while (fits && end < old->part_count)
+        whole->parts[whole->part_count++] = old->parts[end++];
+    while (!fits && whole->part_count > first)
+        free(whole->parts[--whole->part_count]);
+    if (!fits)
+        free(whole->parts);
+    return fits;
+}
+
+int tbr_map(tbr_engine *engine, uint64_t key, uint64_t offset, uint64_t nbytes, void *memory)
+{
+    os_lock(&engine->regions_lock);
+    struct exposed *old = table_find(&engine->regions, key);
+    pthread_mutex_unlock(&engine->regions_lock);
+    if (!old || !(old->region.rights & TBR_IN_PARTS) || offset > old->region.nbytes ||
+        nbytes > old->region.nbytes - offset)
+        return TBR_INVALID;
+    if (!nbytes)
+        return TBR_OK;
+    uint64_t low = old->region.origin + offset, high = low + nbytes;
+    size_t first = parts_before(&old->region, low), end = first;
+    while (end < old->region.part_count && old->region.parts[end]->origin < high)
+        end++;
+    struct exposed *exposed = malloc(sizeof *exposed);
+    if (exposed)
+        *exposed = *old;
+    if (!exposed || !splice(&exposed->region, &old->region, first, end, memory, low, high)) {
+        free(exposed);
+        return TBR_NO_MEMORY;
+    }
+    os_lock(&engine->regions_lock);
+    table_replace(&engine->regions, key, exposed);
+    pthread_mutex_unlock(&engine->regions_lock);
+    retire(engine, old, first, end);
+    return TBR_OK;
+}
+
+/* ---- Gates ---- */
+
+int tbr_gate_open(tbr_connection *connection, uint32_t gate, uint32_t domain, unsigned rights)
+{
+    connection_lock(connection);
+    bool opened = session_open_gate(connection->session, gate, domain, rights);
+    connection_unlock(connection);
+    return opened ? TBR_OK : TBR_NO_MEMORY;
+}
+
+bool tbr_gate_is_open(tbr_connection *connection, uint32_t gate)
+{
+    connection_lock(connection);
+    bool is_open = session_gate_is_open(connection->session, gate);
+    connection_unlock(connection);
+    return is_open;
+}
+
+void tbr_gate_remove(tbr_connection *connection, uint32_t gate)
+{
+    connection_lock(connection);
+    connection_quiesce(connection);
+    session_remove_gate(connection->session, gate);
+    connection_settle(connection, NULL);
+    connection_unlock(connection);
 }

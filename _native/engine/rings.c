@@ -107,6 +107,17 @@ int64_t tbr_cancel(uint64_t operation)
     return value;
 }
 
+void tbr_cancel_group(tbr_connection *connection, uint32_t group)
+{
+    connection_lock(connection);
+    connection_quiesce(connection);
+    /* Other operations' loans go too, and are only sent again. */
+    connection_recall(connection, NULL, SIZE_MAX);
+    session_cancel_group(connection->session, group, os_now());
+    connection_settle(connection, NULL);
+    connection_unlock(connection);
+}
+
 /* ---- Completion ---- */
 
 tbr_queue *rings_publish(tbr_connection *connection)
@@ -209,7 +220,9 @@ uint64_t tbr_poll(tbr_queue *queue, uint64_t head, tbr_connection *drive, unsign
         take_wake_up(queue);
     if (flags & TBR_POLL_LAST)
         drive_hand_back(queue, true);
-    if (drive)
+    if (drive && (flags & TBR_POLL_AGAIN))
+        drive_a_moment(queue, drive);
+    else if (drive)
         drive_for_completion(queue, drive, flags & TBR_POLL_SLEEP ? LONG_SPIN : SHORT_SPIN);
     if ((flags & TBR_POLL_LAST) && !queue->has_done)
         drive_hand_back(queue, false);

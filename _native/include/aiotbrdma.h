@@ -1,8 +1,8 @@
 /* The engine of aiotbrdma: one-sided operations and messages, striped over rails.
  *
- * One thread at a time may set up an engine's regions, connections and rails. Operations go through
- * queues, each of which has one thread at a time, "its caller". The engine's own threads do the
- * rest. This header is also the cffi declaration, so it holds plain C only. */
+ * One thread at a time may set up an engine's connections and rails, or change one region.
+ * Operations go through queues, each of which has one thread at a time, "its caller". The engine's
+ * own threads do the rest. This header is also the cffi declaration, so it holds plain C only. */
 #ifndef AIOTBRDMA_H
 #define AIOTBRDMA_H
 
@@ -19,6 +19,7 @@ enum tbr_limit {
     TBR_MAX_RAILS = 32,
     TBR_MIN_STRIPE = 4096,
     TBR_MAX_STRIPE = 1048576,
+    TBR_ORDERED_BYTES = 16384, /* a write or read of up to this size stores its last word last */
     TBR_RING_ENTRIES = 1024,
     TBR_SHM_BYTES = 2113536,
     TBR_VERBS_POOL_BYTES = 1572864
@@ -63,7 +64,13 @@ void tbr_memory_free(void *memory);
 
 /* ---- Regions ---- */
 
-enum tbr_right { TBR_MAY_READ = 1, TBR_MAY_WRITE = 2, TBR_MAY_MODIFY = 4 };
+enum tbr_right {
+    TBR_MAY_READ = 1,
+    TBR_MAY_WRITE = 2,
+    TBR_MAY_MODIFY = 4,
+    TBR_BEHIND_GATES = 8, /* peers cannot use its key, which is domain << 32 | short key */
+    TBR_IN_PARTS = 16     /* it has no memory but what tbr_map gives it */
+};
 
 /* Peers address the first byte as `origin`. With `only`, no other connection has access.
  * Returns TBR_INVALID if the key is in use. */
@@ -71,6 +78,17 @@ int tbr_register(tbr_engine *engine, uint64_t key, void *memory, uint64_t nbytes
                  unsigned rights, tbr_connection *only);
 /* When this returns, no peer touches the memory again. */
 void tbr_unregister(tbr_engine *engine, uint64_t key);
+/* Puts `memory`, or with NULL nothing, at this offset of a region in parts. When this returns, no
+ * peer touches what was there. */
+int tbr_map(tbr_engine *engine, uint64_t key, uint64_t offset, uint64_t nbytes, void *memory);
+
+/* Through a gate, the peer reaches the regions of a domain by gate << 32 | short key, within both
+ * their rights and the gate's. The first store that is refused or given up bars it for all later
+ * operations. Whatever an open or a barred gate refuses is never TBR_NO_REGION. */
+int tbr_gate_open(tbr_connection *connection, uint32_t gate, uint32_t domain, unsigned rights);
+bool tbr_gate_is_open(tbr_connection *connection, uint32_t gate);
+/* When this returns, nothing more is stored through it. */
+void tbr_gate_remove(tbr_connection *connection, uint32_t gate);
 
 /* ---- Connections ---- */
 
@@ -208,6 +226,8 @@ struct tbr_request {
     uint8_t flags;
     uint16_t channel;
     uint8_t reduction; /* of TBR_ACCUMULATE: an element or-ed with an operator */
+    uint32_t group;    /* for tbr_cancel_group */
+    uint32_t beyond;   /* a write is refused unless this many more bytes would fit too */
     void *local;
     uint64_t nbytes;
     uint64_t key;
@@ -249,7 +269,8 @@ uint64_t tbr_post(tbr_queue *queue, tbr_connection *connection, uint64_t command
 enum tbr_poll_flag {
     TBR_POLL_WOKEN = 1, /* the queue's descriptor was readable */
     TBR_POLL_LAST = 2,  /* unless something has completed, the caller will now sleep */
-    TBR_POLL_SLEEP = 4 /* with TBR_POLL_LAST: it sleeps here, until a signal or for 50 ms at most */
+    TBR_POLL_SLEEP = 4, /* with TBR_POLL_LAST: it sleeps here, until a signal or 50 ms at most */
+    TBR_POLL_AGAIN = 8  /* the caller will poll again at once, so it drives for only a moment */
 };
 
 /* The completion ring: TBR_RING_ENTRIES entries, indexed by a counter modulo that number. */
@@ -260,5 +281,7 @@ uint64_t tbr_poll(tbr_queue *queue, uint64_t head, tbr_connection *drive, unsign
 /* When this returns, the operation's buffer is the caller's again. A completion still follows.
  * Returns its value if the operation had already succeeded, and -1 otherwise. */
 int64_t tbr_cancel(uint64_t operation);
+/* Likewise for all of a group that is not 0, except receives. None that waits gets to start. */
+void tbr_cancel_group(tbr_connection *connection, uint32_t group);
 
 #endif

@@ -155,6 +155,12 @@ int os_event_new(void)
     return own_and_unlock(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
 }
 
+int os_counter_new(void)
+{
+    lock_owned();
+    return own_and_unlock(eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE));
+}
+
 int os_timer_new(void)
 {
     lock_owned();
@@ -227,6 +233,18 @@ void os_timer_set(int fd, uint64_t deadline)
         setting.it_value =
             (struct timespec){(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
     timerfd_settime(fd, TFD_TIMER_ABSTIME, &setting, NULL);
+}
+
+bool os_memory_is_usable(void *memory, size_t nbytes, bool for_writing)
+{
+    enum { POPULATE_READ = 22, POPULATE_WRITE = 23 }; /* since Linux 5.14 */
+    size_t lead = (uintptr_t)memory % (size_t)getpagesize();
+    void *page = (void *)((uintptr_t)memory - lead);
+    int advice = for_writing ? POPULATE_WRITE : POPULATE_READ;
+    if (!nbytes || nbytes > SIZE_MAX / 2)
+        return !nbytes;
+    return madvise(page, 0, advice) ? !msync(page, lead + nbytes, MS_ASYNC)
+                                    : !madvise(page, lead + nbytes, advice);
 }
 
 /* ---- Other processes ---- */

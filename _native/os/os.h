@@ -25,6 +25,8 @@ uint64_t os_pause(uint64_t began);
 int os_duplicate(int fd);
 int os_poller_new(void);
 int os_event_new(void);
+/* An event whose every signal is read by itself. */
+int os_counter_new(void);
 int os_timer_new(void);
 void os_close(int fd);
 
@@ -40,6 +42,8 @@ void os_event_clear(int fd);
 /* Also clears it. UINT64_MAX stops it. */
 void os_timer_set(int fd, uint64_t deadline);
 
+/* Whether all of the range is ordinary memory that allows this. Its pages are made present. */
+bool os_memory_is_usable(void *memory, size_t nbytes, bool for_writing);
 /* Memory that is also a file, which cannot shrink. Its descriptor is a plain one. NULL on failure.
  */
 void *os_memory_new(size_t nbytes, int *fd, uint64_t *inode);

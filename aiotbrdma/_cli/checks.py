@@ -203,7 +203,7 @@ def _memlock() -> Finding:
 
 def _shm() -> Finding:
     is_restricted = _number("/proc/sys/kernel/yama/ptrace_scope") > (0 if os.geteuid() else 2)
-    if rails.can_pull_from(os.getpid()) and not is_restricted:
+    if rails.RailMaker().can_pull_from(os.getpid()) and not is_restricted:
         return Finding("shm", "ok", "one copy (process_vm_readv)")
     fix = (
         "sudo sysctl kernel.yama.ptrace_scope=0"

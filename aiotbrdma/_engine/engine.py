@@ -8,10 +8,12 @@ import contextlib
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from aiotbrdma._engine.guests import Guests
-from aiotbrdma._engine.native import NULL, RING_MASK, Handle, checked, completion_ring, lib
+from aiotbrdma._engine.native import NULL, RING_MASK, Handle, Library, checked, completion_ring, lib
+from aiotbrdma._engine.rails import RailMaker
 
 if TYPE_CHECKING:
     from aiotbrdma._engine.lane import Operation
@@ -22,10 +24,13 @@ _INLINE_AWAITS = 64
 _NEWS = lib.TBR_NEWS
 _LAST = lib.TBR_POLL_LAST
 _WOKEN = lib.TBR_POLL_WOKEN
-_poll = lib.tbr_poll
 _set_result = asyncio.Future.set_result
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _nothing() -> None:
+    pass
 
 
 class Engine:
@@ -33,8 +38,14 @@ class Engine:
 
     loop: asyncio.AbstractEventLoop
 
-    def __init__(self) -> None:
+    def __init__(self, library: Library = lib) -> None:
+        """With another library than ours, the C engine is in another process."""
         self.native: Handle = None
+        self.lib = library
+        self.post, self._poll = library.tbr_post, library.tbr_poll
+        self.rails = RailMaker(library)
+        # Stops the verbs device, which uses the engine from threads of its own.
+        self.close_device: Callable[[], object] = _nothing
         self.thread: threading.Thread | None = None
         self.forked = False
         self.pending: dict[int, Operation] = {}
@@ -48,9 +59,9 @@ class Engine:
         self.guests = Guests()
         self._exposed: dict[int, Handle] = {}
         self._head = 0
-        self.native = checked(lib.tbr_engine_new(max(2, len(os.sched_getaffinity(0)))))
-        self.queue = checked(lib.tbr_queue_new(self.native))
-        self._ring = completion_ring(self.queue)
+        self.native = checked(self.lib.tbr_engine_new(max(2, len(os.sched_getaffinity(0)))))
+        self.queue = checked(self.lib.tbr_queue_new(self.native))
+        self._ring = completion_ring(self.queue, library)
         self.guests.open(self.native)
         _engines.add(self)
 
@@ -59,7 +70,7 @@ class Engine:
         self.check_usable()
         if self.thread is None:
             self.loop, self.thread = loop, threading.current_thread()
-            loop.add_reader(lib.tbr_queue_fd(self.queue), self._take_turn, _WOKEN)
+            loop.add_reader(self.lib.tbr_queue_fd(self.queue), self._take_turn, _WOKEN)
         elif loop is not self.loop:
             raise RuntimeError("this endpoint belongs to another event loop; make one per loop")
 
@@ -78,19 +89,19 @@ class Engine:
             raise RuntimeError("the endpoint is closed")
 
     def expose(self, key: int, memory: Handle, rights: int, only: Handle = NULL) -> None:
-        if lib.tbr_register(self.native, key, memory, len(memory), 0, rights, only):
+        if self.lib.tbr_register(self.native, key, memory, len(memory), 0, rights, only):
             raise MemoryError("out of memory for one more region")
         self._exposed[key] = memory
 
     def withdraw(self, key: int) -> None:
         if self.native:
-            lib.tbr_unregister(self.native, key)
+            self.lib.tbr_unregister(self.native, key)
         self._exposed.pop(key, None)
 
     def reap(self, drive: Handle = NULL, flags: int = 0) -> int:
         """Resolves what has completed, and returns how many that were."""
         first = self._head
-        tail = _poll(self.queue, first, drive, flags)
+        tail = self._poll(self.queue, first, drive, flags)
         ring, take = self._ring, self.pending.pop
         while (head := self._head) != tail:
             entry = (head & RING_MASK) * 4
@@ -134,7 +145,7 @@ class Engine:
     def free_connection(self, connection: Handle) -> None:
         if self.native:
             self.last_used = NULL
-            lib.tbr_connection_free(connection)
+            self.lib.tbr_connection_free(connection)
 
     def free_connection_soon(self, connection: Handle) -> None:
         """For finalizers, which run on any thread and in the middle of anything."""
@@ -146,6 +157,7 @@ class Engine:
         """Aborts the connections and fails what is pending."""
         if not self.native:
             return
+        self.close_device()
         sessions = list(self.sessions.values())
         for session in sessions:
             session.abort()
@@ -155,14 +167,15 @@ class Engine:
         if self.thread and not self.loop.is_closed():
             while self.reap():
                 pass
-            self.loop.remove_reader(lib.tbr_queue_fd(self.queue))
+            self.loop.remove_reader(self.lib.tbr_queue_fd(self.queue))
         self._free()
 
     def _free(self) -> None:
         native = self._disown()
         if native:
+            self.close_device()
             self.guests.evict()
-            lib.tbr_engine_free(native)
+            self.lib.tbr_engine_free(native)
         self._exposed.clear()
         self.pending.clear()
 

@@ -8,14 +8,13 @@ from threading import get_ident
 from typing import Any
 
 from aiotbrdma._engine.failures import failure
-from aiotbrdma._engine.native import SEND, Handle, Status, lib, submit
+from aiotbrdma._engine.native import SEND, Handle, Status, submit
 from aiotbrdma._engine.session import Session
 
 _REMEMBERED_FAILURES = 1024
 _LEAST_TOKENS = 64
 _TOO_BIG = int(Status.TOO_BIG)
 
-_post = lib.tbr_post
 _await_future = asyncio.Future.__await__
 _set_result = asyncio.Future.set_result
 
@@ -79,7 +78,7 @@ class Operation(asyncio.Future[Any]):
         if not self.done():
             if self.lane.engine.native and self.handle:
                 self.lane.engine.check_caller()
-                self.late_value = lib.tbr_cancel(self.handle)
+                self.late_value = self.lane.engine.lib.tbr_cancel(self.handle)
             self.memory = self.finish = self.outcome = None
         return super().cancel(msg)
 
@@ -158,7 +157,7 @@ class Lane:
         operation.memory = memory if more is None else (memory, more)
         engine.pending[token] = operation
         if more is None:
-            handle = _post(
+            handle = engine.post(
                 engine.queue, native, command, memory, nbytes, key, offset, operand, token
             )
         else:

@@ -2,14 +2,24 @@
 
 import enum
 import os
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from aiotbrdma import _ffi
 from aiotbrdma._ffi import ffi, lib
+
+if TYPE_CHECKING:
+    Library: TypeAlias = _ffi._Library
+else:
+    Library = object
 
 __all__ = ["ffi", "lib"]
 
 # A pointer of the engine's, or a buffer that cannot move or be resized while this object lives.
 Handle: TypeAlias = Any
+
+# Where the build has put its other products.
+BUILT = Path(_ffi.__file__).parent
 
 pin = ffi.from_buffer
 # Takes the part of an accumulate's command above 32 bits, a target, a source and their size.
@@ -104,10 +114,10 @@ def submit(
     return lib.tbr_submit(queue)
 
 
-def completion_ring(queue: Handle) -> memoryview:
+def completion_ring(queue: Handle, library: Library = lib) -> memoryview:
     """Four words an entry: the operation, its status, its value and its token."""
     nbytes = lib.TBR_RING_ENTRIES * ffi.sizeof("struct tbr_completion")
-    return memoryview(ffi.buffer(lib.tbr_completions(queue), nbytes)).cast("Q")
+    return memoryview(ffi.buffer(library.tbr_completions(queue), nbytes)).cast("Q")
 
 
 def shareable_memory(nbytes: int) -> Handle:

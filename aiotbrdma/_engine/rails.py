@@ -2,34 +2,37 @@
 
 import os
 
-from aiotbrdma._engine.native import Handle, checked, ffi, lib
-
-
-def tcp_rail(socket_fd: int) -> Handle:
-    return checked(lib.tbr_tcp_rail(socket_fd))
-
-
-def shm_rail(socket_fd: int, memory_fd: int, *, dialler: bool, peer_pid: int) -> Handle:
-    return checked(lib.tbr_shm_rail(socket_fd, memory_fd, dialler, peer_pid))
-
-
-def can_pull_from(pid: int) -> bool:
-    return lib.tbr_shm_can_pull(pid)
-
+from aiotbrdma._engine.native import Handle, Library, checked, ffi, lib
 
 NO_OPENSSL = "OpenSSL's libcrypto is not installed (on Debian: apt install libssl3)"
 
 
+class RailMaker:
+    """Makes them in the process that has the engine."""
+
+    def __init__(self, library: Library = lib) -> None:
+        self._lib = library
+        # None if that is this process.
+        self.pid: int | None = getattr(library, "pid", None)
+
+    def tcp(self, socket_fd: int) -> Handle:
+        return checked(self._lib.tbr_tcp_rail(socket_fd))
+
+    def shm(self, socket_fd: int, memory_fd: int, *, dialler: bool, peer_pid: int) -> Handle:
+        return checked(self._lib.tbr_shm_rail(socket_fd, memory_fd, dialler, peer_pid))
+
+    def can_pull_from(self, pid: int) -> bool:
+        return self._lib.tbr_shm_can_pull(pid)
+
+    def stream(self, device_fd: int, report_fd: int) -> Handle:
+        return checked(self._lib.tbr_stream_rail(device_fd, report_fd))
+
+    def sealed(self, inner: Handle, key_out: bytes, key_in: bytes) -> Handle:
+        return checked(self._lib.tbr_sealed_rail(inner, key_out, key_in))
+
+
 def can_encrypt() -> bool:
     return lib.tbr_can_encrypt()
-
-
-def sealed_rail(inner: Handle, key_out: bytes, key_in: bytes) -> Handle:
-    return checked(lib.tbr_sealed_rail(inner, key_out, key_in))
-
-
-def stream_rail(device_fd: int, report_fd: int) -> Handle:
-    return checked(lib.tbr_stream_rail(device_fd, report_fd))
 
 
 def verbs_support() -> int:

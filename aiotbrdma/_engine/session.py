@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.failures import failure
-from aiotbrdma._engine.native import Handle, RailState, Status, checked, ffi, lib
+from aiotbrdma._engine.native import Handle, RailState, Status, checked, ffi
 
 _tags = itertools.count(1)
 
@@ -36,6 +36,7 @@ class Session:
 
     def __init__(self, engine: Engine, peer_timeout: float) -> None:
         self.engine = engine
+        self._lib = engine.lib
         self.native: Handle = None
         # The thread that may post. None without `native`, so that posting needs one check.
         self.owner: int | None = None
@@ -48,7 +49,9 @@ class Session:
 
     def attach(self, rail: Handle, options: RailOptions) -> int:
         """Takes the rail, and returns its slot."""
-        slot = lib.tbr_rail_attach(self.native, rail, ffi.new("struct tbr_rail_options *", options))
+        slot = self._lib.tbr_rail_attach(
+            self.native, rail, ffi.new("struct tbr_rail_options *", options)
+        )
         if slot < 0:
             raise OSError(-slot, os.strerror(-slot))
         return slot
@@ -58,39 +61,41 @@ class Session:
             raise self.failure()
         if not self.native:
             tag = next(_tags)
-            self.native = checked(lib.tbr_connection_new(self.engine.queue, tag, self._timeout_ns))
+            self.native = checked(
+                self._lib.tbr_connection_new(self.engine.queue, tag, self._timeout_ns)
+            )
             self.owner = threading.get_ident()
             self.engine.sessions[tag] = self
 
     def plan(self, slot: int, stripe_bytes: int, window_bytes: int) -> None:
         if self.native:
-            lib.tbr_rail_plan(self.native, slot, stripe_bytes, window_bytes)
+            self._lib.tbr_rail_plan(self.native, slot, stripe_bytes, window_bytes)
 
     def counters(self, slot: int) -> Counters:
         if not self.native:
             return Counters()
         stats = ffi.new("struct tbr_rail_stats *")
-        lib.tbr_rail_stats(self.native, slot, stats)
+        self._lib.tbr_rail_stats(self.native, slot, stats)
         return Counters(RailState(stats.state), *(getattr(stats, f) for f in Counters._fields[1:]))
 
     def detach(self, slot: int, *, farewell: bool = False) -> None:
         if self.native:
-            lib.tbr_rail_detach(self.native, slot, farewell)
+            self._lib.tbr_rail_detach(self.native, slot, farewell)
 
     def close(self) -> None:
         if self.native:
-            lib.tbr_connection_close(self.native)
+            self._lib.tbr_connection_close(self.native)
 
     def abort(self, status: Status = Status.ABORTED) -> None:
         if self.native:
-            lib.tbr_connection_abort(self.native, status)
+            self._lib.tbr_connection_abort(self.native, status)
             self._state()
         self.status = self.status or status
         self.on_news()
 
     def _state(self) -> Handle:
         state = ffi.new("struct tbr_connection_state *")
-        lib.tbr_connection_state(self.native, state)
+        self._lib.tbr_connection_state(self.native, state)
         self.status = Status(state.status)
         return state
 

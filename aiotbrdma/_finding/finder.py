@@ -8,10 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from aiotbrdma import thunderbolt
+from aiotbrdma._dialler import Site
 from aiotbrdma._engine.native import MAX_RAILS
 from aiotbrdma._errors import RdmaError, explain
 from aiotbrdma._finding import offers, pairing
-from aiotbrdma._finding.interfaces import Interface, InterfaceFilter, read_interfaces
+from aiotbrdma._finding.interfaces import Interface, read_interfaces
 from aiotbrdma._finding.offers import Offer
 from aiotbrdma._finding.pairing import Path
 from aiotbrdma._rail import Rail
@@ -34,10 +35,9 @@ class _Host(NamedTuple):
     verbs: dict[str, str]
 
 
-def _look(wanted: InterfaceFilter) -> _Host:
-    return _Host(
-        read_interfaces(wanted), thunderbolt.read_topology(), offers.usable_verbs_devices()
-    )
+def _look(site: Site) -> _Host:
+    verbs = offers.usable_verbs_devices() if site.finds_verbs else {}
+    return _Host(read_interfaces(site.interfaces), thunderbolt.read_topology(), verbs)
 
 
 class Finder:
@@ -60,7 +60,7 @@ class Finder:
     async def _run(self) -> None:
         before, looks, patience = None, 0, 1
         while not self._scheduler.session.has_ended():
-            host = await asyncio.to_thread(_look, self._dialler.site.interfaces)
+            host = await asyncio.to_thread(_look, self._dialler.site)
             if host != before or looks >= patience:
                 looks, patience = 0, min(2 * patience, _MOST_LOOKS) if host == before else 1
                 try:

@@ -61,9 +61,12 @@ def verbs_url(device: str) -> RailUrl:
     return RailUrl("verbs", "").given(device=device)
 
 
-def hardware_urls() -> list[RailUrl]:
+def hardware_urls(*, with_verbs: bool) -> list[RailUrl]:
     streams = [stream for cable in thunderbolt.read_topology().cables for stream in cable.streams]
-    return [*map(stream_url, streams), *map(verbs_url, usable_verbs_devices())]
+    return [
+        *map(stream_url, streams),
+        *map(verbs_url, usable_verbs_devices() if with_verbs else ()),
+    ]
 
 
 async def make(doors: Sequence[Door], wanted: InterfaceFilter, troubles: list[str]) -> Fields:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from aiotbrdma import thunderbolt
 from aiotbrdma._engine.native import Handle
-from aiotbrdma._engine.rails import stream_rail
+from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._errors import explain, printable
 
 READ_BYTES = 1 << 16
@@ -256,12 +256,12 @@ class Device:
 
     # ---- Lending it to the engine ----
 
-    def make_rail(self) -> Handle:
+    def make_rail(self, maker: RailMaker) -> Handle:
         if not self.is_open:
             raise self.failure or ConnectionError("the stream is closed")
         report_fd, engines_end = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         try:
-            rail = stream_rail(self._fd, engines_end)
+            rail = maker.stream(self._fd, engines_end)
         except OSError:
             os.close(report_fd)
             raise

@@ -7,6 +7,7 @@ import zlib
 from typing import NamedTuple
 
 from aiotbrdma._engine.native import Handle
+from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._rails.device import READ_BYTES, Device
 from aiotbrdma._rails.wire import MessageWire
 from aiotbrdma._url import RailUrl
@@ -76,8 +77,8 @@ class _StreamWire(MessageWire):
             self._device.write(self._sent)
         self._next_step += 2
 
-    def make_rail(self) -> Handle:
-        return self._device.make_rail()
+    def make_rail(self, maker: RailMaker) -> Handle:
+        return self._device.make_rail(maker)
 
     def close(self) -> None:
         self.is_closed = True

@@ -2,11 +2,12 @@
 
 import fcntl
 import os
+import re
 import socket
 import struct
 
 from aiotbrdma._engine.native import SHM_BYTES, Handle
-from aiotbrdma._engine.rails import can_pull_from, shm_rail
+from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._errors import AuthenticationError
 from aiotbrdma._rails import sockets
 from aiotbrdma._rails.wire import Call, Door, Doorman, Wire
@@ -51,13 +52,24 @@ class _ShmWire(sockets.SocketWire):
                 (self._memory_fd,) = struct.unpack("i", payload)
         return data
 
-    def make_rail(self) -> Handle:
+    def describe(self, maker: RailMaker) -> str:
+        """The engine's process, if it is not the one that the socket names, and then that one."""
+        return "" if maker.pid is None else f"{maker.pid} {os.getpid()}"
+
+    def learn(self, description: str) -> None:
+        if pids := re.fullmatch(r"([0-9]{1,9}) ([0-9]{1,9})", description):
+            # In another namespace of processes the number would name a stranger.
+            self._peer_pid = int(pids[1]) if int(pids[2]) == self._peer_pid else 0
+        else:
+            super().learn(description)
+
+    def make_rail(self, maker: RailMaker) -> Handle:
         self.detail = (
             "one copy (process_vm_readv)"
-            if can_pull_from(self._peer_pid)
+            if maker.can_pull_from(self._peer_pid)
             else "two copies (shared ring): the kernel refuses process_vm_readv"
         )
-        return shm_rail(
+        return maker.shm(
             self.socket.fileno(), self._memory_fd, dialler=self._dialler, peer_pid=self._peer_pid
         )
 

@@ -145,6 +145,11 @@ def places_of(doors: Sequence[Door]) -> list[Place]:
     return [door.device.place for door in doors if isinstance(door, _StreamDoor)]
 
 
+def unpairable(doors: Sequence[Door]) -> list[RailUrl]:
+    """The streams that configfs does not know, so that no search finds them."""
+    return [d.url for d in doors if isinstance(d, _StreamDoor) and not d.device.place.controllers]
+
+
 async def listen(url: RailUrl, doorman: Doorman) -> Door:
     device = doorman.devices.get(url.place)
     if device.on_bytes:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from aiotbrdma._engine.native import Handle
-from aiotbrdma._engine.rails import tcp_rail
+from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._rails import sockets
 from aiotbrdma._rails.wire import Call, Door, Doorman, Wire
 from aiotbrdma._url import RailUrl
@@ -20,8 +20,8 @@ class TcpWire(sockets.SocketWire):
     def local_host(self) -> str:
         return str(self.socket.getsockname()[0])
 
-    def make_rail(self) -> Handle:
-        return tcp_rail(self.socket.fileno())
+    def make_rail(self, maker: RailMaker) -> Handle:
+        return maker.tcp(self.socket.fileno())
 
 
 async def _resolve(url: RailUrl) -> list[tuple[socket.AddressFamily, Any]]:

@@ -50,7 +50,9 @@ class _VerbsWire(Wire):
     async def receive(self, nbytes: int) -> bytes:
         return await self._carrier.receive(nbytes)
 
-    def describe(self) -> str:
+    def describe(self, maker: rails.RailMaker) -> str:
+        if maker.pid is not None:
+            raise Refusal("under `aiotbrdma run`, the system's libibverbs cannot be loaded")
         device, port, gid_index = verbs_ports.choose(self.url, self._carrier.local_host())
         self.detail = f"{device} port {port}, GID {gid_index}"
         try:
@@ -68,14 +70,15 @@ class _VerbsWire(Wire):
             cause = f"{self.detail} cannot reach the peer's GID: {explain(error)}; try &gid="
             raise OSError(error.errno, cause) from None
 
-    def make_rail(self) -> Handle:
+    def make_rail(self, maker: rails.RailMaker) -> Handle:
         rail, self._rail = self._rail, None
         return rail
 
     def close(self) -> None:
         self._carrier.close()
-        if self._rail:
-            rails.close_rail(self.make_rail())
+        rail, self._rail = self._rail, None
+        if rail:
+            rails.close_rail(rail)
 
 
 def _explain_opening(error: OSError) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from aiotbrdma._engine.native import Handle
+from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._rails.device import Devices
 from aiotbrdma._url import RailUrl
 
@@ -42,7 +43,7 @@ class Wire(abc.ABC):
         """This end's IP address, if the path has one."""
         return ""
 
-    def describe(self) -> str:
+    def describe(self, maker: RailMaker) -> str:
         """What the peer must know to make its rail. A listener is asked only after the proof."""
         return ""
 
@@ -51,7 +52,7 @@ class Wire(abc.ABC):
         if description:
             raise Refusal(f"that is a {self.url.kind}:// rail")
 
-    def make_rail(self) -> Handle:
+    def make_rail(self, maker: RailMaker) -> Handle:
         raise NotImplementedError("this wire only carries another one's handshake")
 
     @abc.abstractmethod

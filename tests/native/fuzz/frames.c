@@ -136,8 +136,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
     struct input input = {data, nbytes};
     uint64_t now = SECOND;
     for (unsigned key = 0; key < 2; key++)
-        regions[key] = (struct region){key, calloc(1, REGION_BYTES), REGION_BYTES, 0,
-                                       key == READ_ONLY ? TBR_MAY_READ : 7};
+        regions[key] = (struct region){key,
+                                       calloc(1, REGION_BYTES),
+                                       REGION_BYTES,
+                                       0,
+                                       key == READ_ONLY ? TBR_MAY_READ : 7,
+                                       NULL,
+                                       0};
     struct session *session =
         session_new(&(struct session_host){NULL, find_region, report, guard}, SECOND, 1, now);
     struct link *links[LINKS];

@@ -30,7 +30,7 @@ class Recording(Wire):
         taken, self.data = self.data[:nbytes], self.data[nbytes:]
         return taken
 
-    def make_rail(self):
+    def make_rail(self, maker):
         raise AssertionError("nobody proved the secret")
 
     def close(self):

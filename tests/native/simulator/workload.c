@@ -45,7 +45,7 @@ void workload_init(unsigned index)
         struct stream *stream = &side->streams[channel];
         stream->posted = stream->next_delivery[0] = stream->next_delivery[1] = 0;
         stream->closed = false;
-        stream->region = (struct region){channel, stream->memory, REGION_BYTES, 0, 7};
+        stream->region = (struct region){channel, stream->memory, REGION_BYTES, 0, 7, NULL, 0};
         fill_randomly(stream->memory, REGION_BYTES);
         memcpy(stream->initial, stream->memory, REGION_BYTES);
         for (unsigned kind = 0; kind < LANE_KINDS; kind++) {

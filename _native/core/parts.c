@@ -1,0 +1,72 @@
+/* Regions whose parts lie in different buffers. A stripe within one part is placed like any other.
+ * One that spans several goes through private memory. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "session.h"
+#include "store.h"
+
+static uint64_t end_of(const struct region *part)
+{
+    return part->origin + part->nbytes;
+}
+
+size_t parts_before(const struct region *whole, uint64_t address)
+{
+    size_t low = 0, high = whole->part_count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (end_of(whole->parts[middle]) <= address)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+/* The placement's region is the whole, and becomes the part if one holds all the bytes. */
+int parts_locate(uint64_t address, uint64_t nbytes, struct placement *placement)
+{
+    const struct region *whole = placement->region;
+    size_t first = parts_before(whole, address), at = first;
+    placement->region = NULL;
+    for (uint64_t reached = address; reached < address + nbytes;
+         reached = end_of(whole->parts[at++]))
+        if (at == whole->part_count || whole->parts[at]->origin > reached)
+            return TBR_OUT_OF_RANGE;
+    const struct region *part = whole->parts[first];
+    placement->spans_parts = at - first > 1;
+    placement->region = placement->spans_parts ? whole : part;
+    placement->target = placement->spans_parts ? NULL : part->memory + (address - part->origin);
+    return TBR_OK;
+}
+
+/* The next run of a range that parts_locate has accepted. */
+static struct space next_run(const struct region *whole, uint64_t address, size_t nbytes)
+{
+    const struct region *part = whole->parts[parts_before(whole, address)];
+    return (struct space){.data = part->memory + (address - part->origin),
+                          .nbytes = smaller(nbytes, end_of(part) - address)};
+}
+
+void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
+                   size_t nbytes)
+{
+    for (size_t done = 0; done < nbytes;) {
+        struct space run = next_run(whole, address + done, nbytes - done);
+        store_in_order(run.data, bytes + done, run.nbytes);
+        done += run.nbytes;
+    }
+}
+
+/* Returns a copy for the caller to free, or NULL. */
+uint8_t *parts_gather(const struct region *whole, uint64_t address, size_t nbytes)
+{
+    uint8_t *copy = malloc(nbytes);
+    for (size_t done = 0; copy && done < nbytes;) {
+        struct space run = next_run(whole, address + done, nbytes - done);
+        memcpy(copy + done, run.data, run.nbytes);
+        done += run.nbytes;
+    }
+    return copy;
+}

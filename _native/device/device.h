@@ -1,0 +1,304 @@
+/* The device is a user of the engine like any other, with one queue. One lock guards all of it.
+ *
+ * Writes, reads and atomics are the engine's own, fenced, through the responder's gate. Only sends
+ * and immediates need the responder's device, and travel as messages. */
+#ifndef TBR_DEVICE_H
+#define TBR_DEVICE_H
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "aiotbrdma_verbs.h"
+#include "core/list.h"
+#include "core/numbers.h"
+#include "core/table.h"
+#include "os/os.h"
+#include "parcel.h"
+
+#define STANDING_RECEIVES 8u
+/* What is stored last of something large. */
+#define TAIL_BYTES 64u
+#define RETRY_FOR_EVER 7
+
+#define FOR_EACH(type, entry, head, member) \
+    for (struct list *entry##_at = (head)->next, *entry##_next; \
+         entry##_next = entry##_at->next, entry##_at != (head); entry##_at = entry##_next) \
+        for (type *entry = CONTAINER_OF(entry##_at, type, member); entry; entry = NULL)
+
+/* An operation's user_data is a pointer with one of the first two in its low bit. Or it is a life,
+ * whose top bit is set, above a request's index or FETCH. */
+enum { PARCEL = 0, LINE = 1 };
+#define FETCH UINT32_MAX
+#define FIRST_LIFE UINT32_C(0x80000000)
+
+struct tbr_device {
+    tbr_engine *engine;
+    tbr_queue *queue;
+    pthread_mutex_t lock;
+    atomic_uint contenders;
+    bool is_closed, has_unsubmitted;
+    uint64_t head; /* of the queue's completions */
+
+    struct list peers, qps, cqs, pds, event_queues;
+    struct list stirred; /* queue pairs with something to do */
+    struct list timed;   /* queue pairs with a deadline */
+    struct list mailboxes;
+    struct table numbers, lives, regions;
+    uint32_t last_number, last_life, last_domain, last_key;
+    uint64_t last_loan, secret[4];
+    tbr_qp *recent_qp;
+    const struct mr *recent_mr;
+    uint64_t sends_pending, receives_pending;
+
+    pthread_t thread;
+    int kick_fd;
+    bool has_thread, is_stopping;
+    bool stands_by; /* the thread is not watching the queue, since a caller polls it */
+    uint64_t polled_at, wakes_at;
+    _Atomic uint64_t idle_since;
+};
+
+struct tbr_events {
+    tbr_device *device;
+    struct list node, pending;
+    unsigned users;
+    int fd;
+};
+
+struct tbr_pd {
+    tbr_device *device;
+    struct list node;
+    uint32_t number;
+    unsigned users;
+};
+
+struct mr {
+    tbr_pd *pd;
+    uint8_t *memory; /* NULL if it is in parts */
+    uint64_t nbytes, iova;
+    uint32_t key;
+    unsigned access;
+};
+
+enum arming { UNARMED, FOR_SOLICITED, FOR_ANY };
+
+struct tbr_cq {
+    tbr_device *device;
+    struct list node;
+    tbr_events *channel, *alarms;
+    uint64_t tag;
+    struct tbr_wc *entries;
+    uint32_t capacity, first;
+    atomic_uint count;
+    unsigned users;
+    enum arming arming;
+    bool has_overflowed;
+};
+
+/* A channel that we receive on. It outlives its queue pairs, and discards what comes for none. */
+struct line {
+    struct peer *peer;
+    tbr_qp *qp;
+    uint16_t number;
+    uint32_t arrived, taken;
+    uint32_t sizes[STANDING_RECEIVES];
+    _Alignas(8) uint8_t buffers[STANDING_RECEIVES][PARCEL_BYTES];
+};
+
+/* A message on its way. */
+struct parcel {
+    struct list node;
+    struct peer *peer;
+    bool is_note;
+    _Alignas(8) uint8_t bytes[];
+};
+
+struct peer {
+    tbr_device *device;
+    struct list node, parcels;
+    uint8_t gid[TBR_GID_BYTES];
+    tbr_connection *outgoing, *incoming;
+    bool is_lost;
+    unsigned line_count, notes_pending;
+    struct line *lines[LINES];
+};
+
+struct send {
+    struct tbr_wr wr; /* its list is the queue pair's copy */
+    uint64_t loan;    /* the key under which the responder reads it */
+    uint32_t nbytes;
+    uint8_t status, operations; /* of the engine's, still pending */
+    bool awaits_ack;
+};
+
+struct receive {
+    uint64_t wr_id;
+    uint32_t num_sge;
+};
+
+/* The queue pair at the other end, as its hello described it. */
+struct partner {
+    uint32_t life; /* 0 until then */
+    uint16_t line;
+    uint8_t access;
+    bool is_gone;
+};
+
+/* Counts run freely. Requests from `head` to `next` have started, and those up to `tail` wait. */
+struct requester {
+    struct send *sends;
+    struct tbr_sge *sges;
+    uint8_t *inline_bytes;
+    uint32_t head, next, tail, mask;
+    uint32_t operations, reads, atomics; /* pending */
+    uint32_t announced, acknowledged, ack_cursor;
+    bool is_halted, has_asked;
+    uint64_t deadline;
+};
+
+struct responder {
+    struct receive *receives;
+    struct tbr_sge *sges;
+    uint32_t head, tail, mask;
+    uint32_t served, acknowledged;
+    unsigned fetches, abandoned; /* reads that are pending, and that were cancelled */
+    bool has_fetched, is_deaf;
+    uint64_t deadline;
+};
+
+struct tbr_qp {
+    tbr_device *device;
+    tbr_pd *pd;
+    tbr_cq *send_cq, *recv_cq;
+    tbr_events *alarms;
+    uint64_t tag;
+    struct list node, stirred_node, timed_node;
+    uint32_t number;
+    struct tbr_qp_cap cap;
+    struct tbr_qp_attr attr;
+    bool signals_all;
+    bool is_doomed; /* a completion of its was lost */
+
+    /* From RTR on. */
+    uint32_t life;
+    bool is_unreachable;
+    struct line *line; /* NULL while there is no connection */
+    struct partner partner;
+    struct requester requester;
+    struct responder responder;
+};
+
+/* device.c */
+void device_lock(tbr_device *device);
+/* Does all that has become possible first. */
+void device_unlock(tbr_device *device);
+int refuse(int error, const char *why);
+void *refuse_new(int error, const char *why);
+
+/* progress.c */
+struct tbr_request *device_request(tbr_device *device, tbr_connection *connection, uint8_t opcode,
+                                   uint16_t channel, uint64_t user_data);
+void device_submit(tbr_device *device);
+void device_advance(tbr_device *device);
+bool device_reap(tbr_device *device, tbr_connection *drive, unsigned flags);
+void device_attend(tbr_device *device, bool drives);
+void device_hand_back(tbr_device *device, bool wakes_thread);
+void device_wake_by(tbr_device *device, uint64_t deadline);
+void *device_serve(void *device);
+
+/* events.c */
+void events_raise(tbr_events *events, int type, uint64_t tag);
+void events_join(tbr_events *events);
+void events_leave(tbr_events *events, uint64_t tag);
+
+/* memory.c */
+unsigned rights_of(unsigned access);
+/* Where the bytes are, or NULL if the queue pair may not use them so. They must not be empty. */
+uint8_t *memory_of(const tbr_qp *qp, const struct tbr_sge *sge, bool for_writing);
+uint64_t length_of(const struct tbr_sge *sges, uint32_t count);
+bool list_is_usable(const tbr_qp *qp, const struct tbr_sge *sges, uint32_t count, bool for_writing);
+
+/* cq.c */
+int cq_take(tbr_cq *cq, uint32_t wanted, struct tbr_wc *completions);
+void cq_add(tbr_cq *cq, tbr_qp *qp, struct tbr_wc completion, bool is_solicited);
+
+/* qp.c */
+void qp_stir(tbr_qp *qp);
+void qp_set_deadline(tbr_qp *qp, uint64_t *deadline, uint64_t delay_ns);
+void qp_end_life(tbr_qp *qp, uint8_t status);
+/* Moves it to ERR. The status tells the partner whether that is to blame. */
+void qp_fail(tbr_qp *qp, uint8_t status);
+void qp_alarm(tbr_qp *qp, int event);
+
+/* peers.c */
+void peer_take_parcel_back(struct parcel *parcel);
+void peer_take_arrival(struct line *line, uint64_t status, uint64_t nbytes);
+/* Returns where the message's bytes go, until the device submits. NULL if the peer was dropped. */
+void *peer_send(struct peer *peer, uint16_t line, uint32_t life, size_t nbytes);
+void peer_abort(struct peer *peer, int status);
+void peer_free(struct peer *peer);
+void peers_lend_line(tbr_qp *qp);
+void line_advance(struct line *line);
+
+/* notes.c */
+void note_send(tbr_qp *qp, struct note note);
+void note_greet(tbr_qp *qp, uint8_t flags);
+bool note_take(struct peer *peer, const struct note *note);
+
+/* requester.c */
+int requester_post(tbr_qp *qp, const struct tbr_wr *wr);
+bool requester_has_room(const tbr_qp *qp);
+void requester_advance(tbr_qp *qp);
+bool requester_take_ack(tbr_qp *qp, uint32_t count, uint8_t status);
+void requester_lose_partner(tbr_qp *qp);
+void requester_time_out(tbr_qp *qp);
+void requester_take_completion(tbr_qp *qp, uint32_t index, uint64_t status, uint64_t value);
+void requester_stop(tbr_qp *qp);
+void requester_flush(tbr_qp *qp, bool reports);
+bool requester_lose_key(tbr_qp *qp, uint32_t key);
+
+/* issue.c */
+void issue(tbr_qp *qp, struct send *send, uint32_t index);
+/* An operation of the engine's for this life, after all earlier ones of its channel. */
+struct tbr_request *issue_fenced(tbr_qp *qp, uint8_t opcode, uint32_t index);
+
+/* responder.c */
+enum reception { TAKEN, NOT_YET, MALFORMED };
+enum reception responder_take(tbr_qp *qp, const uint8_t *bytes, size_t nbytes);
+void responder_acknowledge(tbr_qp *qp, uint8_t status);
+void responder_take_completion(tbr_qp *qp, uint64_t status);
+void responder_stop(tbr_qp *qp);
+void responder_flush(tbr_qp *qp, bool reports);
+bool responder_lose_key(tbr_qp *qp, uint32_t key);
+
+/* mailbox.c. Returns whether any moved. */
+bool mailboxes_advance(tbr_device *device);
+
+/* A life is the group of its requests, and this that of its fetches. */
+static inline uint32_t fetch_group(const tbr_qp *qp)
+{
+    return qp->life - FIRST_LIFE + 1;
+}
+
+static inline bool is_atomic(uint32_t opcode)
+{
+    return opcode == TBR_WR_ATOMIC_CMP_AND_SWP || opcode == TBR_WR_ATOMIC_FETCH_AND_ADD;
+}
+
+static inline bool is_send(uint32_t opcode)
+{
+    return opcode == TBR_WR_SEND || opcode == TBR_WR_SEND_WITH_IMM;
+}
+
+/* What the responder's queue pair must allow. */
+static inline unsigned access_needed(uint32_t opcode)
+{
+    return is_send(opcode)              ? 0
+           : is_atomic(opcode)          ? TBR_ACCESS_REMOTE_ATOMIC
+           : opcode == TBR_WR_RDMA_READ ? TBR_ACCESS_REMOTE_READ
+                                        : TBR_ACCESS_REMOTE_WRITE;
+}
+
+#endif

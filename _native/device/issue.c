@@ -1,0 +1,140 @@
+/* Turning one request of the send queue into the engine's operations and messages. */
+#include "device.h"
+
+/* With more than this in flight, a request may wait a moment to share a system call. */
+#define FEW_OPERATIONS 8
+
+struct tbr_request *issue_fenced(tbr_qp *qp, uint8_t opcode, uint32_t index)
+{
+    const struct peer *peer = qp->line->peer;
+    bool fetches = index == FETCH;
+    struct tbr_request *request =
+        device_request(qp->device, fetches ? peer->incoming : peer->outgoing, opcode,
+                       fetches ? FETCH_CHANNEL_OF(qp->line->number) : CHANNEL_OF(qp->partner.line),
+                       (uint64_t)qp->life << 32 | index);
+    request->flags =
+        fetches || qp->requester.operations < FEW_OPERATIONS ? TBR_FENCE | TBR_PROMPT : TBR_FENCE;
+    request->group = fetches ? fetch_group(qp) : qp->life;
+    return request;
+}
+
+static uint8_t *local_of(const tbr_qp *qp, const struct send *send, uint32_t at)
+{
+    const struct tbr_sge *sge = &send->wr.sg_list[at];
+    return send->wr.send_flags & TBR_SEND_INLINE ? (uint8_t *)(uintptr_t)sge->addr
+                                                 : memory_of(qp, sge, false);
+}
+
+static struct tbr_request *add_operation(tbr_qp *qp, struct send *send, uint32_t index,
+                                         uint8_t opcode)
+{
+    struct tbr_request *request = issue_fenced(qp, opcode, index);
+    request->key = (uint64_t)qp->partner.life << 32 | send->wr.rkey;
+    request->offset = send->wr.remote_addr;
+    send->operations++;
+    qp->requester.operations++;
+    return request;
+}
+
+/* Stripes land in any order, so a large end is moved apart, after all the rest. */
+static void move_list(tbr_qp *qp, struct send *send, uint32_t index, uint8_t opcode)
+{
+    uint32_t done = 0;
+    for (uint32_t at = 0; at < send->wr.num_sge; at++) {
+        uint32_t left = send->wr.sg_list[at].length;
+        uint8_t *local = left ? local_of(qp, send, at) : NULL;
+        while (left) {
+            bool has_tail = done + left == send->nbytes && left > TBR_ORDERED_BYTES;
+            uint32_t nbytes = has_tail ? left - TAIL_BYTES : left;
+            struct tbr_request *request = add_operation(qp, send, index, opcode);
+            request->local = local;
+            request->nbytes = nbytes;
+            /* An address that wraps must not reach the start of a region. */
+            request->offset = smaller(request->offset, UINT64_MAX - done) + done;
+            local += nbytes;
+            left -= nbytes;
+            done += nbytes;
+            request->beyond = send->nbytes - done;
+        }
+    }
+}
+
+/* Lets the responder, and no other peer, read the whole message under one key. */
+static bool lend(tbr_qp *qp, struct send *send)
+{
+    tbr_device *device = qp->device;
+    uint64_t key = scramble(scramble(++device->last_loan) ^ device->secret[0]) | 1, offset = 0;
+    bool is_whole = send->wr.num_sge == 1;
+    if (tbr_register(device->engine, key, is_whole ? local_of(qp, send, 0) : NULL, send->nbytes, 0,
+                     is_whole ? TBR_MAY_READ : TBR_MAY_READ | TBR_IN_PARTS,
+                     qp->line->peer->outgoing))
+        return false;
+    send->loan = key;
+    for (uint32_t at = 0; !is_whole && at < send->wr.num_sge;
+         offset += send->wr.sg_list[at++].length)
+        if (tbr_map(device->engine, key, offset, send->wr.sg_list[at].length,
+                    local_of(qp, send, at)))
+            return false;
+    return true;
+}
+
+static void gather_end(const tbr_qp *qp, const struct send *send, uint8_t *target, size_t nbytes)
+{
+    for (uint32_t at = send->wr.num_sge; nbytes;) {
+        size_t length = send->wr.sg_list[--at].length, taken = smaller(length, nbytes);
+        nbytes -= taken;
+        if (taken)
+            memcpy(target + nbytes, local_of(qp, send, at) + length - taken, taken);
+    }
+}
+
+static void announce(tbr_qp *qp, struct send *send)
+{
+    size_t carried = is_send(send->wr.opcode) ? send->nbytes : 0;
+    if (carried > MOST_CARRIED) {
+        carried = TAIL_BYTES;
+        if (!lend(qp, send)) {
+            send->status = TBR_WC_GENERAL_ERR;
+            return;
+        }
+    }
+    struct envelope *envelope =
+        peer_send(qp->line->peer, qp->partner.line, qp->life, sizeof *envelope + carried);
+    send->awaits_ack = true;
+    if (!envelope)
+        return;
+    *envelope = (struct envelope){
+        .to_life = qp->partner.life,
+        .from_life = qp->life,
+        .nbytes = send->nbytes,
+        .imm_data = send->wr.imm_data,
+        .key = send->loan,
+        .opcode = (uint8_t)send->wr.opcode,
+        .is_solicited = (send->wr.send_flags & TBR_SEND_SOLICITED) != 0,
+        .rnr_retry = (uint8_t)qp->attr.rnr_retry,
+    };
+    gather_end(qp, send, (uint8_t *)(envelope + 1), carried);
+}
+
+void issue(tbr_qp *qp, struct send *send, uint32_t index)
+{
+    const struct tbr_wr *wr = &send->wr;
+    if (send->nbytes > TBR_MAX_MESSAGE) {
+        send->status = TBR_WC_LOC_LEN_ERR;
+    } else if (!(wr->send_flags & TBR_SEND_INLINE) &&
+               !list_is_usable(qp, wr->sg_list, wr->num_sge, wr->opcode >= TBR_WR_RDMA_READ)) {
+        send->status = TBR_WC_LOC_PROT_ERR;
+    } else if (is_atomic(wr->opcode)) {
+        bool swaps = wr->opcode == TBR_WR_ATOMIC_CMP_AND_SWP;
+        struct tbr_request *request =
+            add_operation(qp, send, index, swaps ? TBR_COMPARE_SWAP : TBR_FETCH_ADD);
+        request->operand = swaps ? wr->swap : wr->compare_add;
+        request->expected = wr->compare_add;
+    } else {
+        if (!is_send(wr->opcode))
+            move_list(qp, send, index, wr->opcode == TBR_WR_RDMA_READ ? TBR_READ : TBR_WRITE);
+        /* An empty write or read has no key to check, but still needs a responder. */
+        if (!send->operations || wr->opcode == TBR_WR_RDMA_WRITE_WITH_IMM)
+            announce(qp, send);
+    }
+}

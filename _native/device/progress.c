@@ -1,0 +1,217 @@
+/* Who runs the device: whoever polls a completion queue, and when nobody does, its own thread. */
+#include <poll.h>
+#include <time.h>
+
+#include "device.h"
+
+/* A caller that has polled this recently will poll again, so the thread only looks in at times. */
+#define RECENTLY (100 * MICROSECOND)
+#define LOOK_IN (1 * MILLISECOND)
+/* Mailboxes are polled without a pause while letters flow, and else at this interval. */
+#define MAILBOX_SPIN (200 * MICROSECOND)
+#define MAILBOX_NAP (50 * MICROSECOND)
+#define MOST_DRIVEN_PEERS 4
+
+struct tbr_request *device_request(tbr_device *device, tbr_connection *connection, uint8_t opcode,
+                                   uint16_t channel, uint64_t user_data)
+{
+    struct tbr_request *request;
+    while (!(request = tbr_next_request(device->queue)))
+        device_submit(device);
+    request->connection = connection;
+    request->opcode = opcode;
+    request->channel = channel;
+    request->user_data = user_data;
+    device->has_unsubmitted = true;
+    return request;
+}
+
+void device_submit(tbr_device *device)
+{
+    if (!device->has_unsubmitted)
+        return;
+    device->has_unsubmitted = false;
+    /* Nobody knows which requests were dropped. */
+    if (!tbr_submit(device->queue))
+        FOR_EACH (struct peer, peer, &device->peers, node)
+            peer_abort(peer, TBR_NO_MEMORY);
+}
+
+void device_advance(tbr_device *device)
+{
+    tbr_qp *qp;
+    while ((qp = LIST_FIRST(&device->stirred, tbr_qp, stirred_node))) {
+        list_remove(&qp->stirred_node);
+        if (qp->is_doomed && qp->life) {
+            qp_alarm(qp, TBR_EVENT_QP_FATAL);
+            qp_fail(qp, TBR_WC_SUCCESS);
+        }
+        if (qp->line)
+            line_advance(qp->line);
+        responder_acknowledge(qp, TBR_WC_SUCCESS);
+        requester_advance(qp);
+    }
+    device_submit(device);
+}
+
+static void dispatch(tbr_device *device, const struct tbr_completion *completion)
+{
+    uint64_t data = completion->user_data;
+    uint32_t life = (uint32_t)(data >> 32);
+    if (life < FIRST_LIFE) {
+        void *pointer = (void *)(uintptr_t)(data & ~(uint64_t)LINE);
+        if (data & LINE)
+            peer_take_arrival(pointer, completion->status, completion->value);
+        else
+            peer_take_parcel_back(pointer);
+        return;
+    }
+    tbr_qp *qp = device->recent_qp;
+    if ((!qp || qp->life != life) && !(qp = device->recent_qp = table_find(&device->lives, life)))
+        return;
+    if ((uint32_t)data == FETCH)
+        responder_take_completion(qp, completion->status);
+    else
+        requester_take_completion(qp, (uint32_t)data, completion->status, completion->value);
+    qp_stir(qp);
+}
+
+/* Returns whether anything had completed. */
+bool device_reap(tbr_device *device, tbr_connection *drive, unsigned flags)
+{
+    if (!device->queue)
+        return false;
+    device_advance(device);
+    uint64_t first = device->head, tail = tbr_poll(device->queue, first, drive, flags);
+    const struct tbr_completion *ring = tbr_completions(device->queue);
+    while (device->head != tail)
+        dispatch(device, &ring[device->head++ % TBR_RING_ENTRIES]);
+    device_advance(device);
+    return tail != first;
+}
+
+/* The rails of a few peers are read on this thread, which spares each answer a hand-over. */
+static bool drive_peers(tbr_device *device)
+{
+    unsigned count = 0;
+    FOR_EACH (struct peer, peer, &device->peers, node)
+        count++;
+    if (!count || count > MOST_DRIVEN_PEERS)
+        return device_reap(device, NULL, TBR_POLL_LAST);
+    bool moved = false;
+    FOR_EACH (struct peer, peer, &device->peers, node) {
+        if (peer->incoming != peer->outgoing)
+            moved |= device_reap(device, peer->incoming, TBR_POLL_AGAIN);
+        moved |= device_reap(device, peer->outgoing, TBR_POLL_AGAIN);
+    }
+    return moved;
+}
+
+/* For a caller that polls. Unless it `drives`, it may go to sleep next. */
+void device_attend(tbr_device *device, bool drives)
+{
+    if (!drives) {
+        device_hand_back(device, true);
+        return;
+    }
+    drive_peers(device);
+    device->polled_at = os_now();
+}
+
+void device_hand_back(tbr_device *device, bool wakes_thread)
+{
+    while (device_reap(device, NULL, TBR_POLL_LAST)) {
+    }
+    if (!wakes_thread)
+        return;
+    device->polled_at = 0;
+    if (device->stands_by)
+        os_event_signal(device->kick_fd);
+    device->stands_by = false;
+}
+
+void device_wake_by(tbr_device *device, uint64_t deadline)
+{
+    if (deadline < device->wakes_at)
+        os_event_signal(device->kick_fd);
+    device->wakes_at = smaller(device->wakes_at, deadline);
+}
+
+/* Returns the next deadline. */
+static uint64_t mind_deadlines(tbr_device *device, uint64_t now)
+{
+    uint64_t soonest = NEVER;
+    FOR_EACH (tbr_qp, qp, &device->timed, timed_node) {
+        uint64_t deadlines[] = {qp->requester.deadline, qp->responder.deadline}, next = NEVER;
+        for (int at = 0; at < 2; at++) {
+            if (deadlines[at] > now)
+                next = smaller(next, deadlines[at]);
+            else if (deadlines[at])
+                qp_stir(qp);
+        }
+        if (next == NEVER)
+            list_remove(&qp->timed_node);
+        soonest = smaller(soonest, next);
+    }
+    return soonest;
+}
+
+static void sleep_until(tbr_device *device, uint64_t deadline, bool watches_queue)
+{
+    struct pollfd watches[] = {{.fd = device->kick_fd, .events = POLLIN},
+                               {.fd = tbr_queue_fd(device->queue), .events = POLLIN}};
+    device->wakes_at = deadline;
+    device->stands_by = !watches_queue;
+    device_unlock(device);
+    uint64_t left = deadline - smaller(deadline, os_now());
+    struct timespec timeout = {(time_t)(left / SECOND), (long)(left % SECOND)};
+    ppoll(watches, watches_queue ? 2 : 1, deadline == NEVER ? NULL : &timeout, NULL);
+    if (watches[0].revents)
+        os_event_clear(device->kick_fd);
+    device_lock(device);
+    device->stands_by = false;
+}
+
+static void poll_mailboxes(tbr_device *device, uint64_t *active_at)
+{
+    bool moved = mailboxes_advance(device);
+    moved |= drive_peers(device);
+    uint64_t now = os_now();
+    if (moved)
+        *active_at = now;
+    if (now - *active_at > MAILBOX_SPIN) {
+        sleep_until(device, now + MAILBOX_NAP, false);
+        return;
+    }
+    device_unlock(device);
+    do
+        os_pause(*active_at);
+    while (device->contenders);
+    device_lock(device);
+}
+
+void *device_serve(void *argument)
+{
+    tbr_device *device = argument;
+    uint64_t active_at = 0;
+    device_lock(device);
+    while (!device->is_stopping) {
+        uint64_t now = os_now();
+        device->wakes_at = NEVER;
+        uint64_t deadline = mind_deadlines(device, now);
+        if (!list_empty(&device->mailboxes)) {
+            poll_mailboxes(device, &active_at);
+        } else if (device->polled_at + RECENTLY > now) {
+            sleep_until(device, smaller(deadline, now + LOOK_IN), false);
+        } else if (device_reap(device, NULL, TBR_POLL_WOKEN | TBR_POLL_LAST)) {
+            device_unlock(device);
+            while (device->contenders)
+                os_pause(now);
+            device_lock(device);
+        } else {
+            sleep_until(device, deadline, true);
+        }
+    }
+    device_unlock(device);
+    return NULL;
+}

@@ -1,0 +1,313 @@
+/* The send queue: taking requests, deciding when each may start, and completing them in order. */
+#include "device.h"
+
+#define TIMEOUT_UNIT_NS 4096u
+
+static struct send *send_at(const tbr_qp *qp, uint32_t count)
+{
+    return &qp->requester.sends[count & qp->requester.mask];
+}
+
+/* ---- Completing ---- */
+
+static void complete(tbr_qp *qp, uint8_t status, bool reports)
+{
+    static const uint8_t opcodes[] = {
+        [TBR_WR_RDMA_WRITE] = TBR_WC_RDMA_WRITE,
+        [TBR_WR_RDMA_WRITE_WITH_IMM] = TBR_WC_RDMA_WRITE,
+        [TBR_WR_SEND] = TBR_WC_SEND,
+        [TBR_WR_SEND_WITH_IMM] = TBR_WC_SEND,
+        [TBR_WR_RDMA_READ] = TBR_WC_RDMA_READ,
+        [TBR_WR_ATOMIC_CMP_AND_SWP] = TBR_WC_COMP_SWAP,
+        [TBR_WR_ATOMIC_FETCH_AND_ADD] = TBR_WC_FETCH_ADD,
+    };
+    const struct send *send = send_at(qp, qp->requester.head++);
+    qp->device->sends_pending--;
+    if (reports && (status || (send->wr.send_flags & TBR_SEND_SIGNALED)))
+        cq_add(qp->send_cq, qp,
+               (struct tbr_wc){send->wr.wr_id, status, opcodes[send->wr.opcode],
+                               .byte_len = send->nbytes},
+               false);
+}
+
+static void end_loan(tbr_qp *qp, struct send *send)
+{
+    if (send->loan)
+        tbr_unregister(qp->device->engine, send->loan);
+    send->loan = 0;
+}
+
+/* Takes all memory back from the engine. */
+void requester_stop(tbr_qp *qp)
+{
+    struct requester *requester = &qp->requester;
+    device_submit(qp->device);
+    if (requester->head != requester->next)
+        tbr_cancel_group(qp->line->peer->outgoing, qp->life);
+    for (uint32_t at = requester->head; at != requester->next; at++)
+        end_loan(qp, send_at(qp, at));
+}
+
+/* The oldest request keeps the error that it has met. */
+void requester_flush(tbr_qp *qp, bool reports)
+{
+    struct requester *requester = &qp->requester;
+    for (bool is_oldest = true; requester->head != requester->tail; is_oldest = false) {
+        uint8_t status = send_at(qp, requester->head)->status;
+        complete(qp, is_oldest && status ? status : TBR_WC_WR_FLUSH_ERR, reports);
+    }
+    *requester = (struct requester){requester->sends, requester->sges, requester->inline_bytes,
+                                    .mask = requester->mask};
+}
+
+static void complete_in_order(tbr_qp *qp)
+{
+    struct requester *requester = &qp->requester;
+    while (requester->head != requester->next) {
+        const struct send *send = send_at(qp, requester->head);
+        if (send->operations || (send->awaits_ack && !send->status))
+            return;
+        if (send->status) {
+            qp_fail(qp, send->status);
+            return;
+        }
+        requester->reads -= send->wr.opcode == TBR_WR_RDMA_READ;
+        requester->atomics -= is_atomic(send->wr.opcode);
+        complete(qp, TBR_WC_SUCCESS, true);
+    }
+}
+
+static uint8_t status_of(const tbr_qp *qp, const struct send *send, uint64_t status)
+{
+    if (status == TBR_MISALIGNED || (access_needed(send->wr.opcode) & ~qp->partner.access))
+        return status == TBR_NO_REGION ? TBR_WC_RETRY_EXC_ERR : TBR_WC_REM_INV_REQ_ERR;
+    return status == TBR_NO_RIGHT || status == TBR_OUT_OF_RANGE || status == TBR_INVALID
+               ? TBR_WC_REM_ACCESS_ERR
+               : TBR_WC_RETRY_EXC_ERR;
+}
+
+void requester_take_completion(tbr_qp *qp, uint32_t index, uint64_t status, uint64_t value)
+{
+    struct send *send = send_at(qp, index);
+    send->operations--;
+    qp->requester.operations--;
+    if (status) {
+        qp->requester.is_halted = true;
+        if (!send->status || send->status == TBR_WC_RETRY_EXC_ERR)
+            send->status = status_of(qp, send, status);
+    } else if (is_atomic(send->wr.opcode)) {
+        uint8_t *result = memory_of(qp, send->wr.sg_list, true);
+        if (result)
+            memcpy(result, &value, sizeof value);
+    }
+}
+
+static struct send *oldest_unacknowledged(tbr_qp *qp)
+{
+    struct requester *requester = &qp->requester;
+    if (requester->ack_cursor - requester->head > requester->next - requester->head)
+        requester->ack_cursor = requester->head;
+    while (requester->ack_cursor != requester->next &&
+           !send_at(qp, requester->ack_cursor)->awaits_ack)
+        requester->ack_cursor++;
+    return requester->ack_cursor == requester->next ? NULL : send_at(qp, requester->ack_cursor);
+}
+
+static void refuse_oldest(tbr_qp *qp, uint8_t status)
+{
+    struct send *send = oldest_unacknowledged(qp);
+    if (send && !send->status)
+        send->status = status;
+    qp->requester.is_halted |= send != NULL;
+}
+
+/* Returns false if the peer acknowledges what was never sent. */
+bool requester_take_ack(tbr_qp *qp, uint32_t count, uint8_t status)
+{
+    struct requester *requester = &qp->requester;
+    for (; requester->acknowledged != count; requester->acknowledged++) {
+        struct send *send = oldest_unacknowledged(qp);
+        if (!send)
+            return false;
+        send->awaits_ack = false;
+        end_loan(qp, send);
+    }
+    if (status)
+        refuse_oldest(qp, status == TBR_WC_RNR_RETRY_EXC_ERR || status == TBR_WC_REM_INV_REQ_ERR
+                              ? status
+                              : TBR_WC_REM_OP_ERR);
+    return true;
+}
+
+/* The engine's operations end by themselves, and may yet turn out to have succeeded. */
+void requester_lose_partner(tbr_qp *qp)
+{
+    qp->partner.is_gone = true;
+    refuse_oldest(qp, TBR_WC_RETRY_EXC_ERR);
+}
+
+static bool uses_key(const struct send *send, uint32_t key)
+{
+    for (uint32_t at = 0; at < send->wr.num_sge; at++)
+        if (send->wr.sg_list[at].lkey == key && send->wr.sg_list[at].length)
+            return send->operations || send->loan;
+    return false;
+}
+
+/* Returns whether the queue pair must fail, since the engine has memory of that region. */
+bool requester_lose_key(tbr_qp *qp, uint32_t key)
+{
+    for (uint32_t at = qp->requester.head; at != qp->requester.next; at++) {
+        if (uses_key(send_at(qp, at), key)) {
+            send_at(qp, qp->requester.head)->status = TBR_WC_LOC_PROT_ERR;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* ---- Starting ---- */
+
+static bool has_partner(const tbr_qp *qp)
+{
+    return qp->line && qp->partner.life && !qp->partner.is_gone;
+}
+
+void requester_time_out(tbr_qp *qp)
+{
+    struct requester *requester = &qp->requester;
+    if (has_partner(qp) || requester->next == requester->tail || requester->is_halted)
+        return;
+    send_at(qp, requester->next++)->status = TBR_WC_RETRY_EXC_ERR;
+    requester->is_halted = true;
+}
+
+/* When the time is up the peer is asked, so that a late hello is never taken for none. */
+static void await_partner(tbr_qp *qp)
+{
+    struct requester *requester = &qp->requester;
+    if (qp->is_unreachable) {
+        requester_time_out(qp);
+    } else if (!qp->line || !qp->attr.timeout || requester->has_asked) {
+        return;
+    } else if (!requester->deadline) {
+        uint64_t timeout = (uint64_t)TIMEOUT_UNIT_NS << qp->attr.timeout;
+        qp_set_deadline(qp, &requester->deadline, timeout * (qp->attr.retry_cnt + 1));
+    } else if (os_now() >= requester->deadline) {
+        requester->has_asked = true;
+        note_greet(qp, WANTS_HELLO | WANTS_ABSENT);
+    }
+}
+
+/* The responder's engine keeps the order and stops at an error, except after a read, which does not
+ * bar the gate, and after a message, which only the responder's device carries out. */
+static bool must_wait(const struct requester *requester, const struct send *send)
+{
+    if (requester->announced != requester->acknowledged && !is_send(send->wr.opcode) &&
+        send->nbytes)
+        return true;
+    if (send->wr.send_flags & TBR_SEND_FENCE)
+        return requester->reads || requester->atomics;
+    return requester->reads && send->wr.opcode != TBR_WR_RDMA_READ;
+}
+
+void requester_advance(tbr_qp *qp)
+{
+    struct requester *requester = &qp->requester;
+    complete_in_order(qp);
+    while (requester->next != requester->tail && !requester->is_halted) {
+        struct send *send = send_at(qp, requester->next);
+        if (!has_partner(qp)) {
+            await_partner(qp);
+            break;
+        }
+        if (must_wait(requester, send))
+            break;
+        requester->deadline = 0;
+        requester->has_asked = false;
+        issue(qp, send, requester->next++ & requester->mask);
+        requester->is_halted = send->status;
+        requester->announced += send->awaits_ack;
+        requester->reads += send->wr.opcode == TBR_WR_RDMA_READ;
+        requester->atomics += is_atomic(send->wr.opcode);
+    }
+    if (requester->is_halted)
+        complete_in_order(qp);
+}
+
+/* ---- Posting ---- */
+
+bool requester_has_room(const tbr_qp *qp)
+{
+    return qp->requester.tail - qp->requester.head < qp->cap.max_send_wr;
+}
+
+static int check(const tbr_qp *qp, const struct tbr_wr *wr, uint64_t nbytes)
+{
+    if (qp->attr.qp_state < TBR_QPS_RTS)
+        return refuse(EINVAL, "the queue pair cannot send yet; bring it to RTS first");
+    if (wr->opcode > TBR_WR_ATOMIC_FETCH_AND_ADD)
+        return refuse(EOPNOTSUPP, "only sends, writes, reads and the two atomics are supported");
+    if (wr->num_sge > qp->cap.max_send_sge)
+        return refuse(EINVAL, "the list is longer than the queue pair's max_send_sge");
+    if (is_atomic(wr->opcode) &&
+        (nbytes != sizeof(uint64_t) || wr->num_sge != 1 || wr->remote_addr % sizeof(uint64_t)))
+        return refuse(EINVAL, "an atomic needs one entry of 8 bytes, and an address aligned to 8");
+    if ((wr->send_flags & TBR_SEND_INLINE) && wr->opcode < TBR_WR_RDMA_READ &&
+        nbytes > qp->cap.max_inline_data)
+        return refuse(EINVAL, "the data is longer than the queue pair's max_inline_data");
+    return requester_has_room(qp)
+               ? 0
+               : refuse(ENOMEM,
+                        "the send queue is full; wait for completions, or raise max_send_wr");
+}
+
+/* Inline data becomes one entry, which points at our copy. */
+static void keep_list(tbr_qp *qp, struct send *send, uint32_t index)
+{
+    struct tbr_wr *wr = &send->wr;
+    struct tbr_sge *sges = qp->requester.sges + (size_t)index * qp->cap.max_send_sge;
+    if (wr->send_flags & TBR_SEND_INLINE) {
+        uint8_t *copy = qp->requester.inline_bytes + (size_t)index * qp->cap.max_inline_data;
+        *sges = (struct tbr_sge){.addr = (uintptr_t)copy};
+        for (uint32_t at = 0; at < wr->num_sge; sges->length += wr->sg_list[at++].length)
+            if (wr->sg_list[at].length)
+                memcpy(copy + sges->length, (void *)(uintptr_t)wr->sg_list[at].addr,
+                       wr->sg_list[at].length);
+        wr->num_sge = 1;
+    } else {
+        for (uint32_t at = 0; at < wr->num_sge; at++)
+            sges[at] = wr->sg_list[at];
+    }
+    wr->sg_list = sges;
+}
+
+int requester_post(tbr_qp *qp, const struct tbr_wr *wr)
+{
+    uint64_t nbytes = wr->num_sge <= TBR_MAX_SGE ? length_of(wr->sg_list, wr->num_sge) : 0;
+    int error = check(qp, wr, nbytes);
+    if (error)
+        return error;
+    uint32_t index = qp->requester.tail++ & qp->requester.mask;
+    struct send *send = &qp->requester.sends[index];
+    *send = (struct send){.wr = *wr, .nbytes = (uint32_t)smaller(nbytes, UINT32_MAX)};
+    send->wr.send_flags |= qp->signals_all ? TBR_SEND_SIGNALED : 0;
+    if (wr->opcode >= TBR_WR_RDMA_READ)
+        send->wr.send_flags &= ~(uint32_t)TBR_SEND_INLINE;
+    keep_list(qp, send, index);
+    qp->device->sends_pending++;
+    if (qp->attr.qp_state == TBR_QPS_ERR)
+        requester_flush(qp, true);
+    qp_stir(qp);
+    return 0;
+}
+
+int tbr_qp_post_send(tbr_qp *qp, const struct tbr_wr *requests, unsigned count, unsigned *posted)
+{
+    int error = 0;
+    device_lock(qp->device);
+    for (*posted = 0; *posted < count && !(error = requester_post(qp, &requests[*posted]));)
+        ++*posted;
+    device_unlock(qp->device);
+    return error;
+}

@@ -1,0 +1,257 @@
+/* The receive queue, and the partner's requests that consume it. A large send is read from the
+ * requester's memory straight into the posted buffers, so nothing waits here for a receive. */
+#include "core/store.h"
+#include "device.h"
+
+static const struct receive *oldest(const tbr_qp *qp)
+{
+    return &qp->responder.receives[qp->responder.head & qp->responder.mask];
+}
+
+static struct tbr_sge *list_at(const tbr_qp *qp, uint32_t count)
+{
+    return qp->responder.sges + (size_t)(count & qp->responder.mask) * qp->cap.max_recv_sge;
+}
+
+static void complete(tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
+{
+    completion.wr_id = oldest(qp)->wr_id;
+    qp->responder.head++;
+    qp->device->receives_pending--;
+    cq_add(qp->recv_cq, qp, completion, is_solicited);
+}
+
+static void fail_oldest(tbr_qp *qp, uint8_t status)
+{
+    complete(qp, (struct tbr_wc){.status = status, .opcode = TBR_WC_RECV}, false);
+}
+
+void responder_flush(tbr_qp *qp, bool reports)
+{
+    struct responder *responder = &qp->responder;
+    while (reports && responder->head != responder->tail)
+        fail_oldest(qp, TBR_WC_WR_FLUSH_ERR);
+    qp->device->receives_pending -= responder->tail - responder->head;
+    *responder = (struct responder){responder->receives, responder->sges, .mask = responder->mask};
+}
+
+/* Gives up the request that it is serving. */
+void responder_stop(tbr_qp *qp)
+{
+    struct responder *responder = &qp->responder;
+    device_submit(qp->device);
+    if (responder->fetches)
+        tbr_cancel_group(qp->line->peer->incoming, fetch_group(qp));
+    responder->abandoned += responder->fetches;
+    responder->fetches = 0;
+    responder->has_fetched = false;
+    responder->deadline = 0;
+}
+
+/* A status refuses the next request, and then all later ones are discarded. */
+void responder_acknowledge(tbr_qp *qp, uint8_t status)
+{
+    struct responder *responder = &qp->responder;
+    if (qp->line && (status || responder->served != responder->acknowledged))
+        note_send(qp, (struct note){NOTE_ACK, .status = status, .number = responder->served});
+    responder->acknowledged = responder->served;
+    responder->is_deaf |= status != 0;
+}
+
+static enum reception reject(tbr_qp *qp, uint8_t here, uint8_t there)
+{
+    responder_acknowledge(qp, there);
+    if (here)
+        fail_oldest(qp, here);
+    else
+        qp_alarm(qp, TBR_EVENT_QP_REQ_ERR);
+    qp_fail(qp, TBR_WC_SUCCESS);
+    return TAKEN;
+}
+
+/* Returns whether the queue pair must fail, since the engine is storing into that region. */
+bool responder_lose_key(tbr_qp *qp, uint32_t key)
+{
+    const struct tbr_sge *sges = list_at(qp, qp->responder.head);
+    for (uint32_t at = 0; qp->responder.fetches && at < oldest(qp)->num_sge; at++) {
+        if (sges[at].lkey == key) {
+            responder_stop(qp);
+            reject(qp, TBR_WC_LOC_PROT_ERR, TBR_WC_REM_OP_ERR);
+            return true;
+        }
+    }
+    return false;
+}
+
+/* ---- Serving ---- */
+
+/* The encoding of min_rnr_timer: 10 µs, then from 20 µs in steps of 2, 3, 4, 6, 8, and 0 last. */
+static uint64_t rnr_pause_ns(uint32_t code)
+{
+    code = code ? code : 32;
+    return 10 * MICROSECOND * (code == 1 ? 1 : (2 + code % 2) << (code / 2 - 1));
+}
+
+static enum reception await_receive(tbr_qp *qp, unsigned retries)
+{
+    struct responder *responder = &qp->responder;
+    if (retries == RETRY_FOR_EVER)
+        return NOT_YET;
+    if (!responder->deadline)
+        qp_set_deadline(qp, &responder->deadline, retries * rnr_pause_ns(qp->attr.min_rnr_timer));
+    if (os_now() < responder->deadline)
+        return NOT_YET;
+    responder->deadline = 0;
+    responder_acknowledge(qp, TBR_WC_RNR_RETRY_EXC_ERR);
+    return TAKEN;
+}
+
+/* The part of the oldest receive that a message of this size fills. Returns its count. */
+static uint32_t cut_list(const tbr_qp *qp, uint64_t nbytes, struct tbr_sge *cut)
+{
+    const struct tbr_sge *sges = list_at(qp, qp->responder.head);
+    uint32_t count = 0;
+    for (uint32_t at = 0; nbytes; at++) {
+        cut[count] = sges[at];
+        cut[count].length = (uint32_t)smaller(sges[at].length, nbytes);
+        nbytes -= cut[count].length;
+        count += cut[count].length != 0;
+    }
+    return count;
+}
+
+static void fetch(tbr_qp *qp, const struct tbr_sge *sges, uint64_t key, uint64_t nbytes)
+{
+    for (uint64_t offset = 0; offset < nbytes; offset += sges++->length) {
+        struct tbr_request *request = issue_fenced(qp, TBR_READ, FETCH);
+        request->flags &= (uint8_t)~TBR_FENCE;
+        request->local = memory_of(qp, sges, true);
+        request->nbytes = smaller(sges->length, nbytes - offset);
+        request->key = key;
+        request->offset = offset;
+        qp->responder.fetches++;
+    }
+}
+
+void responder_take_completion(tbr_qp *qp, uint64_t status)
+{
+    struct responder *responder = &qp->responder;
+    if (responder->abandoned) {
+        responder->abandoned--;
+        return;
+    }
+    responder->has_fetched = !--responder->fetches;
+    /* The requester has given the send up. */
+    if (status) {
+        responder_stop(qp);
+        responder_acknowledge(qp, TBR_WC_REM_OP_ERR);
+    }
+}
+
+static void scatter(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped,
+                    const uint8_t *bytes, size_t nbytes)
+{
+    for (; nbytes; sges++) {
+        size_t lead = smaller(skipped, sges->length), length = sges->length - lead;
+        store_in_order(memory_of(qp, sges, true) + lead, bytes, length);
+        skipped -= lead;
+        bytes += length;
+        nbytes -= length;
+    }
+}
+
+static enum reception land_send(tbr_qp *qp, const struct envelope *envelope, size_t carried)
+{
+    struct tbr_sge sges[TBR_MAX_SGE];
+    if (envelope->nbytes > length_of(list_at(qp, qp->responder.head), oldest(qp)->num_sge))
+        return reject(qp, TBR_WC_LOC_LEN_ERR, TBR_WC_REM_INV_REQ_ERR);
+    if (!list_is_usable(qp, sges, cut_list(qp, envelope->nbytes, sges), true))
+        return reject(qp, TBR_WC_LOC_PROT_ERR, TBR_WC_REM_OP_ERR);
+    if (carried < envelope->nbytes && !qp->responder.has_fetched) {
+        fetch(qp, sges, envelope->key, envelope->nbytes - carried);
+        return NOT_YET;
+    }
+    qp->responder.has_fetched = false;
+    scatter(qp, sges, envelope->nbytes - carried, (const uint8_t *)(envelope + 1), carried);
+    return TAKEN;
+}
+
+static enum reception serve(tbr_qp *qp, const struct envelope *envelope, size_t carried)
+{
+    struct responder *responder = &qp->responder;
+    bool has_imm =
+        envelope->opcode == TBR_WR_SEND_WITH_IMM || envelope->opcode == TBR_WR_RDMA_WRITE_WITH_IMM;
+    if (access_needed(envelope->opcode) & ~qp->attr.qp_access_flags)
+        return reject(qp, 0, TBR_WC_REM_INV_REQ_ERR);
+    if (has_imm || is_send(envelope->opcode)) {
+        if (responder->head == responder->tail)
+            return await_receive(qp, envelope->rnr_retry);
+        responder->deadline = 0;
+        enum reception reception =
+            is_send(envelope->opcode) ? land_send(qp, envelope, carried) : TAKEN;
+        if (reception != TAKEN || !qp->life)
+            return reception;
+        complete(qp,
+                 (struct tbr_wc){
+                     .opcode = is_send(envelope->opcode) ? TBR_WC_RECV : TBR_WC_RECV_RDMA_WITH_IMM,
+                     .byte_len = envelope->nbytes,
+                     .imm_data = has_imm ? envelope->imm_data : 0,
+                     .src_qp = qp->attr.dest_qp_num,
+                     .wc_flags = has_imm ? TBR_WC_WITH_IMM : 0,
+                 },
+                 envelope->is_solicited);
+    }
+    responder->served++;
+    return TAKEN;
+}
+
+enum reception responder_take(tbr_qp *qp, const uint8_t *bytes, size_t nbytes)
+{
+    const struct envelope *envelope = (const void *)bytes;
+    if (nbytes < sizeof *envelope || nbytes - sizeof *envelope > envelope->nbytes ||
+        envelope->opcode > TBR_WR_RDMA_READ || envelope->rnr_retry > RETRY_FOR_EVER)
+        return MALFORMED;
+    if (envelope->to_life != qp->life)
+        return TAKEN;
+    /* It may have overtaken its sender's hello. */
+    if (envelope->from_life != qp->partner.life)
+        return envelope->from_life > qp->partner.life ? NOT_YET : TAKEN;
+    if (qp->responder.fetches || qp->responder.abandoned || qp->is_doomed)
+        return NOT_YET;
+    if (qp->responder.is_deaf || !tbr_gate_is_open(qp->line->peer->incoming, qp->life))
+        return TAKEN;
+    return serve(qp, envelope, nbytes - sizeof *envelope);
+}
+
+/* ---- Posting ---- */
+
+static int post(tbr_qp *qp, const struct tbr_wr *wr)
+{
+    struct responder *responder = &qp->responder;
+    if (qp->attr.qp_state == TBR_QPS_RESET)
+        return refuse(EINVAL, "the queue pair cannot receive yet; bring it to INIT first");
+    if (wr->num_sge > qp->cap.max_recv_sge)
+        return refuse(EINVAL, "the list is longer than the queue pair's max_recv_sge");
+    if (responder->tail - responder->head == qp->cap.max_recv_wr)
+        return refuse(ENOMEM,
+                      "the receive queue is full; wait for completions, or raise max_recv_wr");
+    for (uint32_t at = 0; at < wr->num_sge; at++)
+        list_at(qp, responder->tail)[at] = wr->sg_list[at];
+    responder->receives[responder->tail++ & responder->mask] =
+        (struct receive){wr->wr_id, wr->num_sge};
+    qp->device->receives_pending++;
+    if (qp->attr.qp_state == TBR_QPS_ERR)
+        responder_flush(qp, true);
+    return 0;
+}
+
+int tbr_qp_post_recv(tbr_qp *qp, const struct tbr_wr *requests, unsigned count, unsigned *posted)
+{
+    int error = 0;
+    device_lock(qp->device);
+    for (*posted = 0; *posted < count && !(error = post(qp, &requests[*posted]));)
+        ++*posted;
+    qp_stir(qp);
+    device_unlock(qp->device);
+    return error;
+}

@@ -1,0 +1,171 @@
+"""Which connection leads to which GID. Two devices agree on one, whoever asks first."""
+
+import asyncio
+import contextlib
+import logging
+import weakref
+from collections import Counter
+
+from aiotbrdma._connection import Connection
+from aiotbrdma._directory import gids
+from aiotbrdma._endpoint import Endpoint
+from aiotbrdma._engine.device import Device
+from aiotbrdma._errors import ConnectError, RdmaError, explain
+from aiotbrdma._rails.wire import Fields
+
+logger = logging.getLogger("aiotbrdma")
+
+_TOPIC = "device"
+_PAUSE = 0.05
+
+_directories: weakref.WeakValueDictionary[int, "Directory"] = weakref.WeakValueDictionary()
+
+
+def directory_of(endpoint: Endpoint) -> "Directory":
+    """On the endpoint's loop."""
+    endpoint._enter_loop()
+    return _directories.get(id(endpoint)) or Directory(endpoint, gids.new())
+
+
+class Directory:
+    """It uses the connections that the endpoint has, and makes none but one to itself."""
+
+    def __init__(self, endpoint: Endpoint, gid: bytes) -> None:
+        self.gid = gid
+        self.device = Device(endpoint._engine)
+        self.loop = asyncio.get_running_loop()
+        self._endpoint, self._switchboard = endpoint, endpoint._switchboard
+        self._peers: dict[bytes, tuple[Connection, Connection]] = {}
+        self._searches: dict[bytes, asyncio.Task[bool]] = {}
+        self._arrivals: dict[bytes, asyncio.Event] = {}
+        self._introducing: Counter[bytes] = Counter()
+        self._own_far_end: Connection | None = None
+        self._is_closed = False
+        self._switchboard.site.topics[_TOPIC] = self._answer
+        endpoint._engine.close_device = self.close
+        _directories[id(endpoint)] = self
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self.device.close()
+            self._peers.clear()
+            for search in [] if self.loop.is_closed() else self._searches.values():
+                search.cancel()
+
+    def want(self, gid: bytes) -> asyncio.Task[bool]:
+        """Attaches the GID, or has the queue pairs that wait for it give up. Says which it was."""
+        if gid not in self._searches or self._searches[gid].done():
+            self._searches[gid] = asyncio.create_task(
+                self._search(gid), name="aiotbrdma GID search"
+            )
+        return self._searches[gid]
+
+    async def _search(self, gid: bytes) -> bool:
+        self._arrivals[gid] = arrival = asyncio.Event()
+        troubles: list[str] = []
+        looking = None
+        try:
+            if not self._is_attached(gid):
+                async with asyncio.timeout(self._switchboard.peer_timeout):
+                    looking = asyncio.create_task(self._look(gid, troubles))
+                    looking.add_done_callback(lambda _: arrival.set())
+                    await arrival.wait()
+            if self._is_attached(gid):
+                await self._settle(gid)
+                return True
+        except TimeoutError:
+            pass
+        finally:
+            del self._arrivals[gid], self._searches[gid]
+            if looking:
+                looking.cancel()
+        cause = troubles[-1] if troubles else self._why_silent()
+        logger.warning("cannot reach the device with GID %s: %s", gids.text(gid), cause)
+        self.device.detach(gid)
+        return False
+
+    async def _look(self, gid: bytes, troubles: list[str]) -> None:
+        try:
+            if not gids.is_ours(gid):
+                raise ConnectError("that is no device of aiotbrdma's; both ends must use one")
+            await (self._loop_back() if gid == self.gid else self._find(gid, troubles))
+        except (RdmaError, OSError, RuntimeError) as error:
+            troubles.append(explain(error))
+
+    # ---- What a directory that dials replaces ----
+
+    async def _find(self, gid: bytes, troubles: list[str]) -> None:
+        """Goes on until it is cancelled."""
+        asked: dict[Connection, asyncio.Task[bool]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for connection in self._switchboard.connections.values():
+                    if connection not in asked and not self._is_used(connection):
+                        asked[connection] = tasks.create_task(self._introduce(connection, gid))
+                await asyncio.sleep(_PAUSE)
+
+    async def _settle(self, gid: bytes) -> None:
+        """Gives a new connection's rails time to join."""
+
+    def _why_silent(self) -> str:
+        return "no connection of this endpoint leads to it; connect the two endpoints"
+
+    # ---- Agreeing on a connection ----
+
+    async def _loop_back(self) -> None:
+        url = f"{gids.shm_url(self.gid)}-itself"
+        async with await self._endpoint.listen(url):
+            await self._introduce(await self._endpoint.connect(url), self.gid)
+
+    async def _introduce(self, connection: Connection, gid: bytes) -> bool:
+        """Returns whether this is now the connection to that GID."""
+        if not self._is_attached(gid):
+            self._introducing[gid] += 1
+            try:
+                with contextlib.suppress(OSError, RdmaError):
+                    await connection._scheduler.dialler.ask(
+                        _TOPIC, wanted=gid.hex(), own=self.gid.hex()
+                    )
+                    self._attach(gid, connection)
+            finally:
+                self._introducing -= Counter([gid])
+        return connection in self._peers.get(gid, ())
+
+    def _answer(self, key: tuple[str, bool], fields: Fields) -> Fields:
+        connection, theirs = self._switchboard.connections[key], bytes.fromhex(fields["own"])
+        if fields["wanted"] != self.gid.hex() or len(theirs) != len(self.gid):
+            raise ConnectionError("it has another GID")
+        if theirs == self.gid:
+            self._own_far_end = connection
+        elif connection not in self._peers.get(theirs, ()):
+            # Where both ends have asked, the question of the lower GID counts.
+            if self._introducing[theirs] and self.gid < theirs:
+                raise ConnectionError("it is asking too")
+            self._attach(theirs, connection)
+        return {}
+
+    def _is_used(self, connection: Connection) -> bool:
+        return any(connection in ends for ends in self._peers.values())
+
+    def _is_attached(self, gid: bytes) -> bool:
+        if gid in self._peers:
+            self._detach_if_ended(gid)
+        return gid in self._peers
+
+    def _attach(self, gid: bytes, connection: Connection) -> None:
+        incoming = self._own_far_end if gid == self.gid else connection
+        if self._is_closed or self._is_attached(gid) or self._is_used(connection):
+            raise ConnectionError("it has a connection already")
+        if not incoming or connection._session.has_ended() or incoming._session.has_ended():
+            raise ConnectionError("the connection has ended")
+        self.device.attach(gid, connection._session, incoming._session)
+        self._peers[gid] = (connection, incoming)
+        connection._scheduler.task.add_done_callback(lambda _: self._is_attached(gid))
+        if gid in self._arrivals:
+            self._arrivals[gid].set()
+
+    def _detach_if_ended(self, gid: bytes) -> None:
+        if self._peers[gid][0]._session.has_ended():
+            self.device.detach(gid)
+            del self._peers[gid]

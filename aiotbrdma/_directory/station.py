@@ -1,0 +1,166 @@
+"""A directory with an endpoint to itself, which listens, and dials the GIDs that it needs."""
+
+import asyncio
+import errno
+import ipaddress
+from collections.abc import Sequence
+
+from aiotbrdma import _url
+from aiotbrdma._connection import Connection
+from aiotbrdma._directory import beacon, gids
+from aiotbrdma._directory.directory import Directory
+from aiotbrdma._endpoint import Endpoint
+from aiotbrdma._errors import AuthenticationError, RdmaError, explain
+from aiotbrdma._finding.finder import Finder
+from aiotbrdma._finding.interfaces import read_interfaces
+from aiotbrdma._listener import Listener
+from aiotbrdma._rails import tb
+from aiotbrdma._rails.tcp import TcpDoor
+from aiotbrdma._url import RailUrl
+
+# A peer on this host answers sooner, and then no link is asked.
+_HEAD_START = 0.05
+_DIAL_SECONDS = 3.0
+_PAUSE = 0.25
+_MOST_ADDRESSES = 16
+_SOMEONE_ELSES = (errno.EADDRNOTAVAIL, errno.EADDRINUSE)
+
+
+async def open_station(endpoint: Endpoint, rails: Sequence[str]) -> "Station":
+    """It listens on each rail that it can, and dials the others. Without any, all are found."""
+    urls = [_url.parse_either(rail) for rail in rails]
+    listener, to_dial = endpoint._new_listener(), []
+    if all(map(_url.is_address, rails)):
+        await listener._open_all(0)
+    for rail, url in zip(rails, urls, strict=True):
+        if url.kind != "shm" and not await _try_listening(listener, rail, url):
+            to_dial.append(rail)
+    uses_shm = all(map(_url.is_address, rails)) or any(url.kind == "shm" for url in urls)
+    doors = [door for door in listener._doors if isinstance(door, TcpDoor)]
+    gid = gids.new(*_hint(endpoint, doors))
+    if uses_shm:
+        await listener._open([gids.shm_url(gid)])
+    return Station(endpoint, gid, listener, to_dial, uses_shm=uses_shm)
+
+
+async def _try_listening(listener: Listener, rail: str, url: RailUrl) -> bool:
+    if _url.is_address(rail) or (url.kind == "tb" and tb.stands_alone(url)):
+        return False
+    try:
+        await listener._open([url])
+    except OSError as error:
+        if (
+            error.errno not in _SOMEONE_ELSES
+            or url.kind != "tcp"
+            or not url.port
+            or url.is_wildcard
+        ):
+            raise
+        return False
+    return True
+
+
+def _hint(endpoint: Endpoint, doors: Sequence[TcpDoor]) -> tuple[ipaddress.IPv4Address | None, int]:
+    """For a peer that is behind a router, and so hears no question."""
+    interfaces = [i for i in read_interfaces(endpoint._switchboard.site.interfaces) if i.is_up]
+    interfaces.sort(key=lambda interface: (interface.name == "lo", not interface.is_usable))
+    for door in doors:
+        own = [a.ip for i in interfaces for a in i.addresses]
+        for address in own if door.url.is_wildcard else [ipaddress.ip_address(door.host)]:
+            if isinstance(address, ipaddress.IPv4Address):
+                return address, door.url.port or 0
+    return None, 0
+
+
+class Station(Directory):
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        gid: bytes,
+        listener: Listener,
+        to_dial: list[str],
+        *,
+        uses_shm: bool,
+    ) -> None:
+        super().__init__(endpoint, gid)
+        self._to_dial, self._uses_shm = to_dial, uses_shm
+        doors = [door for door in listener._doors if isinstance(door, TcpDoor)]
+        is_on_links = any(not ipaddress.ip_address(door.host).is_loopback for door in doors)
+        self._has_tcp = bool(doors)
+        self._beacon = beacon.Beacon(gid, doors) if is_on_links else None
+        self._joining: set[asyncio.Task[None]] = set()
+        self._accepting = asyncio.create_task(self._accept(listener))
+
+    def close(self) -> None:
+        super().close()
+        if self._beacon and not self.loop.is_closed():
+            self._beacon.close()
+        self._beacon = None
+
+    async def _accept(self, listener: Listener) -> None:
+        async for _ in listener:
+            pass
+
+    def _why_silent(self) -> str:
+        return "nothing answers. Is its program running, on a link that both ends may use?"
+
+    async def _find(self, gid: bytes, troubles: list[str]) -> None:
+        tried: set[RailUrl] = set()
+        async with asyncio.TaskGroup() as tasks:
+
+            def try_address(url: RailUrl) -> None:
+                if url not in tried and len(tried) < _MOST_ADDRESSES:
+                    tried.add(url)
+                    tasks.create_task(self._keep_trying(gid, [str(url)], troubles, finds=True))
+
+            if self._to_dial:
+                finds = any(map(_url.is_address, self._to_dial))
+                urls = [str(_url.parse_either(rail)) for rail in self._to_dial]
+                tasks.create_task(self._keep_trying(gid, urls, troubles, finds=finds))
+            if self._uses_shm:
+                tasks.create_task(
+                    self._keep_trying(gid, [str(gids.shm_url(gid))], troubles, finds=False)
+                )
+            await asyncio.sleep(_HEAD_START)
+            if self._has_tcp and (hint := gids.hint(gid)):
+                try_address(hint)
+            if self._beacon:
+                await beacon.search(gid, self._switchboard.site.interfaces, try_address)
+            await asyncio.Event().wait()  # the peer may dial us
+
+    async def _keep_trying(
+        self, gid: bytes, urls: list[str], troubles: list[str], *, finds: bool
+    ) -> None:
+        while True:
+            try:
+                connection = await self._endpoint.connect(*urls, timeout=_DIAL_SECONDS)
+            except AuthenticationError as error:
+                troubles.append(explain(error))
+                return
+            except RdmaError as error:
+                if not urls[0].startswith("shm:") and not troubles:
+                    troubles.append(explain(error))
+            else:
+                # Once it is asked, the peer may use the connection, whatever becomes of this task.
+                joining = asyncio.create_task(self._join(connection, gid, finds=finds))
+                self._joining.add(joining)
+                joining.add_done_callback(self._joining.discard)
+                await asyncio.wait([joining])
+            await asyncio.sleep(_PAUSE)
+
+    async def _join(self, connection: Connection, gid: bytes, *, finds: bool) -> None:
+        asking = asyncio.create_task(self._introduce(connection, gid))
+        connection._scheduler.helpers.append(asking)
+        await asyncio.wait([asking])
+        if asking.cancelled() or not asking.result():
+            connection.abort()
+        elif connection.rails[0].kind != "shm":
+            scheduler, doors = connection._scheduler, self._switchboard.site.doors
+            seeds = list(scheduler.rails)
+            scheduler.add(tb.unpairable(doors))
+            if finds:
+                await Finder(scheduler, seeds).start()
+
+    async def _settle(self, gid: bytes) -> None:
+        if self._joining:
+            await asyncio.wait(self._joining, timeout=_DIAL_SECONDS)

@@ -1,0 +1,112 @@
+"""An open device."""
+
+import errno
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from aiotbrdma import Endpoint, sync
+from aiotbrdma._directory.directory import Directory, directory_of
+from aiotbrdma._directory.station import open_station
+from aiotbrdma._engine.device import VerbsError
+from aiotbrdma._engine.native import lib
+from aiotbrdma.verbs._attributes import GID, DeviceAttr, PortAttr
+from aiotbrdma.verbs._events import Events
+from aiotbrdma.verbs._resource import Resource
+
+_NAME = "aiotbrdma0"
+
+
+class AsyncEvent(NamedTuple):
+    event_type: int
+    element: Any
+    """The CQ or QP."""
+
+    def ack(self) -> None:
+        """Needless here."""
+
+
+class Context(Resource):
+    """The one device, for all rails. Any thread may use it and its objects.
+
+    Args:
+        endpoint: an `Endpoint` (call this on its loop) or a `sync.Endpoint`. Queue pairs then use
+            its connections. Without one, the device listens and finds its peers by their GIDs.
+        name: if given, "aiotbrdma0".
+        rails: URLs, each of which it listens on if it can, and dials if not. The default is all.
+        options: for the endpoint that it makes, such as `secret` or `encrypt`.
+    """
+
+    name = _NAME
+
+    def __init__(
+        self,
+        endpoint: Endpoint | sync.Endpoint | None = None,
+        *,
+        name: str | None = None,
+        rails: Sequence[str] | str = (),
+        **options: Any,
+    ) -> None:
+        if name not in (None, _NAME):
+            raise VerbsError(
+                errno.ENODEV, f"there is no device {name!r}; the only one is {_NAME!r}"
+            )
+        self._own_endpoint: sync.Endpoint | None = None
+        if endpoint is None:
+            self._directory = self._open([rails] if isinstance(rails, str) else rails, options)
+        elif rails or options:
+            raise TypeError("an endpoint has its rails and options already; pass it alone")
+        elif isinstance(endpoint, sync.Endpoint):
+            inner = endpoint._inner
+            self._directory = endpoint._thread.start(lambda: directory_of(inner)).wait()
+        elif isinstance(endpoint, Endpoint):
+            self._directory = directory_of(endpoint)
+        else:
+            raise TypeError(
+                f"expected an Endpoint, not {endpoint!r}; a device's name goes in `name=`"
+            )
+        super().__init__(self._directory.device.native)
+        self._alarms = Events(self._native, self)
+
+    def _open(self, rails: Sequence[str], options: dict[str, Any]) -> Directory:
+        self._own_endpoint = endpoint = sync.Endpoint(**options)
+        try:
+            return endpoint._thread.start(lambda: open_station(endpoint._inner, rails)).wait()
+        except BaseException:
+            endpoint.close()
+            raise
+
+    def _stop(self) -> None:
+        if self._own_endpoint:
+            self._own_endpoint.close()
+
+    def _want(self, gid: GID) -> None:
+        directory = self._directory
+        try:
+            directory.loop.call_soon_threadsafe(directory.want, bytes(gid))
+        except RuntimeError:  # the loop is closed
+            directory.device.detach(bytes(gid))
+
+    def query_device(self) -> DeviceAttr:
+        return DeviceAttr()
+
+    def query_port(self, port_num: int) -> PortAttr:
+        if not 1 <= port_num <= lib.TBR_PORTS:
+            raise VerbsError(errno.EINVAL, f"there is no port {port_num}; port 1 uses all rails")
+        return PortAttr()
+
+    def query_gid(self, port_num: int, index: int) -> GID:
+        """The same at indexes 0 and 1, and new for each device."""
+        if not 0 <= index < self.query_port(port_num).gid_tbl_len:
+            raise VerbsError(errno.EINVAL, f"there is no GID {index}; use index 0 or 1")
+        return GID(self._directory.gid)
+
+    def get_async_event(self) -> AsyncEvent:
+        """Blocks until a completion queue overflows, or a queue pair fails with no completion."""
+        return AsyncEvent(*self._alarms._block())
+
+    async def async_event(self) -> AsyncEvent:
+        """Awaits the same."""
+        return AsyncEvent(*await self._alarms._next())
+
+    def __repr__(self) -> str:
+        return f"<Context {GID(self._directory.gid)}>"

@@ -1,0 +1,148 @@
+"""Reliable queue pairs."""
+
+import dataclasses
+import errno
+
+from aiotbrdma._engine.device import VerbsError, check, owned
+from aiotbrdma._engine.native import ffi, lib
+from aiotbrdma.verbs import enums as e
+from aiotbrdma.verbs._attributes import GID, AHAttr, GlobalRoute, QPAttr, QPCap, QPInitAttr
+from aiotbrdma.verbs._events import new_tag
+from aiotbrdma.verbs._memory import PD
+from aiotbrdma.verbs._requests import RecvWR, SendWR, post_chain
+from aiotbrdma.verbs._resource import Resource
+
+_NEEDED = {
+    e.IBV_QPS_INIT: e.IBV_QP_PKEY_INDEX | e.IBV_QP_PORT | e.IBV_QP_ACCESS_FLAGS,
+    e.IBV_QPS_RTR: e.IBV_QP_AV
+    | e.IBV_QP_PATH_MTU
+    | e.IBV_QP_DEST_QPN
+    | e.IBV_QP_RQ_PSN
+    | e.IBV_QP_MAX_DEST_RD_ATOMIC
+    | e.IBV_QP_MIN_RNR_TIMER,
+    e.IBV_QPS_RTS: e.IBV_QP_TIMEOUT
+    | e.IBV_QP_RETRY_CNT
+    | e.IBV_QP_RNR_RETRY
+    | e.IBV_QP_SQ_PSN
+    | e.IBV_QP_MAX_QP_RD_ATOMIC,
+}
+_PLAIN_FIELDS = [
+    f.name for f in dataclasses.fields(QPAttr) if f.name not in ("cur_qp_state", "ah_attr")
+]
+_ALL_REMOTE = e.IBV_ACCESS_REMOTE_WRITE | e.IBV_ACCESS_REMOTE_READ | e.IBV_ACCESS_REMOTE_ATOMIC
+# How long `connect` lets a request wait for the other end: 8 times 1.07 s.
+_TIMEOUT, _RETRIES, _FOR_EVER = 18, 7, 7
+
+
+class Connectable(Resource):
+    """The states of a queue pair, whatever may be posted to it."""
+
+    _grants = _ALL_REMOTE
+
+    def __init__(self, pd: PD, init_attr: QPInitAttr) -> None:
+        scq, rcq, context = init_attr.scq, init_attr.rcq, pd.context
+        if init_attr.qp_type != e.IBV_QPT_RC or init_attr.srq is not None:
+            raise VerbsError(
+                errno.EOPNOTSUPP, "only IBV_QPT_RC is supported, and no shared receive queue"
+            )
+        if not scq or not rcq:
+            raise VerbsError(errno.EINVAL, "a queue pair needs scq and rcq, which may be one CQ")
+        cap = ffi.new("struct tbr_qp_cap *", dataclasses.astuple(init_attr.cap))
+        domain, sends, receives, alarms = parents = [
+            p._native for p in (pd, scq, rcq, context._alarms)
+        ]
+        made = lib.tbr_qp_new(
+            domain, sends, receives, cap, bool(init_attr.sq_sig_all), alarms, new_tag(self)
+        )
+        super().__init__(owned(made, lib.tbr_qp_free, *parents), pd, scq, rcq)
+        self.pd, self.scq, self.rcq = pd, scq, rcq
+        self.qp_num = lib.tbr_qp_number(made)
+        granted = QPCap(*(getattr(cap, field.name) for field in dataclasses.fields(QPCap)))
+        self._init_attr = dataclasses.replace(init_attr, cap=granted)
+
+    def _stop(self) -> None:
+        lib.tbr_qp_modify(self._native, ffi.new("struct tbr_qp_attr *"), e.IBV_QP_STATE)
+
+    @property
+    def qp_state(self) -> int:
+        return self.query()[0].qp_state
+
+    def query(self, attr_mask: int = 0) -> tuple[QPAttr, QPInitAttr]:
+        """All attributes, whatever the mask."""
+        found = ffi.new("struct tbr_qp_attr *")
+        lib.tbr_qp_query(self._native, found)
+        route = GlobalRoute(GID(bytes(found.dgid)), sgid_index=found.sgid_index)
+        attr = QPAttr(
+            cur_qp_state=found.qp_state,
+            ah_attr=AHAttr(is_global=found.is_global, gr=route),
+            **{name: getattr(found, name) for name in _PLAIN_FIELDS},
+        )
+        return attr, dataclasses.replace(self._init_attr)
+
+    def modify(self, qp_attr: QPAttr, comp_mask: int) -> None:
+        """It never waits. From RTR on, the peer is found in the background, while requests wait."""
+        fields = {name: getattr(qp_attr, name) for name in _PLAIN_FIELDS}
+        path, gid = qp_attr.ah_attr, GID(qp_attr.ah_attr.gr.dgid)
+        fields |= {
+            "is_global": path.is_global,
+            "sgid_index": path.gr.sgid_index,
+            "dgid": list(bytes(gid)),
+        }
+        fields["qp_access_flags"] &= self._grants | ~_ALL_REMOTE
+        check(lib.tbr_qp_modify(self._native, ffi.new("struct tbr_qp_attr *", fields), comp_mask))
+        if comp_mask & e.IBV_QP_AV:
+            self.pd.context._want(gid)
+
+    def _advance(self, qp_attr: QPAttr, goal: int) -> None:
+        state = self.qp_state
+        for step in range(state + 1 if state < goal else goal, goal + 1):
+            qp_attr.qp_state = step
+            self.modify(qp_attr, e.IBV_QP_STATE | _NEEDED[step])
+
+    def to_init(self, qp_attr: QPAttr) -> None:
+        self._advance(qp_attr, e.IBV_QPS_INIT)
+
+    def to_rtr(self, qp_attr: QPAttr) -> None:
+        """Through INIT, if need be."""
+        self._advance(qp_attr, e.IBV_QPS_RTR)
+
+    def to_rts(self, qp_attr: QPAttr) -> None:
+        """Through INIT and RTR, if need be."""
+        self._advance(qp_attr, e.IBV_QPS_RTS)
+
+    def connect(self, gid: GID | str | bytes, qp_num: int) -> None:
+        """To RTS in one call. Regions alone limit the peer, and a send waits for its receive."""
+        if self.qp_state > e.IBV_QPS_INIT:
+            raise VerbsError(errno.EINVAL, "the queue pair was connected before; reset it first")
+        attr = QPAttr(
+            ah_attr=AHAttr(is_global=1, gr=GlobalRoute(GID(gid))),
+            dest_qp_num=qp_num,
+            qp_access_flags=_ALL_REMOTE,
+            timeout=_TIMEOUT,
+            retry_cnt=_RETRIES,
+            rnr_retry=_FOR_EVER,
+        )
+        self.to_init(attr)
+        self.to_rts(attr)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.qp_num}>"
+
+
+class QP(Connectable):
+    """It stripes over all rails. With `qp_attr` it starts in INIT."""
+
+    def __init__(self, pd: PD, init_attr: QPInitAttr, qp_attr: QPAttr | None = None) -> None:
+        super().__init__(pd, init_attr)
+        if qp_attr:
+            self.to_init(qp_attr)
+
+    def post_send(self, wr: SendWR) -> None:
+        if not isinstance(wr, SendWR):
+            raise TypeError(f"expected a SendWR, not {type(wr).__name__}")
+        post_chain(lib.tbr_qp_post_send, self._native, wr)
+
+    def post_recv(self, wr: RecvWR) -> None:
+        if not isinstance(wr, RecvWR):
+            raise TypeError(f"expected a RecvWR, not {type(wr).__name__}")
+        post_chain(lib.tbr_qp_post_recv, self._native, wr)

@@ -1,0 +1,92 @@
+"""Work requests, and posting chains of them."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiotbrdma._engine.device import VerbsError, check, pointer_to
+from aiotbrdma._engine.native import Handle, ffi, lib
+from aiotbrdma.verbs import enums
+
+
+@dataclass(slots=True)
+class SGE:
+    addr: int
+    length: int
+    lkey: int
+
+
+@dataclass(slots=True)
+class RecvWR:
+    """`num_sge` may be left out: the list is used whole."""
+
+    wr_id: int = 0
+    num_sge: int | None = None
+    sg: Sequence[SGE] | None = None
+    next_wr: RecvWR | None = None
+
+    def _fields(self, entries: Handle) -> tuple[Any, ...]:
+        return self.wr_id, entries, len(entries)
+
+
+@dataclass(slots=True)
+class SendWR:
+    wr_id: int = 0
+    opcode: int = enums.IBV_WR_SEND
+    num_sge: int | None = None
+    imm_data: int = 0
+    sg: Sequence[SGE] | None = None
+    send_flags: int = enums.IBV_SEND_SIGNALED
+    next_wr: SendWR | None = None
+    _remote: tuple[int, ...] = field(default=(), init=False)
+
+    def set_wr_rdma(self, rkey: int, addr: int) -> SendWR:
+        self._remote = (rkey, addr)
+        return self
+
+    def set_wr_atomic(self, rkey: int, addr: int, compare_add: int, swap: int = 0) -> SendWR:
+        self._remote = (rkey, addr, compare_add, swap)
+        return self
+
+    def _fields(self, entries: Handle) -> tuple[Any, ...]:
+        # No key guards inline data, and a slip must not crash the interpreter.
+        if self.send_flags & enums.IBV_SEND_INLINE and not all(
+            lib.tbr_memory_is_usable(pointer_to(entry.addr), entry.length, False)
+            for entry in entries
+        ):
+            raise VerbsError(errno.EFAULT, "the inline data's address has no such memory")
+        return (
+            self.wr_id,
+            entries,
+            len(entries),
+            self.opcode,
+            self.send_flags,
+            self.imm_data,
+            *self._remote,
+        )
+
+
+def post_chain(post: Callable[..., int], qp: Handle, first: SendWR | RecvWR) -> None:
+    """Those before a bad request are posted. The error's `bad_wr` is that one."""
+    chain: list[SendWR | RecvWR] = []
+    fields = []
+    request: SendWR | RecvWR | None = first
+    while request:
+        if len(chain) == lib.TBR_MAX_WR:
+            raise ValueError(f"a chain has at most {lib.TBR_MAX_WR} requests; is it a loop?")
+        given = request.sg or ()
+        if request.num_sge is not None and not 0 <= request.num_sge <= len(given):
+            raise ValueError(f"num_sge is {request.num_sge}, and the list has {len(given)} entries")
+        entries = [(entry.addr, entry.length, entry.lkey) for entry in given[: request.num_sge]]
+        fields.append(request._fields(ffi.new("struct tbr_sge[]", entries)))
+        chain.append(request)
+        request = request.next_wr
+    posted = ffi.new("unsigned *")
+    try:
+        check(post(qp, ffi.new("struct tbr_wr[]", fields), len(fields), posted))
+    except VerbsError as error:
+        error.bad_wr = chain[posted[0]]
+        raise
