@@ -12,14 +12,18 @@ check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
+# How our own sources are compiled.
+add_library(strict INTERFACE)
+target_include_directories(strict INTERFACE _native)
+target_compile_definitions(strict INTERFACE _GNU_SOURCE)
+target_compile_options(strict INTERFACE -Wall -Wextra -Wconversion -Wshadow
+                       $<$<BOOL:${AIOTBRDMA_WERROR}>:-Werror>)
+
 file(GLOB engine_sources CONFIGURE_DEPENDS
      _native/core/*.c _native/device/*.c _native/engine/*.c _native/os/*.c _native/rails/*.c)
 add_library(engine OBJECT ${engine_sources})
-target_include_directories(engine PUBLIC _native/include PRIVATE _native)
-target_compile_definitions(engine PRIVATE _GNU_SOURCE)
-target_compile_options(engine PRIVATE -Wall -Wextra -Wconversion -Wshadow
-                       $<$<BOOL:${AIOTBRDMA_WERROR}>:-Werror>)
-target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(engine PUBLIC _native/include)
+target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE strict)
 
 # cffi takes the public headers, less their preprocessor lines, as the declarations.
 set(include ${CMAKE_SOURCE_DIR}/_native/include)
@@ -42,3 +46,5 @@ python_add_library(_ffi MODULE USE_SABI 3.11 WITH_SOABI ${CMAKE_BINARY_DIR}/_ffi
 target_link_libraries(_ffi PRIVATE engine)
 install(TARGETS _ffi DESTINATION aiotbrdma)
 install(FILES ${include}/aiotbrdma_mailbox.h DESTINATION aiotbrdma/include)
+
+add_subdirectory(_native/libibverbs)

@@ -1,6 +1,25 @@
 /* Completion queues. */
 #include "device.h"
 
+const char *tbr_wc_meaning(unsigned status)
+{
+    static const char *const meanings[] = {
+        [TBR_WC_SUCCESS] = "success",
+        [TBR_WC_LOC_LEN_ERR] = "the message does not fit its buffers",
+        [TBR_WC_LOC_PROT_ERR] = "a local address, lkey or right is wrong",
+        [TBR_WC_WR_FLUSH_ERR] = "flushed, since the queue pair is in ERR",
+        [TBR_WC_REM_INV_REQ_ERR] =
+            "the peer's queue pair forbids this, or its receive is too small",
+        [TBR_WC_REM_ACCESS_ERR] = "the remote address, rkey or right is wrong",
+        [TBR_WC_REM_OP_ERR] = "the peer's receive has a wrong address, lkey or right",
+        [TBR_WC_RETRY_EXC_ERR] = "the peer's queue pair is unreachable, not ready or gone",
+        [TBR_WC_RNR_RETRY_EXC_ERR] = "the peer posted no receive in time",
+        [TBR_WC_GENERAL_ERR] = "out of memory",
+    };
+    return status < sizeof meanings / sizeof *meanings && meanings[status] ? meanings[status]
+                                                                           : "unknown";
+}
+
 static struct tbr_wc *new_entries(int count)
 {
     if (count < 1 || count > TBR_MAX_CQE)

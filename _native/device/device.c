@@ -78,12 +78,27 @@ static bool has_notes_pending(tbr_device *device)
 /* A peer's send is complete only once our ack has reached it. */
 static void say_farewell(tbr_device *device)
 {
-    FOR_EACH (tbr_qp, qp, &device->qps, node)
-        qp_fail(qp, TBR_WC_SUCCESS);
     uint64_t began = os_now();
     while (has_notes_pending(device) && os_now() - began < FAREWELL_PATIENCE)
         if (!device_reap(device, NULL, TBR_POLL_LAST))
             nanosleep(&(struct timespec){.tv_nsec = 100 * MICROSECOND}, NULL);
+}
+
+/* The exit may come from a signal's handler, on a thread that holds the lock. */
+void tbr_device_farewell(tbr_device *device)
+{
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += (time_t)(FAREWELL_PATIENCE / SECOND);
+    device->contenders++;
+    bool is_locked = !pthread_mutex_timedlock(&device->lock, &deadline);
+    device->contenders--;
+    if (!is_locked)
+        return;
+    FOR_EACH (tbr_qp, qp, &device->qps, node)
+        qp_reset(qp);
+    say_farewell(device);
+    device_unlock(device);
 }
 
 void tbr_device_close(tbr_device *device)
@@ -99,6 +114,9 @@ void tbr_device_close(tbr_device *device)
     }
     device_lock(device);
     if (device->queue) {
+        FOR_EACH (tbr_qp, qp, &device->qps, node)
+            qp_fail(qp, TBR_WC_SUCCESS);
+        mailboxes_close(device);
         say_farewell(device);
         FOR_EACH (struct peer, peer, &device->peers, node)
             peer_free(peer);

@@ -64,7 +64,7 @@ struct tbr_events {
     tbr_device *device;
     struct list node, pending;
     unsigned users;
-    int fd;
+    atomic_int fd;
 };
 
 struct tbr_pd {
@@ -227,7 +227,7 @@ void cq_add(tbr_cq *cq, tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
 /* qp.c */
 void qp_stir(tbr_qp *qp);
 void qp_set_deadline(tbr_qp *qp, uint64_t *deadline, uint64_t delay_ns);
-void qp_end_life(tbr_qp *qp, uint8_t status);
+void qp_reset(tbr_qp *qp);
 /* Moves it to ERR. The status tells the partner whether that is to blame. */
 void qp_fail(tbr_qp *qp, uint8_t status);
 void qp_alarm(tbr_qp *qp, int event);
@@ -273,7 +273,9 @@ void responder_stop(tbr_qp *qp);
 void responder_flush(tbr_qp *qp, bool reports);
 bool responder_lose_key(tbr_qp *qp, uint32_t key);
 
-/* mailbox.c. Returns whether any moved. */
+/* mailbox.c */
+void mailboxes_close(tbr_device *device);
+/* Returns whether any moved. */
 bool mailboxes_advance(tbr_device *device);
 
 /* A life is the group of its requests, and this that of its fetches. */

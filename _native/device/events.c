@@ -38,6 +38,13 @@ int tbr_events_free(tbr_events *events)
     return 0;
 }
 
+void tbr_events_shut(tbr_events *events)
+{
+    device_lock(events->device);
+    os_close(atomic_exchange(&events->fd, -1));
+    device_unlock(events->device);
+}
+
 int tbr_events_fd(tbr_events *events)
 {
     return events->fd;

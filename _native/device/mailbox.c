@@ -177,3 +177,9 @@ bool mailboxes_advance(tbr_device *device)
         moved |= advance(mailbox);
     return moved;
 }
+
+void mailboxes_close(tbr_device *device)
+{
+    FOR_EACH (tbr_mailbox, mailbox, &device->mailboxes, node)
+        end(mailbox, TBR_MAILBOX_CLOSED);
+}

@@ -21,7 +21,7 @@ void qp_alarm(tbr_qp *qp, int event)
 }
 
 /* Afterwards neither the engine nor the peer touches memory on its behalf. */
-void qp_end_life(tbr_qp *qp, uint8_t status)
+static void end_life(tbr_qp *qp, uint8_t status)
 {
     if (qp->line) {
         responder_acknowledge(qp, TBR_WC_SUCCESS);
@@ -43,15 +43,15 @@ void qp_end_life(tbr_qp *qp, uint8_t status)
 
 void qp_fail(tbr_qp *qp, uint8_t status)
 {
-    qp_end_life(qp, status);
+    end_life(qp, status);
     qp->attr.qp_state = TBR_QPS_ERR;
     requester_flush(qp, true);
     responder_flush(qp, true);
 }
 
-static void reset(tbr_qp *qp)
+void qp_reset(tbr_qp *qp)
 {
-    qp_end_life(qp, TBR_WC_SUCCESS);
+    end_life(qp, TBR_WC_SUCCESS);
     requester_flush(qp, false);
     responder_flush(qp, false);
     qp->attr = (struct tbr_qp_attr){0};
@@ -144,7 +144,7 @@ void tbr_qp_free(tbr_qp *qp)
 {
     tbr_device *device = qp->device;
     device_lock(device);
-    reset(qp);
+    qp_reset(qp);
     list_remove(&qp->node);
     list_remove(&qp->stirred_node);
     table_remove(&device->numbers, qp->number);
@@ -276,7 +276,7 @@ static int modify(tbr_qp *qp, const struct tbr_qp_attr *given, unsigned fields)
     bool changes_access = attr.qp_access_flags != qp->attr.qp_access_flags;
     qp->attr = attr;
     if (attr.qp_state == TBR_QPS_RESET)
-        reset(qp);
+        qp_reset(qp);
     else if (attr.qp_state == TBR_QPS_ERR)
         qp_fail(qp, TBR_WC_SUCCESS);
     else if (attr.qp_state == TBR_QPS_RTR)

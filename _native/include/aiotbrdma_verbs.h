@@ -34,8 +34,10 @@ const char *tbr_why(void);
 /* ---- Devices ---- */
 
 tbr_device *tbr_device_new(tbr_engine *engine);
-/* Ends its queue pairs, and waits up to a second for its peers to hear of it. Afterwards it touches
- * neither the engine nor any memory, and its objects can only be freed. */
+/* For a process that exits: ends its queue pairs, with no completions, and waits up to a second for
+ * its peers to hear of it. */
+void tbr_device_farewell(tbr_device *device);
+/* Likewise, but flushes them. Afterwards it touches neither the engine nor any memory. */
 void tbr_device_close(tbr_device *device);
 /* Closes it, and frees all its objects. */
 void tbr_device_free(tbr_device *device);
@@ -64,6 +66,8 @@ struct tbr_event {
 
 tbr_events *tbr_events_new(tbr_device *device);
 int tbr_events_free(tbr_events *events);
+/* Closes its descriptor, while queues may still name it. */
+void tbr_events_shut(tbr_events *events);
 int tbr_events_fd(tbr_events *events);
 /* Waits, unless the descriptor has O_NONBLOCK. */
 int tbr_events_take(tbr_events *events, struct tbr_event *event);
@@ -106,6 +110,8 @@ enum tbr_wc_status {
     TBR_WC_RNR_RETRY_EXC_ERR = 13,
     TBR_WC_GENERAL_ERR = 21
 };
+
+const char *tbr_wc_meaning(unsigned status);
 
 enum tbr_wc_opcode {
     TBR_WC_SEND = 0,

@@ -13,8 +13,6 @@ from aiotbrdma._rails import sockets
 from aiotbrdma._rails.wire import Call, Door, Doorman, Wire
 from aiotbrdma._url import RailUrl
 
-_CREDENTIALS = struct.Struct("iII")
-
 
 def _address(url: RailUrl) -> str:
     return f"\0aiotbrdma/{os.geteuid()}/{url.place}"
@@ -29,8 +27,7 @@ class _ShmWire(sockets.SocketWire):
         super().__init__(sock, url)
         self._dialler = dialler
         self._memory_fd = -1
-        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        self._peer_pid, self.peer_uid, _ = _CREDENTIALS.unpack(credentials)
+        self._peer_pid, self.peer_uid = sockets.peer_of(sock)
 
     def send(self, data: bytes) -> None:
         if self._dialler and self._memory_fd < 0:

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import socket
+import struct
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,12 @@ async def ready(sock: socket.socket, *, to_write: bool = False) -> None:
     finally:
         if sock.fileno() == fd:  # in a forked child it is not, and the poller is the parent's
             (loop.remove_writer if to_write else loop.remove_reader)(fd)
+
+
+def peer_of(sock: socket.socket) -> tuple[int, int]:
+    """The process and the user at the other end of a Unix socket."""
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
 
 
 async def connect(sock: socket.socket, address: Any) -> None:

@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 
 from aiotbrdma._engine.device import check, owned
 from aiotbrdma._engine.native import ffi, lib
-from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._context import Context
 from aiotbrdma.verbs._events import Events, new_tag
 from aiotbrdma.verbs._resource import Resource
@@ -16,22 +15,9 @@ _WC = struct.Struct("<Q8I8x")
 _POLLS = 12
 _WAITS_IN_A_ROW = 64
 
-_MEANINGS = {
-    enums.IBV_WC_SUCCESS: "success",
-    enums.IBV_WC_LOC_LEN_ERR: "the message does not fit its buffers",
-    enums.IBV_WC_LOC_PROT_ERR: "a local address, lkey or right is wrong",
-    enums.IBV_WC_WR_FLUSH_ERR: "flushed, since the queue pair is in ERR",
-    enums.IBV_WC_REM_INV_REQ_ERR: "the peer's queue pair forbids this, or its receive is too small",
-    enums.IBV_WC_REM_ACCESS_ERR: "the remote address, rkey or right is wrong",
-    enums.IBV_WC_REM_OP_ERR: "the peer's receive has a wrong address, lkey or right",
-    enums.IBV_WC_RETRY_EXC_ERR: "the peer's queue pair is unreachable, not ready or gone",
-    enums.IBV_WC_RNR_RETRY_EXC_ERR: "the peer posted no receive in time",
-    enums.IBV_WC_GENERAL_ERR: "out of memory",
-}
-
 
 def wc_status_to_str(status: int) -> str:
-    return _MEANINGS.get(status, f"unknown status {status}")
+    return str(ffi.string(lib.tbr_wc_meaning(status)).decode())
 
 
 class WC(NamedTuple):

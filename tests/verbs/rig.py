@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import random
 import select
 import sys
@@ -67,7 +68,10 @@ class End:
     ):
         self.rig, self.context = rig, context
         self.pd = like.pd if like else rig.keep(v.PD(context))
+        # pyverbs does not tell a channel's descriptor, which is the lowest that is free.
+        os.close(free := os.dup(1))
         self.channel = rig.keep(v.CompChannel(context)) if with_channel else None
+        self.channel_fd = getattr(self.channel, "fd", free)
         self.cq = like.cq if like else rig.keep(v.CQ(context, cqe, None, self.channel))
         self.recv_cq = self.cq if shared_cq else rig.keep(v.CQ(context, cqe))
         self.mr = rig.keep(v.MR(self.pd, MEMORY_BYTES, access))
@@ -111,11 +115,12 @@ class End:
         self.qp.modify(v.QPAttr(qp_state=state), e.IBV_QP_STATE)
 
     def _list(self, ranges, local=None, lkey=None):
-        local = local or self.mr
+        # pyverbs refuses an empty list.
+        local, ranges = local or self.mr, ranges or [(0, 0)]
         entries = [
             v.SGE(local.buf + offset, length, lkey or local.lkey) for offset, length in ranges
         ]
-        return {"wr_id": next(self.rig.ids), "num_sge": len(entries), "sg": entries or None}
+        return {"wr_id": next(self.rig.ids), "num_sge": len(entries), "sg": entries}
 
     def _request(self, opcode, ranges, *, imm=None, flags=e.IBV_SEND_SIGNALED, **keys):
         request = v.SendWR(opcode=opcode, send_flags=flags, **self._list(ranges, **keys))
@@ -184,7 +189,7 @@ class End:
         return found
 
     def has_event(self, seconds):
-        if not select.select([self.channel.fd], [], [], seconds)[0]:
+        if not select.select([self.channel_fd], [], [], seconds)[0]:
             return False
         self.channel.get_cq_event(self.cq)
         self.cq.ack_events(1)

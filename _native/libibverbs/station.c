@@ -1,0 +1,147 @@
+/* Starting this process's engine, and putting it in the launcher's hands. */
+#include <stdatomic.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "calls.h"
+#include "core/numbers.h"
+#include "library.h"
+#include "os/os.h"
+
+#define LAUNCHER_VARIABLE "AIOTBRDMA_LAUNCHER"
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct station *_Atomic current;
+/* On this we send a GID, and hear whether it was reached. */
+static int questions = -1;
+
+bool station_is_ours(const struct station *station)
+{
+    return station == atomic_load_explicit(&current, memory_order_relaxed);
+}
+
+static void forget_in_child(void)
+{
+    current = NULL;
+    pthread_mutex_init(&lock, NULL);
+}
+
+__attribute__((constructor)) static void guard_against_fork(void)
+{
+    pthread_atfork(NULL, NULL, forget_in_child);
+}
+
+/* A program may exit right after its last completion, while its peer still waits for an ack. */
+__attribute__((destructor)) static void say_farewell(void)
+{
+    struct station *station = current;
+    if (station)
+        tbr_device_farewell(station->device);
+}
+
+/* So that a forked child closes it. */
+static int own(int fd)
+{
+    int owned = fd < 0 ? -1 : os_duplicate(fd);
+    if (fd >= 0)
+        close(fd);
+    return owned;
+}
+
+static int dial_launcher(void)
+{
+    const char *name = getenv(LAUNCHER_VARIABLE);
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    if (!name || strlen(name) >= sizeof address.sun_path)
+        return -1;
+    memcpy(address.sun_path + 1, name, strlen(name));
+    socklen_t length = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name));
+    int fd = own(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
+    /* Whoever answers gets to pass us pointers. */
+    struct ucred peer;
+    if (fd >= 0 && !connect(fd, (void *)&address, length) &&
+        !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) &&
+        peer.uid == geteuid())
+        return fd;
+    os_close(fd);
+    return -1;
+}
+
+static bool hear(void *answer, size_t nbytes)
+{
+    ssize_t count;
+    while ((count = recv(questions, answer, nbytes, 0)) < 0 && errno == EINTR) {
+    }
+    return count == (ssize_t)nbytes;
+}
+
+/* The launcher answers with our GID once it listens. If it cannot, it says why and hangs up. */
+static bool introduce(struct callee *callee, struct station *station)
+{
+    int ends[2];
+    pthread_t thread;
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
+        return false;
+    callee->socket = own(ends[0]);
+    bool is_sent =
+        callee->socket >= 0 &&
+        send_with_descriptors(questions, "", 1, (int[]){ends[1], tbr_queue_fd(callee->queue)});
+    close(ends[1]);
+    if (!is_sent || !os_thread_start(&thread, calls_serve, callee))
+        return false;
+    if (hear(station->gid.raw, sizeof station->gid.raw))
+        return !pthread_detach(thread);
+    shutdown(callee->socket, SHUT_RDWR);
+    pthread_join(thread, NULL);
+    return false;
+}
+
+static struct station *start(void)
+{
+    if ((questions = dial_launcher()) < 0) {
+        fputs("aiotbrdma: no launcher answers. Start the program by `aiotbrdma run -- COMMAND`, as "
+              "the user and in the network namespace that it runs in.\n",
+              stderr);
+        return NULL;
+    }
+    struct station *station = calloc(1, sizeof *station);
+    struct callee *callee = calloc(1, sizeof *callee);
+    if (callee)
+        callee->socket = -1;
+    if (station && callee &&
+        (callee->engine = tbr_engine_new((unsigned)larger(os_core_count(), 2))) &&
+        (callee->queue = tbr_queue_new(callee->engine)) &&
+        (station->device = callee->device = tbr_device_new(callee->engine)) &&
+        introduce(callee, station))
+        return station;
+    if (callee && callee->device)
+        tbr_device_free(callee->device);
+    if (callee && callee->engine)
+        tbr_engine_free(callee->engine);
+    os_close(callee ? callee->socket : -1);
+    os_close(questions);
+    free(callee);
+    free(station);
+    return NULL;
+}
+
+/* It then stays until the process ends, so that the GID does. */
+struct station *station_open(void)
+{
+    pthread_mutex_lock(&lock);
+    struct station *station = current ? current : (current = start());
+    pthread_mutex_unlock(&lock);
+    return station;
+}
+
+int station_reach(const union ibv_gid *gid)
+{
+    uint8_t is_reached;
+    pthread_mutex_lock(&lock);
+    bool is_answered =
+        send(questions, gid->raw, sizeof gid->raw, MSG_NOSIGNAL) > 0 && hear(&is_reached, 1);
+    pthread_mutex_unlock(&lock);
+    return !is_answered ? EIO : is_reached ? 0 : ETIMEDOUT;
+}

@@ -1,0 +1,54 @@
+"""`aiotbrdma run`."""
+
+import logging
+import sys
+
+import click
+
+import aiotbrdma as rdma
+from aiotbrdma import _launcher, _url
+from aiotbrdma._errors import explain, printable
+
+# As shells report them.
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--rail",
+    "urls",
+    metavar="URL",
+    multiple=True,
+    help="Listened on if it is this host's, and else dialled. Without any, all are found.",
+)
+@click.option("--encrypt", is_flag=True, help="Encrypt the rails that leave the host.")
+@click.option(
+    "--peer-timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=10.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long a peer may be unreachable.",
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(
+    urls: tuple[str, ...], encrypt: bool, peer_timeout: float, command: tuple[str, ...]
+) -> None:
+    """Run a libibverbs program, unchanged, on a device that uses every rail.
+
+    \b
+    a$ aiotbrdma run -- ib_write_bw
+    b$ aiotbrdma run -- ib_write_bw a
+    """
+    if not _launcher.LIBRARY.exists():
+        raise RuntimeError(_launcher.NOT_BUILT)
+    if any(_url.parse_either(url).kind == "verbs" for url in urls):
+        raise ValueError("a verbs:// rail needs the system's libibverbs, which ours replaces")
+    rdma.Endpoint(encrypt=encrypt, peer_timeout=peer_timeout)._engine.close()  # checks them
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(logging.Formatter("aiotbrdma: %(message)s"))
+    try:
+        _launcher.launch(command, urls, encrypt=encrypt, peer_timeout=peer_timeout)
+    except OSError as error:
+        click.echo(f"Error: cannot run {printable(command[0])}: {explain(error)}", err=True)
+        sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
