@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 from aiotbrdma.testing import Cable
 
+from support.native import need
 from support.processes import ROOT, python, run_python
 from support.streams import stand_in
 
@@ -185,3 +186,18 @@ def test_fine_tuning_gives_the_losses_that_gloo_does(real_model, hosts):
         losses.append([float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)])
         assert (result.returncode, len(losses[-1])) == (0, 3), result.stderr
     assert losses[1] == pytest.approx(losses[0], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("queue_pairs", "doubled 4,000,000 bytes, and signed them 42"),
+        ("rings", "1,000,000 writes of 64 bytes, verified"),
+        ("mailbox_ping_pong", "500 rounds, every ball verified"),
+    ],
+)
+def test_a_verbs_example_runs(name, words):
+    need("cc")
+    result = run_python(EXAMPLES / f"{name}.py")
+    assert result.returncode == 0, result.stderr
+    assert words in result.stdout

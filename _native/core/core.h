@@ -99,6 +99,8 @@ void session_forget_region(struct session *session, const struct region *region)
 void session_remove_gate(struct session *session, uint32_t gate);
 bool session_open_gate(struct session *session, uint32_t gate, uint32_t domain, unsigned rights);
 bool session_gate_is_open(const struct session *session, uint32_t gate);
+int session_store(struct session *session, uint64_t key, uint64_t offset, const uint8_t *bytes,
+                  size_t nbytes);
 void session_close(struct session *session, uint64_t now);
 /* Decides that the session ends, unless that is decided already. */
 void session_condemn(struct session *session, int status);

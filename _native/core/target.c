@@ -185,16 +185,33 @@ static bool take_lane_control(struct session *session, const struct frame *frame
     }
 }
 
+static void store(const struct placement *placement, uint64_t offset, const uint8_t *bytes,
+                  size_t nbytes)
+{
+    if (placement->spans_parts)
+        parts_scatter(placement->region, offset, bytes, nbytes);
+    else
+        store_in_order(placement->target, bytes, nbytes);
+}
+
+int session_store(struct session *session, uint64_t key, uint64_t offset, const uint8_t *bytes,
+                  size_t nbytes)
+{
+    struct placement placement = {0};
+    int status = region_locate(session, key, offset, nbytes, 0, TBR_MAY_WRITE, &placement);
+    if (!status)
+        store(&placement, offset, bytes, nbytes);
+    return status;
+}
+
 static int apply(struct session *session, const struct frame *frame, struct placement *placement,
                  const uint8_t *payload, uint64_t *value)
 {
     switch (frame->type) {
     case FRAME_WRITE:
     case FRAME_MESSAGE:
-        if (placement->spans_parts)
-            parts_scatter(placement->region, frame->offset, payload, frame->length);
-        else if (payload)
-            store_in_order(placement->target, payload, frame->length);
+        if (payload)
+            store(placement, frame->offset, payload, frame->length);
         return placement->message ? land_message(session, frame, placement, payload) : TBR_OK;
     case FRAME_FETCH_ADD:
     case FRAME_COMPARE_SWAP:

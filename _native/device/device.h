@@ -230,7 +230,8 @@ void qp_set_deadline(tbr_qp *qp, uint64_t *deadline, uint64_t delay_ns);
 void qp_reset(tbr_qp *qp);
 /* Moves it to ERR. The status tells the partner whether that is to blame. */
 void qp_fail(tbr_qp *qp, uint8_t status);
-void qp_alarm(tbr_qp *qp, int event);
+/* For a failure that no completion of its own shows. */
+void qp_alarm_for(tbr_qp *qp, uint8_t status);
 
 /* peers.c */
 void peer_take_parcel_back(struct parcel *parcel);
@@ -292,6 +293,11 @@ static inline bool is_atomic(uint32_t opcode)
 static inline bool is_send(uint32_t opcode)
 {
     return opcode == TBR_WR_SEND || opcode == TBR_WR_SEND_WITH_IMM;
+}
+
+static inline bool consumes_receive(uint32_t opcode)
+{
+    return is_send(opcode) || opcode == TBR_WR_RDMA_WRITE_WITH_IMM;
 }
 
 /* What the responder's queue pair must allow. */

@@ -36,12 +36,17 @@ static struct tbr_request *add_operation(tbr_qp *qp, struct send *send, uint32_t
     return request;
 }
 
-/* Stripes land in any order, so a large end is moved apart, after all the rest. */
-static void move_list(tbr_qp *qp, struct send *send, uint32_t index, uint8_t opcode)
+/* An address that wraps must not reach the start of a region. */
+static uint64_t remote_address(const struct send *send, uint32_t offset)
 {
-    uint32_t done = 0;
-    for (uint32_t at = 0; at < send->wr.num_sge; at++) {
-        uint32_t left = send->wr.sg_list[at].length;
+    return smaller(send->wr.remote_addr, UINT64_MAX - offset) + offset;
+}
+
+/* Moves the first `end` bytes. Stripes land in any order, so a large end goes apart, and last. */
+static void move_list(tbr_qp *qp, struct send *send, uint32_t index, uint8_t opcode, uint32_t end)
+{
+    for (uint32_t at = 0, done = 0; done < end; at++) {
+        uint32_t left = (uint32_t)smaller(send->wr.sg_list[at].length, end - done);
         uint8_t *local = left ? local_of(qp, send, at) : NULL;
         while (left) {
             bool has_tail = done + left == send->nbytes && left > TBR_ORDERED_BYTES;
@@ -49,8 +54,7 @@ static void move_list(tbr_qp *qp, struct send *send, uint32_t index, uint8_t opc
             struct tbr_request *request = add_operation(qp, send, index, opcode);
             request->local = local;
             request->nbytes = nbytes;
-            /* An address that wraps must not reach the start of a region. */
-            request->offset = smaller(request->offset, UINT64_MAX - done) + done;
+            request->offset = remote_address(send, done);
             local += nbytes;
             left -= nbytes;
             done += nbytes;
@@ -88,15 +92,14 @@ static void gather_end(const tbr_qp *qp, const struct send *send, uint8_t *targe
     }
 }
 
-static void announce(tbr_qp *qp, struct send *send)
+static void announce(tbr_qp *qp, struct send *send, uint32_t index)
 {
-    size_t carried = is_send(send->wr.opcode) ? send->nbytes : 0;
-    if (carried > MOST_CARRIED) {
-        carried = TAIL_BYTES;
-        if (!lend(qp, send)) {
-            send->status = TBR_WC_GENERAL_ERR;
-            return;
-        }
+    uint32_t carried = send->nbytes > MOST_CARRIED ? TAIL_BYTES : send->nbytes;
+    if (!is_send(send->wr.opcode)) {
+        move_list(qp, send, index, TBR_WRITE, send->nbytes - carried);
+    } else if (carried < send->nbytes && !lend(qp, send)) {
+        send->status = TBR_WC_GENERAL_ERR;
+        return;
     }
     struct envelope *envelope =
         peer_send(qp->line->peer, qp->partner.line, qp->life, sizeof *envelope + carried);
@@ -108,7 +111,8 @@ static void announce(tbr_qp *qp, struct send *send)
         .from_life = qp->life,
         .nbytes = send->nbytes,
         .imm_data = send->wr.imm_data,
-        .key = send->loan,
+        .key = is_send(send->wr.opcode) ? send->loan : send->wr.rkey,
+        .address = remote_address(send, send->nbytes - carried),
         .opcode = (uint8_t)send->wr.opcode,
         .is_solicited = (send->wr.send_flags & TBR_SEND_SOLICITED) != 0,
         .rnr_retry = (uint8_t)qp->attr.rnr_retry,
@@ -130,11 +134,11 @@ void issue(tbr_qp *qp, struct send *send, uint32_t index)
             add_operation(qp, send, index, swaps ? TBR_COMPARE_SWAP : TBR_FETCH_ADD);
         request->operand = swaps ? wr->swap : wr->compare_add;
         request->expected = wr->compare_add;
-    } else {
-        if (!is_send(wr->opcode))
-            move_list(qp, send, index, wr->opcode == TBR_WR_RDMA_READ ? TBR_READ : TBR_WRITE);
+    } else if (consumes_receive(wr->opcode) || !send->nbytes) {
         /* An empty write or read has no key to check, but still needs a responder. */
-        if (!send->operations || wr->opcode == TBR_WR_RDMA_WRITE_WITH_IMM)
-            announce(qp, send);
+        announce(qp, send, index);
+    } else {
+        move_list(qp, send, index, wr->opcode == TBR_WR_RDMA_READ ? TBR_READ : TBR_WRITE,
+                  send->nbytes);
     }
 }

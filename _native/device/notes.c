@@ -54,8 +54,7 @@ static void take_goodbye(tbr_qp *qp, uint8_t status)
     qp->responder.is_deaf = true;
     /* Our engine has refused a request of the partner's, which is fatal at both ends. */
     if (status == TBR_WC_REM_ACCESS_ERR || status == TBR_WC_REM_INV_REQ_ERR) {
-        qp_alarm(qp,
-                 status == TBR_WC_REM_ACCESS_ERR ? TBR_EVENT_QP_ACCESS_ERR : TBR_EVENT_QP_REQ_ERR);
+        qp_alarm_for(qp, status);
         qp_fail(qp, TBR_WC_SUCCESS);
     }
 }
@@ -78,7 +77,7 @@ bool note_take(struct peer *peer, const struct note *note)
     if (note->type == NOTE_HELLO)
         take_hello(qp, note);
     else if (note->type == NOTE_GONE && is_partners)
-        take_goodbye(qp, note->status);
+        take_goodbye(qp, note->to_life == qp->life ? note->status : TBR_WC_SUCCESS);
     else if (note->type == NOTE_ABSENT && note->to_life == qp->life)
         requester_time_out(qp);
     else if (note->type == NOTE_ACK && note->to_life == qp->life && is_partners)

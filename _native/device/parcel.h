@@ -28,16 +28,17 @@ struct note {
     uint32_t number; /* a hello's line; an ack's count of requests */
 };
 
-/* A request that the responder must see. A send's last bytes follow, or all of them. */
+/* A request that the responder must see. Its last bytes follow, or all of them. */
 struct envelope {
     uint32_t to_life, from_life;
     uint32_t nbytes, imm_data;
-    uint64_t key; /* where the other bytes can be read */
+    uint64_t key;     /* where a send's other bytes can be read; a write's rkey */
+    uint64_t address; /* where a write's last bytes belong */
     uint8_t opcode, is_solicited, rnr_retry, reserved[5];
 };
 
 #define PARCEL_BYTES TBR_ORDERED_BYTES
 #define MOST_CARRIED (PARCEL_BYTES - sizeof(struct envelope))
-_Static_assert(sizeof(struct note) == 24 && sizeof(struct envelope) == 32, "no padding");
+_Static_assert(sizeof(struct note) == 24 && sizeof(struct envelope) == 40, "no padding");
 
 #endif

@@ -38,7 +38,7 @@ static void lose(struct peer *peer)
         requester_lose_partner(qp);
         requester_advance(qp);
         if (was_connected) {
-            qp_alarm(qp, TBR_EVENT_QP_FATAL);
+            qp_alarm_for(qp, TBR_WC_GENERAL_ERR);
             qp_fail(qp, TBR_WC_SUCCESS);
         }
     }

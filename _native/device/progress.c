@@ -43,7 +43,7 @@ void device_advance(tbr_device *device)
     while ((qp = LIST_FIRST(&device->stirred, tbr_qp, stirred_node))) {
         list_remove(&qp->stirred_node);
         if (qp->is_doomed && qp->life) {
-            qp_alarm(qp, TBR_EVENT_QP_FATAL);
+            qp_alarm_for(qp, TBR_WC_GENERAL_ERR);
             qp_fail(qp, TBR_WC_SUCCESS);
         }
         if (qp->line)

@@ -15,8 +15,11 @@ void qp_set_deadline(tbr_qp *qp, uint64_t *deadline, uint64_t delay_ns)
     device_wake_by(qp->device, *deadline);
 }
 
-void qp_alarm(tbr_qp *qp, int event)
+void qp_alarm_for(tbr_qp *qp, uint8_t status)
 {
+    int event = status == TBR_WC_REM_ACCESS_ERR    ? TBR_EVENT_QP_ACCESS_ERR
+                : status == TBR_WC_REM_INV_REQ_ERR ? TBR_EVENT_QP_REQ_ERR
+                                                   : TBR_EVENT_QP_FATAL;
     events_raise(qp->alarms, event, qp->tag);
 }
 

@@ -133,7 +133,8 @@ bool requester_take_ack(tbr_qp *qp, uint32_t count, uint8_t status)
         end_loan(qp, send);
     }
     if (status)
-        refuse_oldest(qp, status == TBR_WC_RNR_RETRY_EXC_ERR || status == TBR_WC_REM_INV_REQ_ERR
+        refuse_oldest(qp, status == TBR_WC_RNR_RETRY_EXC_ERR || status == TBR_WC_REM_ACCESS_ERR ||
+                                  status == TBR_WC_REM_INV_REQ_ERR
                               ? status
                               : TBR_WC_REM_OP_ERR);
     return true;
@@ -203,8 +204,9 @@ static void await_partner(tbr_qp *qp)
  * bar the gate, and after a message, which only the responder's device carries out. */
 static bool must_wait(const struct requester *requester, const struct send *send)
 {
-    if (requester->announced != requester->acknowledged && !is_send(send->wr.opcode) &&
-        send->nbytes)
+    bool is_only_a_message = is_send(send->wr.opcode) ||
+                             send->nbytes <= (consumes_receive(send->wr.opcode) ? MOST_CARRIED : 0);
+    if (requester->announced != requester->acknowledged && !is_only_a_message)
         return true;
     if (send->wr.send_flags & TBR_SEND_FENCE)
         return requester->reads || requester->atomics;

@@ -64,7 +64,7 @@ static enum reception reject(tbr_qp *qp, uint8_t here, uint8_t there)
     if (here)
         fail_oldest(qp, here);
     else
-        qp_alarm(qp, TBR_EVENT_QP_REQ_ERR);
+        qp_alarm_for(qp, there);
     qp_fail(qp, TBR_WC_SUCCESS);
     return TAKEN;
 }
@@ -176,6 +176,15 @@ static enum reception land_send(tbr_qp *qp, const struct envelope *envelope, siz
     return TAKEN;
 }
 
+static enum reception land_write(tbr_qp *qp, const struct envelope *envelope, size_t carried)
+{
+    uint64_t key = (uint64_t)qp->life << 32 | (uint32_t)envelope->key;
+    if (carried &&
+        tbr_store_for_peer(qp->line->peer->incoming, key, envelope->address, envelope + 1, carried))
+        return reject(qp, TBR_WC_REM_ACCESS_ERR, TBR_WC_REM_ACCESS_ERR);
+    return TAKEN;
+}
+
 static enum reception serve(tbr_qp *qp, const struct envelope *envelope, size_t carried)
 {
     struct responder *responder = &qp->responder;
@@ -183,12 +192,12 @@ static enum reception serve(tbr_qp *qp, const struct envelope *envelope, size_t 
         envelope->opcode == TBR_WR_SEND_WITH_IMM || envelope->opcode == TBR_WR_RDMA_WRITE_WITH_IMM;
     if (access_needed(envelope->opcode) & ~qp->attr.qp_access_flags)
         return reject(qp, 0, TBR_WC_REM_INV_REQ_ERR);
-    if (has_imm || is_send(envelope->opcode)) {
+    if (consumes_receive(envelope->opcode)) {
         if (responder->head == responder->tail)
             return await_receive(qp, envelope->rnr_retry);
         responder->deadline = 0;
-        enum reception reception =
-            is_send(envelope->opcode) ? land_send(qp, envelope, carried) : TAKEN;
+        enum reception reception = is_send(envelope->opcode) ? land_send(qp, envelope, carried)
+                                                             : land_write(qp, envelope, carried);
         if (reception != TAKEN || !qp->life)
             return reception;
         complete(qp,

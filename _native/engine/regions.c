@@ -191,3 +191,12 @@ void tbr_gate_remove(tbr_connection *connection, uint32_t gate)
     connection_settle(connection, NULL);
     connection_unlock(connection);
 }
+
+int tbr_store_for_peer(tbr_connection *connection, uint64_t key, uint64_t offset, const void *bytes,
+                       uint64_t nbytes)
+{
+    connection_lock(connection);
+    int status = session_store(connection->session, key, offset, bytes, nbytes);
+    connection_unlock(connection);
+    return status;
+}

@@ -89,6 +89,9 @@ int tbr_gate_open(tbr_connection *connection, uint32_t gate, uint32_t domain, un
 bool tbr_gate_is_open(tbr_connection *connection, uint32_t gate);
 /* When this returns, nothing more is stored through it. */
 void tbr_gate_remove(tbr_connection *connection, uint32_t gate);
+/* Stores as a write from the peer would, and returns that write's status. */
+int tbr_store_for_peer(tbr_connection *connection, uint64_t key, uint64_t offset, const void *bytes,
+                       uint64_t nbytes);
 
 /* ---- Connections ---- */
 

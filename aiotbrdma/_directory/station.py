@@ -88,7 +88,8 @@ class Station(Directory):
         is_on_links = any(not ipaddress.ip_address(door.host).is_loopback for door in doors)
         self._has_tcp = bool(doors)
         self._beacon = beacon.Beacon(gid, doors) if is_on_links else None
-        self._joining: set[asyncio.Task[None]] = set()
+        self._attempts: set[asyncio.Task[Exception | None]] = set()
+        self._joinings: set[asyncio.Task[None]] = set()
         self._accepting = asyncio.create_task(self._accept(listener))
 
     def close(self) -> None:
@@ -132,35 +133,40 @@ class Station(Directory):
         self, gid: bytes, urls: list[str], troubles: list[str], *, finds: bool
     ) -> None:
         while True:
-            try:
-                connection = await self._endpoint.connect(*urls, timeout=_DIAL_SECONDS)
-            except AuthenticationError as error:
-                troubles.append(explain(error))
+            # It is never cancelled: the peer would be left with a connection that has no rail.
+            attempt = asyncio.create_task(self._attempt(gid, urls, finds=finds))
+            self._attempts.add(attempt)
+            attempt.add_done_callback(self._attempts.discard)
+            failure = await asyncio.shield(attempt)
+            if isinstance(failure, AuthenticationError):
+                troubles.append(explain(failure))
                 return
-            except RdmaError as error:
-                if not urls[0].startswith("shm:") and not troubles:
-                    troubles.append(explain(error))
-            else:
-                # Once it is asked, the peer may use the connection, whatever becomes of this task.
-                joining = asyncio.create_task(self._join(connection, gid, finds=finds))
-                self._joining.add(joining)
-                joining.add_done_callback(self._joining.discard)
-                await asyncio.wait([joining])
+            if failure and not troubles and not urls[0].startswith("shm:"):
+                troubles.append(explain(failure))
             await asyncio.sleep(_PAUSE)
 
+    async def _attempt(self, gid: bytes, urls: list[str], *, finds: bool) -> Exception | None:
+        try:
+            connection = await self._endpoint.connect(*urls, timeout=_DIAL_SECONDS)
+        except (RdmaError, RuntimeError) as failure:  # the second: the endpoint has closed
+            return failure
+        joining = asyncio.create_task(self._join(connection, gid, finds=finds))
+        connection._scheduler.helpers.append(joining)
+        self._joinings.add(joining)
+        await asyncio.wait([joining])
+        self._joinings.discard(joining)
+        return None
+
     async def _join(self, connection: Connection, gid: bytes, *, finds: bool) -> None:
-        asking = asyncio.create_task(self._introduce(connection, gid))
-        connection._scheduler.helpers.append(asking)
-        await asyncio.wait([asking])
-        if asking.cancelled() or not asking.result():
+        if not await self._introduce(connection, gid):
             connection.abort()
-        elif connection.rails[0].kind != "shm":
-            scheduler, doors = connection._scheduler, self._switchboard.site.doors
+        elif all(rail.kind != "shm" for rail in connection.rails):
+            scheduler = connection._scheduler
             seeds = list(scheduler.rails)
-            scheduler.add(tb.unpairable(doors))
+            scheduler.add(tb.unpairable(self._switchboard.site.doors))
             if finds:
                 await Finder(scheduler, seeds).start()
 
     async def _settle(self, gid: bytes) -> None:
-        if self._joining:
-            await asyncio.wait(self._joining, timeout=_DIAL_SECONDS)
+        if self._joinings:
+            await asyncio.wait(self._joinings, timeout=_DIAL_SECONDS)

@@ -37,6 +37,7 @@ class Resource:
         if self._handle is not None:
             for child in sorted(self._children, key=lambda child: child._closes_late):
                 child.close()
+        if self._handle is not None:  # a child may have closed it
             self._stop()
             self._handle = None
 

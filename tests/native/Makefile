@@ -30,6 +30,8 @@ $(OUT)/arithmetic $(OUT)/arithmetic-arm64: $(NATIVE)/core/crc32c.c $(NATIVE)/cor
 $(OUT)/arithmetic-arm64: CC = aarch64-linux-gnu-gcc -static
 $(OUT)/stand_in: stand_in.c $(HEADERS)
 	$(BUILD) -O2 -lfuse3
+$(OUT)/verbs_program: verbs_program.c $(HEADERS)
+	$(BUILD) -O2 -libverbs
 $(OUT)/fuzz-%: CC = clang
 $(OUT)/fuzz-%: $(CORE) $(RAILS) fuzz/%.c $(HEADERS)
 	$(BUILD) $(SMALL) $(ASAN) -fsanitize=fuzzer

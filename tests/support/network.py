@@ -32,9 +32,9 @@ class Link:
             _run(f"ip -n {host} link set {name} mtu 9000 up")
         self.shape(megabits)
 
-    def shape(self, megabits):
+    def shape(self, megabits, burst_bytes=None):
         self.megabits = megabits
-        burst = max(int(megabits * 125 * self._burst_ms), 128 << 10)
+        burst = burst_bytes or max(int(megabits * 125 * self._burst_ms), 128 << 10)
         shaper = f"tbf rate {megabits}mbit burst {burst} latency 10ms"
         for host in self.hosts if megabits else ():
             _run(f"tc -n {host} qdisc replace dev {self.name} root {shaper}")

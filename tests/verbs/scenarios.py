@@ -44,7 +44,7 @@ def send_and_receive(rig):
 @scenario
 def sends_of_every_size(rig):
     a, b = rig.pair()
-    sizes = [0, 1, 7, 8, 9, 4096, 16351, 16352, 16353, 16384, 16385, 70001]
+    sizes = [0, 1, 7, 8, 9, 4096, 16343, 16344, 16345, 16384, 16385, 70001]
     for at, size in enumerate(sizes):
         b.receive((at * 17000 + 1, size + at % 2))
     for at, size in enumerate(sizes):
@@ -416,6 +416,16 @@ def a_receive_with_a_wrong_lkey(rig):
     b.receive((100, 100))
     a.post(a.send((0, 8)), a.send((0, 8)))
     return a.take(2), b.take(2)
+
+
+@scenario
+def a_write_with_immediate_and_a_wrong_rkey(rig):
+    outcomes = []
+    for size in (8, LARGE):
+        a, b = rig.pair()
+        wrong = a.write(b, 0, (0, size), imm=1, rkey=b.mr.rkey ^ 0x5A00)
+        outcomes.append((failing(a, b, wrong), b.take(2)))
+    return outcomes
 
 
 @scenario

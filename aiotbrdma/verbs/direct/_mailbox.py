@@ -1,5 +1,6 @@
 """Setting a mailbox up. From then on no Python takes part."""
 
+import asyncio
 import enum
 import fcntl
 import mmap
@@ -13,6 +14,7 @@ import numpy as np
 from aiotbrdma._buffers import BYTE, Array, Buffer
 from aiotbrdma._engine.device import address_of, at_end, check
 from aiotbrdma._engine.native import BUILT, ffi, lib
+from aiotbrdma._errors import ConnectionClosedError
 from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._attributes import QPCap, QPInitAttr
 from aiotbrdma.verbs._context import Context
@@ -25,7 +27,8 @@ _ADDRESS = struct.Struct("<4sH16sIIII")  # magic, version, GID, queue pair, key,
 _MAGIC, _VERSION = b"TBRM", 1
 _LINE = 64
 _MOST_SLOTS, _LARGEST_SLOT = 16384, 1 << 30
-_STATE_WORD = 3
+_STATE_WORD, _SENT_WORD = 3, 16
+_LOOK_SECONDS = 0.002
 
 
 def get_include() -> str:
@@ -112,7 +115,19 @@ class Mailbox(Resource):
 
     @property
     def state(self) -> MailboxState:
-        return MailboxState(int(self._memory[:_LINE].view(np.uint64)[_STATE_WORD]))
+        return MailboxState(int(self._memory.view(np.uint64)[_STATE_WORD]))
+
+    @property
+    def sent(self) -> int:
+        """How many letters have reached the peer's inbox."""
+        return int(self._memory.view(np.uint64)[_SENT_WORD])
+
+    async def wait_open(self) -> None:
+        """Until both ends have connected. From then on it needs no event loop."""
+        while self.state == MailboxState.WAITING:
+            await asyncio.sleep(_LOOK_SECONDS)
+        if self.state != MailboxState.OPEN:
+            raise ConnectionClosedError(f"the mailbox's state is {self.state.name}")
 
     def connect(self, address: bytes) -> None:
         """Both ends call it. It does not wait: the state is OPEN once both have."""

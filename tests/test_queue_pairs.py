@@ -1,0 +1,419 @@
+"""aiotbrdma.verbs: the scenarios beside Soft-RoCE, and what they cannot show."""
+
+import asyncio
+import ctypes
+import errno
+import gc
+import json
+import os
+import subprocess
+import threading
+import weakref
+
+import numpy as np
+import psutil
+import pytest
+
+import aiotbrdma as rdma
+from aiotbrdma import sync, verbs
+from aiotbrdma.verbs import enums as e
+
+from support import KIB, MIB, eventually, pattern, shm_url, stays_pending
+from support.pairs import verbs_devices
+from support.processes import run_python, spawn, tell
+from support.queue_pairs import (
+    ALL_ACCESS,
+    SCENARIOS,
+    SOFT_ROCE,
+    SYSTEM_PYTHON,
+    ends_on,
+    expected_outcomes,
+    join,
+    loopback_rails,
+    new_end,
+)
+
+WRITE, READ, SEND = e.IBV_WR_RDMA_WRITE, e.IBV_WR_RDMA_READ, e.IBV_WR_SEND
+SHM = ["shm://any"]
+
+
+@pytest.mark.parametrize("kind", ["shm", "tcp"])
+def test_the_scenarios_give_what_soft_roce_gives(kind):
+    rails = SHM if kind == "shm" else loopback_rails(3)
+    result = run_python(SCENARIOS, "aiotbrdma", *rails, env={"PYTHONPATH": str(SCENARIOS.parent)})
+    assert (result.returncode, result.stderr) == (0, "")
+    assert json.loads(result.stdout) == expected_outcomes()
+
+
+@pytest.mark.verbs
+def test_soft_roce_still_gives_what_is_on_record():
+    devices = verbs_devices()
+    if not devices[0].startswith("rxe") or not os.uname().release.startswith("6.1."):
+        pytest.skip("the record is of Soft-RoCE on Linux 6.1")
+    assert (
+        json.loads(subprocess.check_output([SYSTEM_PYTHON, SCENARIOS, "pyverbs", *devices]))
+        == SOFT_ROCE
+    )
+
+
+# ---- On every kind of rail ----
+
+
+async def test_large_requests_work_on_every_rail(any_pair):
+    a, b = ends_on(any_pair.client, any_pair.server, 3 * MIB)
+    a.memory[:] = sent = pattern(3 * MIB)
+    b.receive(MIB, MIB)
+    a.post(WRITE, 0, MIB, to=b.mr)
+    a.post(SEND, MIB, MIB)
+    a.post(READ, 2 * MIB, MIB, to=b.mr, at=MIB // 2)
+    assert await a.statuses(3) + await b.statuses() == [0] * 4
+    assert np.array_equal(b.memory[: 2 * MIB], sent[: 2 * MIB])
+    assert np.array_equal(a.memory[2 * MIB :], sent[MIB // 2 : 3 * MIB // 2])
+
+
+async def test_one_queue_pair_stripes_and_outlives_its_rails(cabled):
+    a, b = ends_on(cabled.client, cabled.server, 4 * MIB)
+    for round in range(12):
+        a.memory[:] = pattern(4 * MIB, round)
+        b.receive(2 * MIB, 2 * MIB)
+        a.post(WRITE, 0, 2 * MIB, to=b.mr)
+        a.post(SEND, 2 * MIB, 2 * MIB)
+        if round == 6:
+            assert all(rail.bytes_sent > MIB for rail in cabled.to_server.rails)
+            cabled.cables[0].cut()
+            cabled.cables[1].silence()
+        assert await a.statuses(2) + await b.statuses() == [0] * 3
+        assert np.array_equal(a.memory, b.memory)
+    assert await cabled.to_server.send(b"the other API shares the connection") is None
+
+
+@pytest.mark.parametrize("how", ["write", "immediate", "send", "read", "flag"])
+async def test_a_watcher_of_the_last_byte_never_sees_it_early(cabled, how):
+    a, b = ends_on(cabled.client, cabled.server, MIB)
+    source, target = (b, a) if how == "read" else (a, b)
+    for round in range(1, 7):
+        for at, cable in enumerate(cabled.cables):
+            cable.slow(2_000_000) if at == round % 3 else cable.mend()
+        source.memory[:] = round
+        b.receive(0, MIB)
+        if how == "flag":
+            a.post(WRITE, 0, MIB - 1, to=b.mr)
+            a.post(WRITE, MIB - 1, 1, to=b.mr, at=MIB - 1)
+        else:
+            opcode = {
+                "write": WRITE,
+                "immediate": e.IBV_WR_RDMA_WRITE_WITH_IMM,
+                "send": SEND,
+                "read": READ,
+            }
+            a.post(opcode[how], 0, MIB, to=b.mr)
+        while target.memory[-1] != round:
+            await asyncio.sleep(0)
+        assert (target.memory == round).all()
+        assert not any(await a.statuses(2 if how == "flag" else 1))
+
+
+# ---- Awaiting ----
+
+
+async def test_a_cancelled_wait_loses_nothing_and_waiters_take_turns(pair):
+    a, b = ends_on(pair.client, pair.server)
+    waits = [asyncio.create_task(b.qp.scq.wait()) for _ in range(3)]
+    assert await stays_pending(waits[0])
+    waits.pop(0).cancel()
+    for number in (1, 2):
+        b.receive(0, 8, number)
+        a.post(SEND, 0, 8)
+    assert [done.wr_id for (done,) in await asyncio.gather(*waits)] == [1, 2]
+
+
+async def test_closing_a_queue_ends_the_loop_over_it(pair):
+    a, b = ends_on(pair.client, pair.server)
+    seen = []
+
+    async def reap():
+        async for completion in a.qp.scq:
+            seen.append(completion.wr_id)
+
+    reaping = asyncio.create_task(reap())
+    a.post(WRITE, 0, 8, to=b.mr, wr_id=2**64 - 1)
+    await eventually(lambda: seen)
+    a.qp.scq.close()
+    await reaping
+    assert seen == [2**64 - 1]
+    with pytest.raises(verbs.VerbsError, match="the QP is closed"):
+        a.post(SEND, 0, 8)
+
+
+async def test_queues_share_a_channel(pair):
+    context = verbs.Context(pair.client)
+    channel, pd, b = (
+        verbs.CompChannel(context),
+        verbs.PD(context),
+        new_end(verbs.Context(pair.server)),
+    )
+    sends, receives = (verbs.CQ(context, 4, name, channel) for name in ("sends", "receives"))
+    qp = verbs.QP(pd, verbs.QPInitAttr(scq=sends, rcq=receives))
+    join(qp, b.qp)
+    sends.req_notify()
+    receives.req_notify()
+    qp.post_recv(verbs.RecvWR())
+    b.post(SEND, 0, 0)
+    assert (await channel.cq_event()).cq_context == "receives"
+    b.receive(0, 0)
+    qp.post_send(verbs.SendWR())
+    assert await asyncio.to_thread(channel.get_cq_event) is sends
+
+
+async def test_an_overflow_is_an_event_and_then_an_error(pair):
+    a, b = ends_on(pair.client, pair.server)
+    a.qp.scq.resize(2)
+    for _ in range(3):
+        a.post(WRITE, 0, 8, to=b.mr)
+    events = [await a.qp.pd.context.async_event() for _ in range(2)]
+    assert events == [(e.IBV_EVENT_CQ_ERR, a.qp.scq), (e.IBV_EVENT_QP_FATAL, a.qp)]
+    assert await a.statuses(2) == [0, 0]
+    with pytest.raises(verbs.VerbsError, match="overflowed"):
+        await a.take()
+
+
+async def test_a_refused_access_is_an_event_at_the_responder(pair):
+    a, b = ends_on(pair.client, pair.server)
+    a.post(WRITE, 0, 8, to=b.mr, at=4090)
+    assert await b.qp.pd.context.async_event() == (e.IBV_EVENT_QP_ACCESS_ERR, b.qp)
+    assert "rkey" in verbs.wc_status_to_str(*await a.statuses())
+
+
+def test_threads_share_a_device_with_no_loop():
+    def add_up(a, b):
+        request = verbs.SendWR(opcode=e.IBV_WR_ATOMIC_FETCH_AND_ADD, sg=a.entry(0, 8))
+        for _ in range(300):
+            a.qp.post_send(request.set_wr_atomic(b.mr.rkey, b.mr.buf, 1))
+            while not a.qp.scq.poll()[0]:
+                pass
+
+    with sync.Endpoint() as server, sync.Endpoint() as client:
+        client.connect(*server.listen(shm_url()).urls)
+        counter, threads = np.zeros(1, np.uint64), []
+        for _ in range(4):
+            a, b = ends_on(client, server)
+            b.mr = verbs.MR(b.qp.pd, counter, ALL_ACCESS)
+            threads.append(threading.Thread(target=add_up, args=(a, b)))
+            threads[-1].start()
+        for thread in threads:
+            thread.join()
+    assert counter[0] == 1200
+
+
+# ---- Memory ----
+
+
+@pytest.mark.parametrize("opcode", [WRITE, SEND, READ])
+@pytest.mark.parametrize("closes", ["the region", "the queue pair"])
+async def test_nothing_is_stored_once_it_is_closed(cabled, opcode, closes):
+    a, b = ends_on(cabled.client, cabled.server, 8 * MIB)
+    source, target = (b, a) if opcode == READ else (a, b)
+    source.memory[:] = 1
+    for cable in cabled.cables:
+        cable.slow(4_000_000)
+    b.receive(0, 8 * MIB)
+    a.post(opcode, 0, 8 * MIB, to=b.mr)
+    await eventually(lambda: target.memory[:: 4 * KIB].any())
+    (target.mr if closes == "the region" else target.qp).close()
+    target.memory[:] = 2
+    for cable in cabled.cables:
+        cable.mend()
+    if target is b or closes == "the region":
+        assert await a.statuses() != [0]
+    await cabled.to_server.send(bytes(MIB))
+    await cabled.to_client.send(bytes(MIB))
+    assert (target.memory == 2).all()
+
+
+async def test_a_region_keeps_its_buffer_alive_and_no_longer(pair):
+    pd, array = verbs.PD(verbs.Context(pair.client)), np.zeros(8)
+    alive, mr = weakref.ref(array), verbs.MR(pd, array)
+    del array
+    assert alive() is not None
+    pd.close()
+    assert alive() is None
+    with pytest.raises(verbs.VerbsError, match="closed"):
+        mr.read(1)
+
+
+async def test_keys_are_not_reused_and_do_not_follow_from_each_other(pair):
+    pd = verbs.PD(verbs.Context(pair.client))
+    keys = [verbs.MR(pd, 8).rkey for _ in range(3000)]
+    assert len(set(keys)) == 3000
+    assert len(set(np.diff(keys))) > 2900
+
+
+async def test_bad_input_is_refused_with_its_remedy(pair):
+    a, _ = ends_on(pair.client, pair.server)
+    pd, context, cq = a.qp.pd, a.qp.pd.context, a.qp.scq
+    loop = verbs.SendWR()
+    loop.next_wr = loop
+    text = ctypes.create_string_buffer(b"here")
+    assert verbs.MR(pd, 4, 0, ctypes.addressof(text)).read(4) == b"here"
+    for call, kind, words in [
+        (lambda: verbs.Context(name="mlx5_0"), OSError, "the only one is"),
+        (lambda: verbs.Context("aiotbrdma0"), TypeError, "name="),
+        (lambda: verbs.Context(pair.client, rails=SHM), TypeError, "pass it alone"),
+        (lambda: verbs.Context(rails="udp://x"), ValueError, "not a rail"),
+        (lambda: context.query_gid(2, 0), OSError, "port 1"),
+        (lambda: verbs.GID("10.0.0.1"), ValueError, "query_gid"),
+        (lambda: verbs.MR(pd, np.zeros((4, 4))[:, 0]), ValueError, "contiguous"),
+        (lambda: verbs.MR(pd, b"frozen", ALL_ACCESS), ValueError, "read-only"),
+        (lambda: verbs.MR(pd, 8, 0, 4096), OSError, "no such memory"),
+        (lambda: verbs.MR(pd, 8, 64), OSError, "supported"),
+        (lambda: a.mr.read(8, 4090), ValueError, "outside"),
+        (lambda: verbs.CQ(context, 0), OSError, "1 to 4194304"),
+        (lambda: verbs.QP(pd, verbs.QPInitAttr()), OSError, "scq and rcq"),
+        (lambda: verbs.QP(pd, verbs.QPInitAttr(e.IBV_QPT_UD, scq=cq, rcq=cq)), OSError, "RC"),
+        (
+            lambda: verbs.QP(pd, verbs.QPInitAttr(scq=cq, rcq=cq, cap=verbs.QPCap(10**6))),
+            OSError,
+            "65536",
+        ),
+        (lambda: a.qp.connect(context.query_gid(1, 0), 1), OSError, "reset it first"),
+        (lambda: a.qp.post_send(loop), ValueError, "a loop"),
+        (lambda: a.qp.post_send(verbs.RecvWR()), TypeError, "SendWR"),
+        (lambda: a.qp.post_send(verbs.SendWR(num_sge=1)), ValueError, "0 entries"),
+        (
+            lambda: a.qp.post_send(
+                verbs.SendWR(sg=[verbs.SGE(8, 8, 0)], send_flags=e.IBV_SEND_INLINE)
+            ),
+            OSError,
+            "no such memory",
+        ),
+    ]:
+        with pytest.raises(kind, match=words):
+            call()
+    with pytest.raises(verbs.VerbsError) as refusal:
+        a.qp.post_send(verbs.SendWR(next_wr=(bad := verbs.SendWR(opcode=9))))
+    assert (refusal.value.errno, refusal.value.bad_wr) == (errno.EOPNOTSUPP, bad)
+
+
+# ---- Peers ----
+
+
+def connections_of(context):
+    return list(context._own_endpoint._inner._switchboard.connections.values())
+
+
+@pytest.mark.parametrize("kind", ["shm", "tcp"])
+async def test_all_queue_pairs_to_a_peer_share_one_connection(kind):
+    rails = SHM if kind == "shm" else ["tcp://127.0.0.1:0"]
+    with verbs.Context(rails=rails) as here, verbs.Context(rails=rails) as there:
+        pairs = [ends_on(here, there, depth=1) for _ in range(100)]
+        for a, b in pairs:
+            b.receive(0, 8)
+            a.post(SEND, 0, 8)
+        assert [await a.statuses() for a, _ in pairs] == [[0]] * 100
+        await eventually(lambda: len(connections_of(here)) == len(connections_of(there)) == 1)
+
+
+async def test_a_device_reaches_itself(pair):
+    a, b = ends_on(pair.client, pair.client, MIB)
+    a.memory[:] = pattern(MIB)
+    b.receive(0, MIB)
+    a.post(SEND, 0, MIB)
+    assert await a.statuses() + await b.statuses() == [0, 0]
+    assert np.array_equal(a.memory, b.memory)
+
+
+@pytest.mark.parametrize(
+    ("gid", "cause"),
+    [
+        ("fe80::1", "no device of aiotbrdma's"),
+        ("fd71::1", "nothing answers"),
+        (None, "different secret"),
+    ],
+)
+async def test_an_unreachable_gid_fails_its_requests_and_is_explained(gid, cause, caplog):
+    rails = ["tcp://127.0.0.1:0"]
+    with (
+        verbs.Context(rails=rails, peer_timeout=0.5 if gid else 3) as here,
+        verbs.Context(rails=rails, secret="another secret altogether") as there,
+    ):
+        a = new_end(here)
+        a.qp.connect(gid or there.query_gid(1, 0), 17)
+        a.post(SEND, 0, 8)
+        assert await a.statuses() == [e.IBV_WC_RETRY_EXC_ERR]
+    assert cause in caplog.text
+
+
+async def hold_a_queue_pair(rails, gid, qp_num):
+    with verbs.Context(rails=rails) as context:
+        end = new_end(context)
+        end.qp.connect(gid, qp_num)
+        end.post(SEND, 0, 8)
+        tell([str(context.query_gid(1, 0)), end.qp.qp_num])
+        await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("kind", ["shm", "tcp"])
+async def test_a_killed_peer_fails_what_is_posted(kind):
+    rails = SHM if kind == "shm" else ["tcp://127.0.0.1:0"]
+    with verbs.Context(rails=rails, peer_timeout=2) as context:
+        a = new_end(context)
+        with spawn(hold_a_queue_pair, rails, str(context.query_gid(1, 0)), a.qp.qp_num) as peer:
+            a.qp.connect(*await peer.hear())
+            a.receive(0, 8)
+            assert await a.statuses() == [0]
+            a.receive(0, 8)
+            a.post(SEND, 0, 8)
+        assert await a.statuses(2) == [e.IBV_WC_RETRY_EXC_ERR, e.IBV_WC_WR_FLUSH_ERR]
+
+
+async def test_queue_pairs_work_again_on_a_new_connection():
+    async with rdma.Endpoint() as server, rdma.Endpoint() as client:
+        listener = await server.listen(shm_url())
+        for _ in range(2):
+            a, b = ends_on(client, server)
+            a.post(WRITE, 0, 8, to=b.mr)
+            async with await client.connect(*listener.urls):
+                assert await a.statuses() == [0]
+            await eventually(lambda a=a: a.qp.qp_state == e.IBV_QPS_ERR)
+    with pytest.raises(verbs.VerbsError, match="closed"):
+        verbs.MR(a.qp.pd, 8)
+
+
+def test_nothing_leaks():
+    def use():
+        with verbs.Context(rails=SHM) as here, verbs.Context(rails=SHM) as there:
+            a, b = ends_on(here, there)
+            a.post(WRITE, 0, 8, to=b.mr)
+            assert asyncio.run(a.statuses()) == [0]
+
+    def held():
+        gc.collect()
+        return psutil.Process().num_fds(), psutil.Process().num_threads()
+
+    use()
+    before = held()
+    for _ in range(5):
+        use()
+    assert np.less_equal(held(), before).all()
+
+
+def fork_and_exit_with_work_in_flight():
+    here, there = verbs.Context(rails=SHM), verbs.Context(rails=SHM)
+    a, b = ends_on(here, there, 32 * MIB)
+    a.post(WRITE, 0, 8, to=b.mr)
+    if not os.fork():
+        with pytest.raises(verbs.VerbsError, match="forked"):
+            a.post(WRITE, 0, 8, to=b.mr)
+        return None
+    assert os.wait()[1] == 0
+    assert asyncio.run(a.statuses()) == [0]
+    for _ in range(50):
+        a.post(WRITE, 0, 32 * MIB, to=b.mr)
+    return "done"
+
+
+def test_fork_and_exit_do_no_harm():
+    with spawn(
+        fork_and_exit_with_work_in_flight, stderr=subprocess.PIPE, env={"PYTHONWARNINGS": "ignore"}
+    ) as process:
+        assert (*process.communicate(timeout=60), process.returncode) == ('"done"\n', "", 0)

@@ -1,0 +1,300 @@
+"""`aiotbrdma run`: Debian's own verbs programs, and ours, on the drop-in libibverbs."""
+
+import asyncio
+import contextlib
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from aiotbrdma import _launcher
+from aiotbrdma._cli import main
+
+from support import MIB, eventually
+from support.native import build, need
+from support.processes import python, run_command
+from support.queue_pairs import SCENARIOS, SYSTEM_PYTHON, expected_outcomes, loopback_rails
+from support.streams import stand_in
+
+pytestmark = pytest.mark.one_loop
+SHM = ["--rail", "shm://any"]
+PERFTEST_PORT = 18515
+
+
+@pytest.fixture(autouse=True)
+def library():
+    if not _launcher.LIBRARY.exists():
+        pytest.skip("needs a build with the verbs headers")
+
+
+def run(*command, options=SHM, **more):
+    return run_command("run", *options, "--", *command, **more)
+
+
+def launch(*command, options=SHM, **more):
+    return python("-m", "aiotbrdma", "run", *options, "--", *command, **more)
+
+
+def as_options(rails):
+    return [word for rail in rails for word in ("--rail", rail)]
+
+
+# ---- The command ----
+
+
+def test_status_streams_and_arguments_pass_through():
+    script = 'cat; echo "$@" >&2; yes | head -1; exit 42'
+    with launch(
+        "sh", "-c", script, "sh", "--rail", "a b", stdin=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        assert process.communicate("in\n") == ("in\ny\n", "--rail a b\n")
+    assert process.returncode == 42
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+async def test_signals_pass_through_and_no_helper_stays(number):
+    def helpers():
+        return [
+            p
+            for p in psutil.process_iter(["cmdline"])
+            if marker in " ".join(p.info["cmdline"] or ())
+        ]
+
+    marker = f"echo {time.time_ns()}"
+    with launch("sh", "-c", f"{marker}; exec sleep 100") as process:
+        await process.hear()
+        await eventually(lambda: len(helpers()) == 1)
+        assert not psutil.Process(process.pid).children()
+        process.send_signal(number)
+        assert await process.exit_status() == -number
+    await eventually(lambda: not helpers())
+
+
+@pytest.mark.parametrize(
+    ("options", "command", "status", "words"),
+    [
+        (SHM, "no-such-program", 127, "cannot run no-such-program"),
+        (SHM, "/etc/passwd", 126, "Permission denied"),
+        (["--rail", "udp://x"], "true", 1, "not a rail's URL"),
+        (["--rail", "verbs://?device=rxe0"], "true", 1, "which ours replaces"),
+    ],
+)
+def test_what_cannot_run_is_explained(options, command, status, words):
+    result = run(command, options=options)
+    assert result.returncode == status
+    assert words in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_rail_that_cannot_be_opened_fails_the_device():
+    need("ibv_devinfo")
+    result = run("ibv_devinfo", options=["--rail", "tb:///nowhere"])
+    assert result.returncode
+    assert "aiotbrdma: cannot open the device: cannot listen on tb:///nowhere" in result.stderr
+
+
+def test_without_the_library_it_says_what_to_install(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(_launcher, "LIBRARY", tmp_path / "libibverbs.so.1")
+    monkeypatch.setattr(sys, "argv", ["aiotbrdma", "run", "true"])
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    assert "apt install libibverbs-dev" in capsys.readouterr().err
+
+
+# ---- The library ----
+
+
+def test_it_has_the_systems_symbols_and_versions():
+    def symbols(path):
+        listing = subprocess.check_output(["nm", "-D", "--defined-only", path], text=True)
+        return set(re.findall(r"\w+@@\S+", listing))
+
+    need("nm", "cc")
+    system = subprocess.check_output(["cc", "-print-file-name=libibverbs.so"], text=True).strip()
+    assert symbols(_launcher.LIBRARY) == symbols(system)
+    assert "ibv_reg_mr_iova2@@IBVERBS_1.8" in symbols(system)
+
+
+DLOPEN = """
+import ctypes as c, sys
+dlvsym = c.CDLL(None).dlvsym
+dlvsym.restype, dlvsym.argtypes = c.c_void_p, [c.c_void_p, c.c_char_p, c.c_char_p]
+handle = c.CDLL(sys.argv[1])._handle
+find = lambda name, *types: c.CFUNCTYPE(*types)(dlvsym(handle, name, b"IBVERBS_1.1"))
+device = find(b"ibv_get_device_list", c.POINTER(c.c_void_p), c.c_void_p)(None)[0]
+assert find(b"ibv_open_device", c.c_void_p, c.c_void_p)(device)
+print(find(b"ibv_get_device_name", c.c_char_p, c.c_void_p)(device).decode())
+"""
+
+
+@pytest.mark.parametrize("name", ["libibverbs.so", "libibverbs.so.1"])
+def test_a_program_may_dlopen_it_and_ask_for_versions(name):
+    result = run(sys.executable, "-c", DLOPEN, name)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "aiotbrdma0\n", "")
+
+
+@pytest.mark.parametrize("check", ["order", "loss"])
+@pytest.mark.parametrize("kind", ["shm", "tcp", "encrypted"])
+def test_a_c_program_sees_a_cards_order_and_a_killed_peer(kind, check):
+    options = SHM if kind == "shm" else as_options(loopback_rails(3))
+    options = [*options, "--peer-timeout", "3" if check == "loss" else "30"] + ["--encrypt"] * (
+        kind == "encrypted"
+    )
+    result = run(build("verbs_program"), check, options=options)
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
+
+
+def test_what_is_not_supported_fails_cleanly():
+    result = run(build("verbs_program"), "unsupported")
+    assert result.returncode == 0, result.stderr
+    assert "both ends must use one" in result.stderr
+
+
+def test_the_scenarios_pass_through_pyverbs():
+    if subprocess.run([SYSTEM_PYTHON, "-c", "import pyverbs"], capture_output=True).returncode:
+        pytest.skip("needs the system's pyverbs")
+    result = run(SYSTEM_PYTHON, SCENARIOS, "pyverbs", "aiotbrdma0", "aiotbrdma0")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert json.loads(result.stdout) == expected_outcomes()
+
+
+# ---- Debian's programs. Their servers listen on every address, so these need namespaces. ----
+
+
+def test_ibv_devinfo_shows_one_roce_device():
+    need("ibv_devinfo")
+    result = run("ibv_devinfo", "-v")
+    assert (result.returncode, result.stderr, result.stdout.count("hca_id")) == (0, "", 1)
+    assert re.search(
+        r"PORT_ACTIVE.*Ethernet.*GID\[  0\].*RoCE v2.*GID\[  1\].*RoCE v2", result.stdout, re.DOTALL
+    )
+
+
+@contextlib.asynccontextmanager
+async def server_and_client(hosts, command, options=((), ()), address="10.77.0.2"):
+    need(command[0])
+    streams = {"stderr": subprocess.STDOUT}
+    with launch(*command, options=options[1], namespace=hosts.hosts[1], **streams) as server:
+
+        def listens():
+            assert server.poll() is None, server.stdout.read()
+            with (
+                open(f"/proc/{server.pid}/net/tcp") as v4,
+                open(f"/proc/{server.pid}/net/tcp6") as v6,
+            ):
+                return f":{PERFTEST_PORT:04X} " in v4.read() + v6.read()
+
+        await eventually(listens, 60)
+        with launch(
+            *command, address, options=options[0], namespace=hosts.hosts[0], **streams
+        ) as client:
+            yield server, client
+
+
+async def output_of_both(ends):
+    outputs = [(await asyncio.to_thread(end.communicate))[0] for end in ends]
+    assert [end.returncode for end in ends] == [0, 0], outputs
+    assert not any(
+        words in "".join(outputs) for words in ("aiotbrdma: cannot", "invalid data", "Traceback")
+    )
+    return outputs[1]
+
+
+@pytest.mark.parametrize("options", ["-g 0 -c", "-g 1 -e -c", "-g 1 -c -s 100000"])
+async def test_ibv_rc_pingpong(hosts, options):
+    hosts.join(0, 0)
+    async with server_and_client(hosts, ["ibv_rc_pingpong", "-n", "200", *options.split()]) as ends:
+        assert "200 iters in" in await output_of_both(ends)
+
+
+def perftests():
+    for kind in ("write", "read", "send", "atomic"):
+        yield f"ib_{kind}_bw"
+        yield f"ib_{kind}_bw -q 8 -b"
+        yield f"ib_{kind}_lat"
+        for options in ("-q 8", "-b"):
+            yield pytest.param(f"ib_{kind}_bw {options}", marks=pytest.mark.slow)
+    for command in (
+        "ib_send_bw -e",
+        "ib_read_lat -e",
+        "ib_atomic_bw -A CMP_AND_SWAP",
+        "ib_write_bw -l 10 -s 64 -I 64 -x 1",
+    ):
+        yield pytest.param(command, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("command", list(perftests()))
+async def test_perftest(hosts, command):
+    hosts.join(0, 0)
+    async with server_and_client(hosts, [*command.split(), "-F", "-n", "200"]) as ends:
+        assert re.search(r"^ \d+ +(200|1600) +\d", await output_of_both(ends), re.MULTILINE)
+
+
+ENDLESS = ["ib_write_bw", "-F", "-s", str(MIB), "--run_infinitely", "-D", "1"]
+
+
+async def until_each_carries(links, nbytes=20 * MIB):
+    before = [link.bytes_sent() for link in links]
+    await eventually(
+        lambda: all(
+            link.bytes_sent() - earlier > nbytes
+            for link, earlier in zip(links, before, strict=True)
+        ),
+        60,
+    )
+
+
+async def test_one_queue_pair_uses_every_rail_outlives_a_cut_and_fails_with_its_peer(hosts):
+    hosts.join(500, 500, 500)
+    async with server_and_client(hosts, ENDLESS, [("--peer-timeout", "3")] * 2) as (server, client):
+        await until_each_carries(hosts.links)
+        hosts.links[1].cut()
+        await until_each_carries(hosts.links[::2])
+        hosts.links[1].mend()
+        await until_each_carries(hosts.links)
+        server.kill()
+        assert await client.exit_status() > 0
+        assert "Failed status 12" in client.stdout.read()
+
+
+async def test_a_gid_is_found_though_its_hint_leads_nowhere(hosts):
+    """Each host's first address is on a link to nowhere, and one rail has only link-local ones."""
+    hosts.join(0, 0)
+    for end, host in enumerate(hosts.hosts):
+        for command in (
+            "link add a-decoy type veth peer a-decoy2",
+            "link set a-decoy up",
+            "link set a-decoy2 up",
+            f"address add 10.99.{end}.1/24 dev a-decoy",
+            "-4 address flush dev rail1",
+        ):
+            subprocess.run(["ip", "-n", host, *command.split()], check=True)
+    async with server_and_client(hosts, ENDLESS):
+        await until_each_carries(hosts.links)
+
+
+@pytest.mark.parametrize("whose", ["each its own", "both the server's"])
+async def test_only_the_named_rails_are_used(hosts, whose):
+    hosts.join(500, 500, 500)
+    rails = [
+        [f"tcp://{link.addresses[end]}:7471" for link in hosts.links[1:]]
+        for end in (whose != "each its own", 1)
+    ]
+    async with server_and_client(hosts, ENDLESS, [*map(as_options, rails)]):
+        await until_each_carries(hosts.links[1:])
+        assert hosts.links[0].bytes_sent() < MIB
+
+
+@pytest.mark.parametrize("helped", [False, True], ids=["alone", "beside tcp"])
+async def test_a_program_runs_on_a_stream(hosts, helped):
+    hosts.join(100)
+    with stand_in() as (stream,):
+        rails = [[stream.client_url + "?peer_open=1" * (not helped)], [stream.server_url]]
+        options = [as_options(end + ["tcp://0.0.0.0:0"] * helped) for end in rails]
+        async with server_and_client(hosts, ENDLESS, options):
+            await eventually(lambda: stream.counts().frames > 10_000, 60)
