@@ -348,8 +348,6 @@ async def test_c_programs_play_on_two_hosts_through_a_cut_while_both_loops_are_b
         check=True,
     )
     hosts.join(0, 0)
-    for link in hosts.links:
-        link.shape(1, burst_bytes=2000)  # so that the game outlasts the cutting
     with (
         spawn(play, str(player), "ping", namespace=hosts.hosts[0], stdin=subprocess.PIPE) as ping,
         spawn(play, str(player), "pong", namespace=hosts.hosts[1], stdin=subprocess.PIPE) as pong,
@@ -358,6 +356,8 @@ async def test_c_programs_play_on_two_hosts_through_a_cut_while_both_loops_are_b
             print(await teller.hear(), file=hearer.stdin, flush=True)
         path, _ = await ping.hear(), await pong.hear()
         header = np.memmap(path, "u8", "r", shape=32)
+        for link in hosts.links:
+            link.shape(1, burst_bytes=10_000)  # so that the game outlasts the cutting
         before = [link.bytes_sent() for link in hosts.links]
         print(file=ping.stdin, flush=True)
         print(file=pong.stdin, flush=True)

@@ -32,7 +32,14 @@ def test_the_simulator_agrees_with_its_model():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("program", "seeds"), [("simulator-asan", 5000), ("threads-asan", 100), ("threads-tsan", 25)]
+    ("program", "seeds"),
+    [
+        ("simulator-asan", 5000),
+        ("threads-asan", 100),
+        ("threads-tsan", 25),
+        ("pairs-asan", 40),
+        ("pairs-tsan", 10),
+    ],
 )
 def test_sanitizers_find_nothing(program, seeds):
     assert output_of(build(program), "0", str(seeds)) == f"{seeds} seeds passed\n"
@@ -94,7 +101,7 @@ def test_the_simulator_catches_a_planted_fault(fault, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["frames", "records", "shared_memory", "handshake"])
+@pytest.mark.parametrize("target", ["frames", "records", "shared_memory", "parcels", "handshake"])
 def test_a_short_fuzz_finds_nothing(target):
     need("clang")
     if target == "handshake" and not importlib.util.find_spec("atheris"):

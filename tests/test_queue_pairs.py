@@ -379,6 +379,16 @@ async def test_queue_pairs_work_again_on_a_new_connection():
         verbs.MR(a.qp.pd, 8)
 
 
+async def test_what_an_earlier_life_said_never_harms_a_later_one(pair):
+    a, b = ends_on(pair.client, pair.server)
+    for _ in range(2000):
+        a.post(READ, 0, 8, to=b.mr, at=-8)
+        assert await a.statuses() == [e.IBV_WC_REM_ACCESS_ERR]
+        for qp in (a.qp, b.qp):
+            qp.modify(verbs.QPAttr(e.IBV_QPS_RESET), e.IBV_QP_STATE)
+        join(a.qp, b.qp)
+
+
 def test_nothing_leaks():
     def use():
         with verbs.Context(rails=SHM) as here, verbs.Context(rails=SHM) as there:

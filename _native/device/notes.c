@@ -12,24 +12,35 @@ void note_send(tbr_qp *qp, struct note note)
 {
     note.to_qp = qp->attr.dest_qp_num;
     note.from_qp = qp->number;
-    note.to_life = qp->partner.life;
+    note.to_life = note.to_life ? note.to_life : qp->partner.life;
     note.from_life = qp->life;
     send_to(qp->line->peer, note);
 }
 
-/* Opens the gate, or gives it the present rights, and tells the partner of both. */
-void note_greet(tbr_qp *qp, uint8_t flags)
+/* Opens the gate, or gives it the present rights, and tells of both. */
+static void greet(tbr_qp *qp, uint8_t flags, uint32_t life)
 {
     struct peer *peer = qp->line->peer;
     unsigned access = qp->attr.qp_access_flags;
     if (tbr_gate_open(peer->incoming, qp->life, qp->pd->number, rights_of(access)))
         peer_abort(peer, TBR_NO_MEMORY);
-    note_send(qp, (struct note){NOTE_HELLO, flags, .access = (uint8_t)access,
+    note_send(qp, (struct note){NOTE_HELLO, flags, .access = (uint8_t)access, .to_life = life,
                                 .number = qp->line->number});
+}
+
+void note_greet(tbr_qp *qp, uint8_t flags)
+{
+    greet(qp, flags, qp->partner.life);
 }
 
 static void take_hello(tbr_qp *qp, const struct note *note)
 {
+    /* Only one that names this life is known to be recent. */
+    if (note->to_life != qp->life) {
+        if (note->flags & WANTS_HELLO)
+            greet(qp, WANTS_HELLO, note->from_life);
+        return;
+    }
     /* What was meant for an earlier life of the partner's must fail first. */
     if (qp->partner.life && qp->partner.life != note->from_life) {
         requester_lose_partner(qp);
@@ -77,7 +88,7 @@ bool note_take(struct peer *peer, const struct note *note)
     if (note->type == NOTE_HELLO)
         take_hello(qp, note);
     else if (note->type == NOTE_GONE && is_partners)
-        take_goodbye(qp, note->to_life == qp->life ? note->status : TBR_WC_SUCCESS);
+        take_goodbye(qp, note->status);
     else if (note->type == NOTE_ABSENT && note->to_life == qp->life)
         requester_time_out(qp);
     else if (note->type == NOTE_ACK && note->to_life == qp->life && is_partners)

@@ -126,10 +126,8 @@ void connection_tick(tbr_connection *connection, uint64_t now)
     if (connection->lease_end <= now + TICK_SLACK)
         connection->lease_end = 0;
     connection->gathering &= connection->lease_end != 0;
-    /* A damaged frame wakes no reader of a DMA ring. Arming the watch anew polls it. */
-    for (struct port *port = connection->ports; port < connection->ports + connection->port_count;
-         port++)
-        port->input_armed &= !(port->rail && port->rail->kind->lossy);
+    for (unsigned slot = 0; slot < connection->port_count; slot++)
+        port_tick(&connection->ports[slot]);
     if (connection->session && session_deadline(connection->session) <= now + TICK_SLACK)
         session_tick(connection->session, now);
     settle_and_unlock(connection);

@@ -128,6 +128,7 @@ void connection_end_now(tbr_connection *connection);
 bool port_read(struct port *port);
 bool port_write(struct port *port);
 void port_stop_storing(struct port *port);
+void port_tick(struct port *port);
 void port_watch(struct port *port, bool for_output);
 int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options);
 void port_close(struct port *port);

@@ -93,6 +93,19 @@ void port_stop_storing(struct port *port)
     link_received(port->link, 0, 0);
 }
 
+void port_tick(struct port *port)
+{
+    /* A damaged frame wakes no reader of a DMA ring. Arming the watch anew polls it. */
+    port->input_armed &= !(port->rail && port->rail->kind->lossy);
+    if (!port->storing)
+        return;
+    /* No other rail can take a stripe over from a device that stores it, and some never give up. */
+    struct tbr_rail_stats stats;
+    link_stats(port->link, &stats);
+    if (stats.state == TBR_RAIL_SILENT)
+        link_fail(port->link, ETIMEDOUT);
+}
+
 static void arm_input(struct port *port, unsigned interests)
 {
     os_arm(port->connection->engine->poller, port->rail->fd, token_of(port), interests);

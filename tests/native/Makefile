@@ -12,18 +12,18 @@ SMALL = -DSMALL_LIMITS
 ASAN = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 CORE = $(wildcard $(NATIVE)/core/*.c)
 RAILS = $(wildcard $(NATIVE)/rails/*.c $(NATIVE)/os/*.c)
-ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c)
+ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c $(NATIVE)/device/*.c)
 HEADERS = $(wildcard $(NATIVE)/*/*.h *.h */*.h)
 BUILD = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c,$^) -pthread -ldl
-FUZZERS = frames records shared_memory
+FUZZERS = frames records shared_memory parcels
 
 $(OUT)/simulator: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
 	$(BUILD) $(SMALL) -O2
 $(OUT)/simulator-asan: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
 	$(BUILD) $(SMALL) $(ASAN)
-$(OUT)/threads-asan: $(ENGINE) threads.c $(HEADERS)
+$(OUT)/%-asan: $(ENGINE) %.c $(HEADERS)
 	$(BUILD) $(ASAN)
-$(OUT)/threads-tsan: $(ENGINE) threads.c $(HEADERS)
+$(OUT)/%-tsan: $(ENGINE) %.c $(HEADERS)
 	$(BUILD) -O1 -fsanitize=thread -Wno-unknown-warning-option -Wno-tsan
 $(OUT)/arithmetic $(OUT)/arithmetic-arm64: $(NATIVE)/core/crc32c.c $(NATIVE)/core/reduce.c arithmetic.c $(HEADERS)
 	$(BUILD) -O3
@@ -33,6 +33,8 @@ $(OUT)/stand_in: stand_in.c $(HEADERS)
 $(OUT)/verbs_program: verbs_program.c $(HEADERS)
 	$(BUILD) -O2 -libverbs
 $(OUT)/fuzz-%: CC = clang
+$(OUT)/fuzz-parcels: $(ENGINE) fuzz/parcels.c $(HEADERS)
+	$(BUILD) $(ASAN) -fsanitize=fuzzer
 $(OUT)/fuzz-%: $(CORE) $(RAILS) fuzz/%.c $(HEADERS)
 	$(BUILD) $(SMALL) $(ASAN) -fsanitize=fuzzer
 

@@ -42,4 +42,15 @@ static inline void fill_randomly(uint8_t *bytes, size_t nbytes)
         bytes[at] = (uint8_t)(at % 8 ? word : (word = random_word()));
 }
 
+/* For a program whose arguments are FIRST_SEED COUNT. */
+static inline int run_seeds(int count, char **arguments, void (*run)(void))
+{
+    CHECK(count == 3);
+    uint64_t first = strtoull(arguments[1], NULL, 10), seeds = strtoull(arguments[2], NULL, 10);
+    for (seed = first; seed < first + seeds; seed++)
+        run();
+    printf("%" PRIu64 " seeds passed\n", seeds);
+    return 0;
+}
+
 #endif

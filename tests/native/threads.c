@@ -193,10 +193,5 @@ static void run(void)
 
 int main(int count, char **arguments)
 {
-    CHECK(count == 3);
-    uint64_t first = strtoull(arguments[1], NULL, 10), seeds = strtoull(arguments[2], NULL, 10);
-    for (seed = first; seed < first + seeds; seed++)
-        run();
-    printf("%" PRIu64 " seeds passed\n", seeds);
-    return 0;
+    return run_seeds(count, arguments, run);
 }

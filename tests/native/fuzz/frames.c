@@ -3,15 +3,23 @@
 #include "core/wire.h"
 #include "input.h"
 
-enum { REGION_BYTES = 512, LINKS = 2, MAX_PAYLOAD = 2048, READ_ONLY = 1 };
+enum {
+    REGION_BYTES = 512,
+    LINKS = 2,
+    MAX_PAYLOAD = 2048,
+    READ_ONLY = 1,
+    IN_PARTS = 2,
+    PART_BYTES = 100
+};
 
-static struct region regions[2];
+/* Keys 0 and 1 are plain. Key 2 lies behind gate 1, in three parts with a gap after the second. */
+static struct region regions[3], parts[3];
 static struct op *pending[8];
 
 static const struct region *find_region(void *context, uint64_t key)
 {
     (void)context;
-    return key < 2 && regions[key].memory ? &regions[key] : NULL;
+    return key < 3 && regions[key].nbytes ? &regions[key] : NULL;
 }
 
 static void report(void *context, struct op *op)
@@ -63,6 +71,7 @@ static size_t make_frame(struct input *input, uint8_t *bytes)
     frame.lane = (uint32_t)take_number(input);
     frame.sequence = take_number(input);
     frame.key = take_number(input);
+    frame.key |= (uint64_t)(frame.key == IN_PARTS) << 32;
     frame.offset = take_number(input);
     frame.size = take_number(input);
     size_t nbytes = smaller(frame.length, MAX_PAYLOAD), given = smaller(nbytes, 32);
@@ -127,7 +136,8 @@ static void step(struct session *session, struct link **links, struct input *inp
     } else {
         session_forget_region(session, &regions[0]);
         free(regions[0].memory);
-        regions[0].memory = NULL;
+        regions[0] = (struct region){0};
+        session_remove_gate(session, 1);
     }
 }
 
@@ -145,6 +155,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
                                        0};
     struct session *session =
         session_new(&(struct session_host){NULL, find_region, report, guard}, SECOND, 1, now);
+    struct region *list[] = {parts, parts + 1, parts + 2};
+    for (unsigned at = 0; at < 3; at++)
+        parts[at] = (struct region){.memory = calloc(1, PART_BYTES),
+                                    .nbytes = PART_BYTES,
+                                    .origin = at * PART_BYTES + at / 2};
+    regions[IN_PARTS] = (struct region){
+        IN_PARTS, NULL, REGION_BYTES, 0, 7 | TBR_BEHIND_GATES | TBR_IN_PARTS, list, 3};
+    session_open_gate(session, 1, 0, 7);
     struct link *links[LINKS];
     for (unsigned at = 0; at < LINKS; at++)
         links[at] =
@@ -164,5 +182,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
     CHECK(!memcmp(regions[READ_ONLY].memory, (uint8_t[REGION_BYTES]){0}, REGION_BYTES));
     free(regions[0].memory);
     free(regions[1].memory);
+    for (unsigned at = 0; at < 3; at++)
+        free(parts[at].memory);
     return 0;
 }

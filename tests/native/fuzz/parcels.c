@@ -1,0 +1,138 @@
+/* A peer that has the secret and says anything to a queue pair, or scribbles on a mailbox, while
+ * this end posts requests of its own. The connection has no rail, so the engine's answers are made
+ * up. */
+#include "../connect.h"
+#include "aiotbrdma_mailbox.h"
+#include "device/device.h"
+#include "input.h"
+
+enum { MEMORY_BYTES = 20000, DEPTH = 4, SLOTS = 2, SLOT_BYTES = 64 };
+
+struct world {
+    tbr_device *device;
+    tbr_qp *qps[2]; /* the second is the mailbox's */
+    tbr_cq *cq;
+    uint32_t key;
+    uint8_t *mailbox;
+};
+
+static const uint8_t gid[TBR_GID_BYTES] = {1};
+
+static uint32_t some_life(struct input *input)
+{
+    return FIRST_LIFE + (uint32_t)take_number(input);
+}
+
+static size_t make_parcel(const struct world *world, struct input *input, bool is_note,
+                          uint8_t *bytes)
+{
+    if (is_note) {
+        struct note note = {.to_qp = world->qps[take_byte(input) % 2]->number};
+        take_bytes(input, &note.type, 4);
+        note.to_life = some_life(input);
+        note.from_life = some_life(input);
+        note.number = (uint32_t)take_number(input);
+        memcpy(bytes, &note, sizeof note);
+        return sizeof note;
+    }
+    struct envelope envelope = {.to_life = some_life(input)};
+    envelope.from_life = some_life(input);
+    envelope.nbytes = (uint32_t)take_number(input);
+    envelope.key = world->key + take_number(input);
+    envelope.address = take_number(input);
+    take_bytes(input, &envelope.opcode, 3);
+    memcpy(bytes, &envelope, sizeof envelope);
+    return sizeof envelope + take_number(input) % MOST_CARRIED;
+}
+
+static void hear(const struct world *world, struct input *input, unsigned number, bool is_cut)
+{
+    device_lock(world->device);
+    struct peer *peer = LIST_FIRST(&world->device->peers, struct peer, node);
+    struct line *line = peer->lines[number];
+    if (line->arrived - line->taken < STANDING_RECEIVES) {
+        size_t nbytes =
+            make_parcel(world, input, !number, line->buffers[line->arrived % STANDING_RECEIVES]);
+        peer_take_arrival(line, TBR_OK, is_cut ? nbytes / 2 : nbytes);
+    }
+    device_unlock(world->device);
+}
+
+static void post(const struct world *world, struct input *input, bool receives)
+{
+    struct tbr_sge list[2];
+    for (int at = 0; at < 2; at++) {
+        list[at] = (struct tbr_sge){take_number(input), .lkey = world->key};
+        list[at].length = (uint32_t)take_number(input);
+    }
+    uint8_t choice = take_byte(input);
+    struct tbr_wr wr = {0, list, choice % 3, choice / 4 % 8, .send_flags = choice / 32};
+    (receives ? tbr_qp_post_recv : tbr_qp_post_send)(world->qps[0], &wr, 1, &(unsigned){0});
+}
+
+/* Everything that the queue pair has given the engine fails. */
+static void fail_operations(const struct world *world)
+{
+    tbr_qp *qp = world->qps[0];
+    device_lock(world->device);
+    if (qp->line) {
+        tbr_cancel_group(qp->line->peer->outgoing, qp->life);
+        tbr_cancel_group(qp->line->peer->outgoing, fetch_group(qp));
+    }
+    device_hand_back(world->device, false);
+    device_unlock(world->device);
+}
+
+static void step(const struct world *world, struct input *input)
+{
+    uint8_t choice = take_byte(input), action = choice % 16;
+    if (action < 8) {
+        hear(world, input, action / 3, choice == 255 - 8);
+    } else if (action < 12) {
+        post(world, input, action % 2);
+    } else if (action == 12) {
+        tbr_cq_poll(world->cq, 1, &(struct tbr_wc){0});
+    } else if (action == 13) {
+        fail_operations(world);
+    } else if (action == 14) {
+        uint64_t word = take_byte(input) % (tbr_mailbox_size(SLOTS, SLOT_BYTES) / 8);
+        device_lock(world->device);
+        ((uint64_t *)(void *)world->mailbox)[word] = take_number(input);
+        mailboxes_advance(world->device);
+        device_unlock(world->device);
+    } else {
+        CHECK(!tbr_qp_modify(world->qps[0], &(struct tbr_qp_attr){0}, TBR_QP_STATE));
+        connect_queue_pair(world->qps[0], gid, 0);
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
+{
+    struct input input = {data, nbytes};
+    tbr_engine *engine = tbr_engine_new(1);
+    tbr_connection *connection = tbr_connection_new(tbr_queue_new(engine), 0, 1000 * SECOND);
+    struct world world = {tbr_device_new(engine),
+                          .mailbox = malloc(tbr_mailbox_size(SLOTS, SLOT_BYTES))};
+    tbr_pd *pd = tbr_pd_new(world.device);
+    uint8_t *memory = calloc(1, MEMORY_BYTES);
+    CHECK(!tbr_mr_new(pd, memory, MEMORY_BYTES, 0, 15, false, &world.key));
+    CHECK(!tbr_device_attach(world.device, gid, connection, connection));
+    for (int at = 2; at--;) {
+        world.cq = tbr_cq_new(world.device, 2 * SLOTS + 1, NULL, 0);
+        struct tbr_qp_cap cap = {2 * SLOTS + 1, DEPTH, 2, 2, 0};
+        connect_queue_pair(world.qps[at] = tbr_qp_new(pd, world.cq, world.cq, &cap, false, NULL, 0),
+                           gid, 0);
+    }
+    tbr_mailbox *mailbox =
+        tbr_mailbox_new(world.qps[1], world.mailbox, SLOTS, SLOT_BYTES, &(uint32_t){0});
+    tbr_mailbox_start(mailbox, 1);
+    while (input.left)
+        step(&world, &input);
+    tbr_device_detach(world.device, gid);
+    tbr_mailbox_free(mailbox);
+    tbr_device_free(world.device);
+    tbr_engine_free(engine);
+    free(world.mailbox);
+    free(memory);
+    return 0;
+}
