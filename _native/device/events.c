@@ -11,12 +11,14 @@ struct pending {
 tbr_events *tbr_events_new(tbr_device *device)
 {
     tbr_events *events = calloc(1, sizeof *events);
-    if (!events || (events->fd = os_counter_new()) < 0) {
+    int fd = events ? os_counter_new() : -1;
+    if (fd < 0) {
         int error = errno;
         free(events);
         return refuse_new(error, "no descriptor is left for events; raise `ulimit -n`");
     }
     events->device = device;
+    events->fd = fd;
     list_init(&events->pending);
     device_lock(device);
     list_append(&device->event_queues, &events->node);

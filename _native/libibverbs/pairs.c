@@ -22,7 +22,8 @@ struct qp {
     X(port_num) \
     X(path_mtu) \
     X(dest_qp_num) \
-    X(timeout) X(retry_cnt) X(rnr_retry) X(min_rnr_timer) X(rq_psn) X(sq_psn) X(max_rd_atomic) \
+    X(timeout) \
+    X(retry_cnt) X(rnr_retry) X(min_rnr_timer) X(rq_psn) X(sq_psn) X(max_rd_atomic) \
         X(max_dest_rd_atomic)
 
 static tbr_qp *own_qp(struct ibv_qp *qp)

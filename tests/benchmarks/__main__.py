@@ -5,10 +5,12 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import on_one_host, on_rails, training
+from benchmarks import on_one_host, on_rails, queue_pairs, training
 from benchmarks.rig import Rig, Skipped
 
-ROWS = {row.__name__: row for row in on_rails.ROWS + on_one_host.ROWS + training.ROWS}
+ROWS = {
+    row.__name__: row for row in on_rails.ROWS + on_one_host.ROWS + training.ROWS + queue_pairs.ROWS
+}
 
 
 @click.command()

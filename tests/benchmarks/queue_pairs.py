@@ -1,0 +1,58 @@
+"""The rows of the verbs model."""
+
+import threading
+
+from benchmarks.contenders import mailbox, perftest, rings, ucx_perftest
+from benchmarks.on_one_host import SHM
+from benchmarks.on_rails import FOUR
+from benchmarks.rig import GIGABITS, MICROSECONDS, THOUSANDS, Entry, one_host, shaped_rails
+
+from support import KIB, MIB
+
+
+def ring_rate(rig):
+    entries = [
+        reference := Entry("ucx_perftest (C), tagged messages", ucx_perftest),
+        Entry("**aiotbrdma** rings", rings, SHM, "0.5"),
+    ]
+    with one_host() as stage:
+        title = "Writes of 64 bytes on shm, in batches of 4,096"
+        rig.race(title, stage, entries, THOUSANDS, reference=reference, nbytes=64, depth=4096)
+
+
+def mailboxes(rig):
+    entries = [Entry("**aiotbrdma** mailboxes", mailbox, SHM)]
+    with one_host() as stage:
+        rig.race("A round trip of 64 bytes on shm", stage, entries, MICROSECONDS, nbytes=64)
+
+
+def programs(rig):
+    with shaped_rails(*FOUR) as stage:
+        entries = [
+            Entry(f"`ib_{kind}_bw`", perftest, {"test": f"ib_{kind}_bw"}, "90%" * (kind == "write"))
+            for kind in ("write", "read", "send")
+        ]
+        entries.append(
+            Entry("`ib_write_bw`, 64 KiB", perftest, entries[0].job | {"nbytes": 64 * KIB})
+        )
+        title = "1 MiB at a time on one queue pair, on four rails of 2 Gbit/s"
+        rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=MIB)
+
+        def cut():
+            stage.links[2].cut()
+            threading.Timer(3.5, stage.links[2].mend).start()
+            return {}
+
+        entries = [Entry("`ib_write_bw`", perftest, entries[0].job, "", cut)]
+        rig.race(
+            "The same, once one rail is cut", stage, entries, GIGABITS, reference=6, nbytes=MIB
+        )
+    with shaped_rails(0) as stage:
+        entries = [
+            Entry(f"`ib_{kind}_lat`", perftest, {"test": f"ib_{kind}_lat"})
+            for kind in ("send", "write", "read", "atomic")
+        ]
+        rig.race("8 bytes on one unshaped TCP rail", stage, entries, MICROSECONDS, nbytes=8)
+
+
+ROWS = [ring_rate, mailboxes, programs]
