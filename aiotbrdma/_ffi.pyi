@@ -131,6 +131,7 @@ class _Library:
     TBR_WC_WITH_IMM: int
     TBR_WC_WR_FLUSH_ERR: int
     TBR_WRITE: int
+    TBR_WRITE_PACKED: int
     TBR_WR_ATOMIC_CMP_AND_SWP: int
     TBR_WR_ATOMIC_FETCH_AND_ADD: int
     TBR_WR_RDMA_READ: int

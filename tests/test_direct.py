@@ -165,6 +165,19 @@ async def test_thousands_of_writes_go_round_the_rings(pair):
     assert np.array_equal(b.memory.view("u8")[order], source.view("u8"))
 
 
+async def test_a_refused_write_stops_its_batch_exactly_there(any_pair):
+    qp, _, b = write_qp(any_pair, source := pattern(64 * KIB).copy(), depth=1024)
+    rings = direct.Rings(qp)
+    batch = rings.reserve(1000)
+    batch["local_offset"] = batch["remote_offset"] = 61 * np.arange(1000)
+    batch["length"], batch["send_flags"] = 61, e.IBV_SEND_SIGNALED
+    batch["remote_offset"][345] = 2**64 - 1
+    rings.submit(1000)
+    expected = [0] * 345 + [e.IBV_WC_REM_ACCESS_ERR] + [e.IBV_WC_WR_FLUSH_ERR] * 654
+    assert (await reap_all(rings, 1000))["status"].tolist() == expected
+    assert bytes(b.memory) == bytes(source[: 61 * 345]).ljust(64 * KIB, b"\0")
+
+
 async def test_the_bare_doorbell_takes_every_kind_of_request(pair):
     a, b = ends_on(pair.client, pair.server)
     rings = direct.Rings(a.qp)

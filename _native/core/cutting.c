@@ -26,6 +26,7 @@ static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes
         [TBR_WRITE] = FRAME_WRITE,         [TBR_READ] = FRAME_READ,
         [TBR_FETCH_ADD] = FRAME_FETCH_ADD, [TBR_COMPARE_SWAP] = FRAME_COMPARE_SWAP,
         [TBR_SEND] = FRAME_MESSAGE,        [TBR_ACCUMULATE] = FRAME_ACCUMULATE,
+        [TBR_WRITE_PACKED] = FRAME_PACKED,
     };
     const struct tbr_request *request = &op->request;
     struct stripe *stripe = stripe_new(op->channel->session, op, types[request->opcode]);

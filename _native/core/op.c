@@ -39,13 +39,17 @@ static bool prepare(struct op *op)
     }
     bool accumulates = request->opcode == TBR_ACCUMULATE;
     bool stores = accumulates || request->opcode == TBR_WRITE;
-    if (request->opcode > TBR_ACCUMULATE || (request->nbytes && !request->local) ||
+    if (request->opcode > TBR_WRITE_PACKED || (request->nbytes && !request->local) ||
         (!stores && (request->flags & TBR_NOTIFY)) ||
         (!stores && request->opcode != TBR_READ && request->rows))
         return false;
     size_t element_bytes = accumulates ? reduction_element_bytes(request->reduction) : 1;
     if (!element_bytes || ((request->nbytes | request->row_bytes) & (element_bytes - 1)))
         return false;
+    if (request->opcode == TBR_WRITE_PACKED) {
+        op->high = UINT64_MAX;
+        return request->nbytes <= INLINE_PAYLOAD;
+    }
     if (request->rows) {
         request->offset = UINT64_MAX;
         if (request->nbytes)

@@ -87,6 +87,8 @@ static int place_by_type(struct session *session, const struct frame *frame,
         return place_message(session, frame, placement);
     case FRAME_ACCUMULATE:
         return place_accumulate(session, frame, placement);
+    case FRAME_PACKED:
+        return TBR_OK;
     case FRAME_VOID:
         return TBR_CANCELLED;
     default:
@@ -204,6 +206,25 @@ int session_store(struct session *session, uint64_t key, uint64_t offset, const 
     return status;
 }
 
+static int apply_packed(struct session *session, const struct frame *frame, const uint8_t *payload,
+                        uint64_t *count)
+{
+    struct tbr_packed_write write;
+    for (size_t at = 0; at < frame->length; at += (write.nbytes + 7) & ~UINT64_C(7), ++*count) {
+        if (frame->length - at < sizeof write)
+            return faulty(session);
+        memcpy(&write, payload + at, sizeof write);
+        at += sizeof write;
+        int status =
+            write.nbytes > frame->length - at
+                ? faulty(session)
+                : session_store(session, frame->key, write.offset, payload + at, write.nbytes);
+        if (status)
+            return status;
+    }
+    return TBR_OK;
+}
+
 static int apply(struct session *session, const struct frame *frame, struct placement *placement,
                  const uint8_t *payload, uint64_t *value)
 {
@@ -222,6 +243,8 @@ static int apply(struct session *session, const struct frame *frame, struct plac
     case FRAME_ACCUMULATE:
         apply_accumulate(&session->host, frame, placement->target, payload);
         return TBR_OK;
+    case FRAME_PACKED:
+        return apply_packed(session, frame, payload, value);
     case FRAME_CLOSE:
         if (!session->peer_closed)
             take_close(session);

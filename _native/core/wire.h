@@ -50,6 +50,7 @@ enum frame_type {
     FRAME_VOID = 25,
     FRAME_CLOSE = 26,
     FRAME_ACCUMULATE = 27,
+    FRAME_PACKED = 28,
 };
 
 enum frame_flag {
@@ -102,7 +103,7 @@ _Static_assert(sizeof(struct ack) == 24, "no padding");
 static inline bool frame_carries_data(const struct frame *frame)
 {
     return frame->type == FRAME_WRITE || frame->type == FRAME_ANSWER ||
-           frame->type == FRAME_ACCUMULATE ||
+           frame->type == FRAME_ACCUMULATE || frame->type == FRAME_PACKED ||
            (frame->type == FRAME_MESSAGE && (frame->lane & 1) == MESSAGES);
 }
 

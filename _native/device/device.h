@@ -21,6 +21,9 @@
 /* What is stored last of something large. */
 #define TAIL_BYTES 64u
 #define RETRY_FOR_EVER 7
+/* With more operations in flight, a request may wait a moment to travel with others. */
+#define FEW_OPERATIONS 8
+#define LARGEST_PACKED 1024u
 
 #define FOR_EACH(type, entry, head, member) \
     for (struct list *entry##_at = (head)->next, *entry##_next; \
@@ -128,7 +131,9 @@ struct peer {
 struct send {
     struct tbr_wr wr; /* its list is the queue pair's copy */
     uint64_t loan;    /* the key under which the responder reads it */
+    uint8_t *pack;    /* a copy of it and of the next ones, `packed` in all */
     uint32_t nbytes;
+    uint16_t packed;
     uint8_t status, operations; /* of the engine's, still pending */
     bool awaits_ack;
 };
@@ -262,6 +267,8 @@ bool requester_lose_key(tbr_qp *qp, uint32_t key);
 
 /* issue.c */
 void issue(tbr_qp *qp, struct send *send, uint32_t index);
+/* Starts the waiting small writes as one operation, if there are several. Returns how many. */
+uint32_t issue_packed(tbr_qp *qp);
 /* An operation of the engine's for this life, after all earlier ones of its channel. */
 struct tbr_request *issue_fenced(tbr_qp *qp, uint8_t opcode, uint32_t index);
 
@@ -293,6 +300,17 @@ static inline bool is_atomic(uint32_t opcode)
 static inline bool is_send(uint32_t opcode)
 {
     return opcode == TBR_WR_SEND || opcode == TBR_WR_SEND_WITH_IMM;
+}
+
+static inline struct send *send_at(const tbr_qp *qp, uint32_t count)
+{
+    return &qp->requester.sends[count & qp->requester.mask];
+}
+
+static inline bool may_be_packed(const struct send *send)
+{
+    return send->wr.opcode == TBR_WR_RDMA_WRITE && send->wr.num_sge == 1 &&
+           send->nbytes - 1 < LARGEST_PACKED && !(send->wr.send_flags & TBR_SEND_FENCE);
 }
 
 static inline bool consumes_receive(uint32_t opcode)

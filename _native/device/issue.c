@@ -1,9 +1,6 @@
 /* Turning one request of the send queue into the engine's operations and messages. */
 #include "device.h"
 
-/* With more than this in flight, a request may wait a moment to share a system call. */
-#define FEW_OPERATIONS 8
-
 struct tbr_request *issue_fenced(tbr_qp *qp, uint8_t opcode, uint32_t index)
 {
     const struct peer *peer = qp->line->peer;
@@ -141,4 +138,35 @@ void issue(tbr_qp *qp, struct send *send, uint32_t index)
         move_list(qp, send, index, wr->opcode == TBR_WR_RDMA_READ ? TBR_READ : TBR_WRITE,
                   send->nbytes);
     }
+}
+
+uint32_t issue_packed(tbr_qp *qp)
+{
+    const struct requester *requester = &qp->requester;
+    struct send *first = send_at(qp, requester->next);
+    uint32_t waiting = requester->tail - requester->next, count = 0;
+    uint8_t *pack = waiting > 1 && may_be_packed(first) ? malloc(TBR_ORDERED_BYTES) : NULL;
+    size_t used = 0;
+    for (; pack && count < waiting; count++) {
+        const struct send *send = send_at(qp, requester->next + count);
+        struct tbr_packed_write write = {send->wr.remote_addr, send->nbytes};
+        size_t size = sizeof write + ((write.nbytes + 7) & ~UINT64_C(7));
+        const uint8_t *local = may_be_packed(send) ? local_of(qp, send, 0) : NULL;
+        if (!local || send->wr.rkey != first->wr.rkey || used + size > TBR_ORDERED_BYTES)
+            break;
+        memset(pack + used + size - 8, 0, 8);
+        memcpy(pack + used, &write, sizeof write);
+        memcpy(pack + used + sizeof write, local, write.nbytes);
+        used += size;
+    }
+    if (!count) {
+        free(pack);
+        return 0;
+    }
+    struct tbr_request *request =
+        add_operation(qp, first, requester->next & requester->mask, TBR_WRITE_PACKED);
+    request->local = first->pack = pack;
+    request->nbytes = used;
+    first->packed = (uint16_t)count;
+    return count;
 }

@@ -2,11 +2,7 @@
 #include "device.h"
 
 #define TIMEOUT_UNIT_NS 4096u
-
-static struct send *send_at(const tbr_qp *qp, uint32_t count)
-{
-    return &qp->requester.sends[count & qp->requester.mask];
-}
+#define ENOUGH_TO_PACK 64
 
 /* ---- Completing ---- */
 
@@ -30,11 +26,13 @@ static void complete(tbr_qp *qp, uint8_t status, bool reports)
                false);
 }
 
-static void end_loan(tbr_qp *qp, struct send *send)
+static void release(tbr_qp *qp, struct send *send)
 {
     if (send->loan)
         tbr_unregister(qp->device->engine, send->loan);
+    free(send->pack);
     send->loan = 0;
+    send->pack = NULL;
 }
 
 /* Takes all memory back from the engine. */
@@ -45,7 +43,7 @@ void requester_stop(tbr_qp *qp)
     if (requester->head != requester->next)
         tbr_cancel_group(qp->line->peer->outgoing, qp->life);
     for (uint32_t at = requester->head; at != requester->next; at++)
-        end_loan(qp, send_at(qp, at));
+        release(qp, send_at(qp, at));
 }
 
 /* The oldest request keeps the error that it has met. */
@@ -91,6 +89,10 @@ void requester_take_completion(tbr_qp *qp, uint32_t index, uint64_t status, uint
     struct send *send = send_at(qp, index);
     send->operations--;
     qp->requester.operations--;
+    if (send->pack) {
+        release(qp, send);
+        send = send_at(qp, index + (uint32_t)smaller(value, send->packed - 1u));
+    }
     if (status) {
         qp->requester.is_halted = true;
         if (!send->status || send->status == TBR_WC_RETRY_EXC_ERR)
@@ -130,7 +132,7 @@ bool requester_take_ack(tbr_qp *qp, uint32_t count, uint8_t status)
         if (!send)
             return false;
         send->awaits_ack = false;
-        end_loan(qp, send);
+        release(qp, send);
     }
     if (status)
         refuse_oldest(qp, status == TBR_WC_RNR_RETRY_EXC_ERR || status == TBR_WC_REM_ACCESS_ERR ||
@@ -208,6 +210,9 @@ static bool must_wait(const struct requester *requester, const struct send *send
                              send->nbytes <= (consumes_receive(send->wr.opcode) ? MOST_CARRIED : 0);
     if (requester->announced != requester->acknowledged && !is_only_a_message)
         return true;
+    if (may_be_packed(send) && requester->operations >= FEW_OPERATIONS &&
+        requester->tail - requester->next < ENOUGH_TO_PACK)
+        return true;
     if (send->wr.send_flags & TBR_SEND_FENCE)
         return requester->reads || requester->atomics;
     return requester->reads && send->wr.opcode != TBR_WR_RDMA_READ;
@@ -227,6 +232,10 @@ void requester_advance(tbr_qp *qp)
             break;
         requester->deadline = 0;
         requester->has_asked = false;
+        uint32_t packed = issue_packed(qp);
+        requester->next += packed;
+        if (packed)
+            continue;
         issue(qp, send, requester->next++ & requester->mask);
         requester->is_halted = send->status;
         requester->announced += send->awaits_ack;

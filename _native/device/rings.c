@@ -1,6 +1,8 @@
 /* Rings in the caller's memory, which feed a send queue and drain its completion queue. */
 #include "device.h"
 
+enum { RUN = 512 };
+
 static int post(const struct tbr_rings *rings, uint64_t index)
 {
     struct tbr_sge sge;
@@ -39,7 +41,9 @@ static int submit(const struct tbr_rings *rings)
     device_lock(rings->qp->device);
     while (doorbell->taken != doorbell->submitted && requester_has_room(rings->qp) &&
            !(error = post(rings, doorbell->taken & (rings->entries - 1))))
-        doorbell->taken++;
+        /* The peer can start on these while the next are posted. */
+        if (++doorbell->taken % RUN == 0)
+            device_advance(rings->qp->device);
     device_unlock(rings->qp->device);
     return error;
 }

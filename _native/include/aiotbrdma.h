@@ -191,7 +191,15 @@ enum tbr_opcode {
     TBR_SEND = 4,
     TBR_RECEIVE = 5,
     TBR_RECEIVE_NOTIFICATION = 6,
-    TBR_ACCUMULATE = 7
+    TBR_ACCUMULATE = 7,
+    /* Small writes to one region, packed into TBR_ORDERED_BYTES at most. They are carried out in
+     * order, up to the first that is refused. The completion's value is how many succeeded. */
+    TBR_WRITE_PACKED = 8
+};
+
+/* Each packed write is one of these, and then its bytes, padded to a multiple of 8. */
+struct tbr_packed_write {
+    uint64_t offset, nbytes;
 };
 
 /* These two travel on the wire. */

@@ -23,8 +23,8 @@ struct qp {
     X(path_mtu) \
     X(dest_qp_num) \
     X(timeout) \
-    X(retry_cnt) X(rnr_retry) X(min_rnr_timer) X(rq_psn) X(sq_psn) X(max_rd_atomic) \
-        X(max_dest_rd_atomic)
+    X(retry_cnt) \
+    X(rnr_retry) X(min_rnr_timer) X(rq_psn) X(sq_psn) X(max_rd_atomic) X(max_dest_rd_atomic)
 
 static tbr_qp *own_qp(struct ibv_qp *qp)
 {
