@@ -98,6 +98,8 @@ void tbr_device_farewell(tbr_device *device)
     FOR_EACH (tbr_qp, qp, &device->qps, node)
         qp_reset(qp);
     say_farewell(device);
+    FOR_EACH (struct peer, peer, &device->peers, node)
+        peer_abort(peer, TBR_ABORTED);
     device_unlock(device);
 }
 

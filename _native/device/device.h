@@ -91,6 +91,7 @@ struct tbr_cq {
     tbr_device *device;
     struct list node;
     tbr_events *channel, *alarms;
+    uint32_t *events_taken;
     uint64_t tag;
     struct tbr_wc *entries;
     uint32_t capacity, first;
@@ -214,7 +215,7 @@ void device_wake_by(tbr_device *device, uint64_t deadline);
 void *device_serve(void *device);
 
 /* events.c */
-void events_raise(tbr_events *events, int type, uint64_t tag);
+void events_raise(tbr_events *events, int type, uint64_t tag, uint32_t *taken);
 void events_join(tbr_events *events);
 void events_leave(tbr_events *events, uint64_t tag);
 
@@ -242,7 +243,7 @@ void qp_alarm_for(tbr_qp *qp, uint8_t status);
 void peer_take_parcel_back(struct parcel *parcel);
 void peer_take_arrival(struct line *line, uint64_t status, uint64_t nbytes);
 /* Returns where the message's bytes go, until the device submits. NULL if the peer was dropped. */
-void *peer_send(struct peer *peer, uint16_t line, uint32_t life, size_t nbytes);
+void *peer_send(struct peer *peer, uint16_t line, uint32_t life, size_t nbytes, bool may_wait);
 void peer_abort(struct peer *peer, int status);
 void peer_free(struct peer *peer);
 void peers_lend_line(tbr_qp *qp);

@@ -6,6 +6,7 @@
 struct pending {
     struct list node;
     struct tbr_event event;
+    uint32_t *taken;
 };
 
 tbr_events *tbr_events_new(tbr_device *device)
@@ -43,6 +44,9 @@ int tbr_events_free(tbr_events *events)
 void tbr_events_shut(tbr_events *events)
 {
     device_lock(events->device);
+    FOR_EACH (tbr_qp, qp, &events->device->qps, node)
+        if (qp->alarms == events)
+            qp_reset(qp);
     os_close(atomic_exchange(&events->fd, -1));
     device_unlock(events->device);
 }
@@ -62,6 +66,8 @@ int tbr_events_take(tbr_events *events, struct tbr_event *event)
         device_lock(events->device);
         if ((pending = LIST_FIRST(&events->pending, struct pending, node)))
             list_remove(&pending->node);
+        if (pending && pending->taken)
+            ++*pending->taken;
         device_unlock(events->device);
     }
     *event = pending->event;
@@ -69,12 +75,13 @@ int tbr_events_take(tbr_events *events, struct tbr_event *event)
     return 0;
 }
 
-void events_raise(tbr_events *events, int type, uint64_t tag)
+void events_raise(tbr_events *events, int type, uint64_t tag, uint32_t *taken)
 {
     struct pending *pending = events ? malloc(sizeof *pending) : NULL;
     if (!pending)
         return;
     pending->event = (struct tbr_event){type, tag};
+    pending->taken = taken;
     list_append(&events->pending, &pending->node);
     os_event_signal(events->fd);
 }

@@ -99,7 +99,8 @@ static void announce(tbr_qp *qp, struct send *send, uint32_t index)
         return;
     }
     struct envelope *envelope =
-        peer_send(qp->line->peer, qp->partner.line, qp->life, sizeof *envelope + carried);
+        peer_send(qp->line->peer, qp->partner.line, qp->life, sizeof *envelope + carried,
+                  qp->requester.announced - qp->requester.acknowledged >= FEW_OPERATIONS);
     send->awaits_ack = true;
     if (!envelope)
         return;

@@ -3,7 +3,7 @@
 
 static void send_to(struct peer *peer, struct note note)
 {
-    void *bytes = peer_send(peer, 0, 0, sizeof note);
+    void *bytes = peer_send(peer, 0, 0, sizeof note, false);
     if (bytes)
         memcpy(bytes, &note, sizeof note);
 }

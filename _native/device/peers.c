@@ -46,7 +46,7 @@ static void lose(struct peer *peer)
 
 /* ---- Sending ---- */
 
-void *peer_send(struct peer *peer, uint16_t line, uint32_t life, size_t nbytes)
+void *peer_send(struct peer *peer, uint16_t line, uint32_t life, size_t nbytes, bool may_wait)
 {
     if (peer->is_lost)
         return NULL;
@@ -62,7 +62,7 @@ void *peer_send(struct peer *peer, uint16_t line, uint32_t life, size_t nbytes)
     list_append(&peer->parcels, &parcel->node);
     struct tbr_request *request = device_request(peer->device, peer->outgoing, TBR_SEND,
                                                  CHANNEL_OF(line), (uintptr_t)parcel | PARCEL);
-    request->flags = TBR_PROMPT | TBR_PATIENT;
+    request->flags = may_wait ? 0 : TBR_PROMPT | TBR_PATIENT;
     request->group = life;
     request->local = parcel->bytes;
     request->nbytes = nbytes;

@@ -9,7 +9,8 @@
 #define LOOK_IN (1 * MILLISECOND)
 /* Mailboxes are polled without a pause while letters flow, and else at this interval. */
 #define MAILBOX_SPIN (200 * MICROSECOND)
-#define MAILBOX_NAP (50 * MICROSECOND)
+#define MAILBOX_NAP (10 * MICROSECOND)
+#define CROWDED_FOR (200 * MILLISECOND)
 #define MOST_DRIVEN_PEERS 4
 
 struct tbr_request *device_request(tbr_device *device, tbr_connection *connection, uint8_t opcode,
@@ -172,35 +173,41 @@ static void sleep_until(tbr_device *device, uint64_t deadline, bool watches_queu
     device->stands_by = false;
 }
 
-static void poll_mailboxes(tbr_device *device, uint64_t *active_at)
+struct polling {
+    uint64_t active_at, crowded_until;
+};
+
+static void poll_mailboxes(tbr_device *device, struct polling *polling)
 {
     bool moved = mailboxes_advance(device);
     moved |= drive_peers(device);
     uint64_t now = os_now();
-    if (moved)
-        *active_at = now;
-    if (now - *active_at > MAILBOX_SPIN) {
+    if (moved) {
+        polling->active_at = now;
+    } else if (now - polling->active_at > MAILBOX_SPIN || now < polling->crowded_until) {
         sleep_until(device, now + MAILBOX_NAP, false);
         return;
     }
     device_unlock(device);
-    do
-        os_pause(*active_at);
-    while (device->contenders);
+    while (device->contenders)
+        os_pause(now);
+    /* A producer that spins on this core keeps it long after a yield, but not against a waker. */
+    if (!moved && os_pause(polling->active_at) > now - polling->active_at + MAILBOX_SPIN)
+        polling->crowded_until = now + CROWDED_FOR;
     device_lock(device);
 }
 
 void *device_serve(void *argument)
 {
     tbr_device *device = argument;
-    uint64_t active_at = 0;
+    struct polling polling = {0};
     device_lock(device);
     while (!device->is_stopping) {
         uint64_t now = os_now();
         device->wakes_at = NEVER;
         uint64_t deadline = mind_deadlines(device, now);
         if (!list_empty(&device->mailboxes)) {
-            poll_mailboxes(device, &active_at);
+            poll_mailboxes(device, &polling);
         } else if (device->polled_at + RECENTLY > now) {
             sleep_until(device, smaller(deadline, now + LOOK_IN), false);
         } else if (device_reap(device, NULL, TBR_POLL_WOKEN | TBR_POLL_LAST)) {

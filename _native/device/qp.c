@@ -20,7 +20,7 @@ void qp_alarm_for(tbr_qp *qp, uint8_t status)
     int event = status == TBR_WC_REM_ACCESS_ERR    ? TBR_EVENT_QP_ACCESS_ERR
                 : status == TBR_WC_REM_INV_REQ_ERR ? TBR_EVENT_QP_REQ_ERR
                                                    : TBR_EVENT_QP_FATAL;
-    events_raise(qp->alarms, event, qp->tag);
+    events_raise(qp->alarms, event, qp->tag, NULL);
 }
 
 /* Afterwards neither the engine nor the peer touches memory on its behalf. */

@@ -66,7 +66,7 @@ struct tbr_event {
 
 tbr_events *tbr_events_new(tbr_device *device);
 int tbr_events_free(tbr_events *events);
-/* Closes its descriptor, while queues may still name it. */
+/* Resets the queue pairs that report to it, and closes its descriptor. They may still name it. */
 void tbr_events_shut(tbr_events *events);
 int tbr_events_fd(tbr_events *events);
 /* Waits, unless the descriptor has O_NONBLOCK. */
@@ -132,8 +132,8 @@ struct tbr_wc {
 };
 
 tbr_cq *tbr_cq_new(tbr_device *device, int entries, tbr_events *alarms, uint64_t tag);
-/* Where its completion events go. Set once at most. */
-void tbr_cq_set_channel(tbr_cq *cq, tbr_events *channel);
+/* Where its completion events go. Set once at most. `taken`, unless NULL, counts those taken. */
+void tbr_cq_set_channel(tbr_cq *cq, tbr_events *channel, uint32_t *taken);
 int tbr_cq_resize(tbr_cq *cq, int entries);
 int tbr_cq_free(tbr_cq *cq);
 /* Returns how many it took, or a negative errno: EOVERFLOW once a queue that overflowed is empty.

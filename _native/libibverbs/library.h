@@ -34,6 +34,7 @@ struct pd {
 struct cq {
     struct ibv_cq ibv;
     tbr_cq *own;
+    uint32_t events_taken;
 };
 
 /* station.c */

@@ -45,9 +45,15 @@ EXPORTED struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, 
     if (!cq || check_owner(context) ||
         !(cq->own = tbr_cq_new(ours->station->device, entries, ours->alarms, (uintptr_t)cq)))
         return fail_new(errno, cq);
-    cq->ibv = (struct ibv_cq){context, channel, cq_context, .cqe = entries};
+    cq->ibv = (struct ibv_cq){context,
+                              channel,
+                              cq_context,
+                              .cqe = entries,
+                              .mutex = PTHREAD_MUTEX_INITIALIZER,
+                              .cond = PTHREAD_COND_INITIALIZER};
+    cq->events_taken = 0;
     if (channel)
-        tbr_cq_set_channel(cq->own, ((struct channel *)channel)->own);
+        tbr_cq_set_channel(cq->own, ((struct channel *)channel)->own, &cq->events_taken);
     return &cq->ibv;
 }
 
@@ -62,9 +68,15 @@ EXPORTED int ibv_resize_cq(struct ibv_cq *cq, int entries)
 EXPORTED int ibv_destroy_cq(struct ibv_cq *cq)
 {
     int error = check_owner(cq->context) ? EIO : tbr_cq_free(own_cq(cq));
-    if (!error)
-        free(cq);
-    return fail(error);
+    if (error)
+        return fail(error);
+    /* Another thread may hold an event that names it. */
+    pthread_mutex_lock(&cq->mutex);
+    while ((int32_t)(((struct cq *)cq)->events_taken - cq->comp_events_completed) > 0)
+        pthread_cond_wait(&cq->cond, &cq->mutex);
+    pthread_mutex_unlock(&cq->mutex);
+    free(cq);
+    return 0;
 }
 
 int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *completions)
@@ -94,5 +106,8 @@ EXPORTED int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **
 
 EXPORTED void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
 {
-    (void)cq, (void)count;
+    pthread_mutex_lock(&cq->mutex);
+    cq->comp_events_completed += count;
+    pthread_cond_broadcast(&cq->cond);
+    pthread_mutex_unlock(&cq->mutex);
 }

@@ -16,7 +16,7 @@ from aiotbrdma._rails.wire import Fields
 logger = logging.getLogger("aiotbrdma")
 
 _TOPIC = "device"
-_PAUSE = 0.05
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
 _directories: weakref.WeakValueDictionary[int, "Directory"] = weakref.WeakValueDictionary()
 
@@ -98,12 +98,15 @@ class Directory:
     async def _find(self, gid: bytes, troubles: list[str]) -> None:
         """Goes on until it is cancelled."""
         asked: dict[Connection, asyncio.Task[bool]] = {}
+        pause = _FIRST_PAUSE
         async with asyncio.TaskGroup() as tasks:
             while True:
                 for connection in self._switchboard.connections.values():
-                    if connection not in asked and not self._is_used(connection):
+                    is_idle = connection not in asked or asked[connection].done()
+                    if is_idle and not self._is_used(connection):
                         asked[connection] = tasks.create_task(self._introduce(connection, gid))
-                await asyncio.sleep(_PAUSE)
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _settle(self, gid: bytes) -> None:
         """Gives a new connection's rails time to join."""

@@ -5,7 +5,7 @@ import struct
 from typing import NamedTuple, Self
 
 from aiotbrdma._engine.device import check, owned
-from aiotbrdma._engine.native import ffi, lib
+from aiotbrdma._engine.native import NULL, ffi, lib
 from aiotbrdma.verbs._context import Context
 from aiotbrdma.verbs._events import Events, new_tag
 from aiotbrdma.verbs._resource import Resource
@@ -91,7 +91,7 @@ class CQ(Resource):
 
     def _use(self, channel: CompChannel) -> None:
         self._queues.append(channel._native)
-        lib.tbr_cq_set_channel(self._native, channel._native)
+        lib.tbr_cq_set_channel(self._native, channel._native, NULL)
 
     def close(self) -> None:
         super().close()
