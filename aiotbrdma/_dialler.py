@@ -16,7 +16,7 @@ from aiotbrdma._finding.interfaces import InterfaceFilter
 from aiotbrdma._handshake import Agreement, Identity, Request
 from aiotbrdma._rail import Rail
 from aiotbrdma._rails import tcp
-from aiotbrdma._rails.device import Devices
+from aiotbrdma._rails.stream_device import Devices
 from aiotbrdma._rails.wire import Door, Fields, FinalRefusal, Refusal, Wire
 from aiotbrdma._url import RailUrl
 

@@ -17,8 +17,8 @@ from aiotbrdma.verbs import enums as e
 from aiotbrdma.verbs.direct import MailboxState
 
 from support import KIB, MIB, eventually, pattern
-from support.native import need
-from support.processes import ROOT, spawn, tell
+from support.native import build_mailbox_player
+from support.processes import spawn, tell
 from support.queue_pairs import ALL_ACCESS, ends_on, join, new_end
 
 WRITE, READ = e.IBV_WR_RDMA_WRITE, e.IBV_WR_RDMA_READ
@@ -343,27 +343,11 @@ async def play(player, side):
 async def test_c_programs_play_on_two_hosts_through_a_cut_while_both_loops_are_blocked(
     hosts, tmp_path
 ):
-    need("cc")
-    player, source = tmp_path / "player", ROOT / "examples" / "mailbox_ping_pong.c"
-    subprocess.run(
-        [
-            "cc",
-            "-O2",
-            "-Wall",
-            "-Wextra",
-            "-Werror",
-            "-I",
-            direct.get_include(),
-            "-o",
-            player,
-            source,
-        ],
-        check=True,
-    )
+    player = build_mailbox_player(tmp_path)
     hosts.join(0, 0)
     with (
-        spawn(play, str(player), "ping", namespace=hosts.hosts[0], stdin=subprocess.PIPE) as ping,
-        spawn(play, str(player), "pong", namespace=hosts.hosts[1], stdin=subprocess.PIPE) as pong,
+        spawn(play, player, "ping", namespace=hosts.hosts[0], stdin=subprocess.PIPE) as ping,
+        spawn(play, player, "pong", namespace=hosts.hosts[1], stdin=subprocess.PIPE) as pong,
     ):
         for teller, hearer in ((ping, pong), (pong, ping)):
             print(await teller.hear(), file=hearer.stdin, flush=True)

@@ -1,1 +1,1 @@
-"""The C engine, as Python objects. Nothing outside this package sees cffi."""
+"""The C engine, as Python objects. Only this package imports the compiled module."""

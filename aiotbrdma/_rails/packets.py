@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import RailMaker
-from aiotbrdma._rails.device import READ_BYTES, Device
+from aiotbrdma._rails.stream_device import READ_BYTES, Device
 from aiotbrdma._rails.wire import MessageWire
 from aiotbrdma._url import RailUrl
 

@@ -11,8 +11,8 @@ import logging
 from collections.abc import Sequence
 
 from aiotbrdma._errors import explain
-from aiotbrdma._rails.device import Device, Place
 from aiotbrdma._rails.packets import HELLO, AcceptedWire, DialledWire, Scanner
+from aiotbrdma._rails.stream_device import Device, Place
 from aiotbrdma._rails.wire import Call, Door, Doorman, DropRail, Fields, FinalRefusal, Refusal, Wire
 from aiotbrdma._url import RailUrl
 

@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 
+from aiotbrdma.verbs import direct
+
 from support.processes import ROOT, TESTS
 
 
@@ -26,3 +28,12 @@ def make(target, *settings):
 def build(name):
     out = ROOT / "build" / "native"
     return make(out / name, f"OUT={out}")
+
+
+def build_mailbox_player(directory):
+    """Against the header as it is installed."""
+    need("cc")
+    player, source = f"{directory}/player", ROOT / "examples" / "mailbox_ping_pong.c"
+    flags = ["-O2", "-Wall", "-Wextra", "-Werror", "-I", direct.get_include()]
+    subprocess.run(["cc", *flags, "-o", player, source], check=True)
+    return player

@@ -11,7 +11,8 @@ from aiotbrdma import sync, verbs
 from aiotbrdma.verbs import direct
 from benchmarks.contenders import Stopwatch, wait_for_the_end
 
-from support.processes import ROOT, start, tell
+from support.native import build_mailbox_player
+from support.processes import start, tell
 
 NEEDS_PROGRAM = "cc"
 
@@ -19,8 +20,7 @@ NEEDS_PROGRAM = "cc"
 @contextlib.contextmanager
 def playing(mailbox, side):
     with tempfile.TemporaryDirectory() as scratch:
-        player, source = f"{scratch}/player", ROOT / "examples" / "mailbox_ping_pong.c"
-        subprocess.run(["cc", "-O2", "-I", direct.get_include(), "-o", player, source], check=True)
+        player = build_mailbox_player(scratch)
         with start(player, mailbox.path, side, 2**40, stderr=subprocess.DEVNULL) as process:
             yield process
 
