@@ -184,7 +184,6 @@ class Endpoint:
         connections = list(self._switchboard.connections.values())
         tasks = [connection._scheduler.task for connection in connections]
         try:
-            self._engine.close_device()
             # The listeners outlast this, since a connection may need a rail redialled to finish.
             if gracefully:
                 await asyncio.gather(*(connection.close() for connection in connections))

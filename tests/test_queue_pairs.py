@@ -16,6 +16,7 @@ import pytest
 
 import aiotbrdma as rdma
 from aiotbrdma import sync, verbs
+from aiotbrdma._engine import native
 from aiotbrdma.verbs import enums as e
 
 from support import KIB, MIB, eventually, pattern, shm_url, stays_pending
@@ -248,6 +249,29 @@ async def test_keys_are_not_reused_and_do_not_follow_from_each_other(pair):
     assert len(set(np.diff(keys))) > 2900
 
 
+async def test_an_rkey_opens_only_its_gate_and_guessing_bars_that(pair):
+    """The guesser is the client's plain connection, which forges the keys of queue pairs."""
+
+    def read(key):
+        return pair.to_server._lane.post(
+            native.READ, native.pin(bytearray(8)), 8, key, b.mr.buf, 0, None, None
+        )
+
+    a, b = ends_on(pair.client, pair.server)
+    a.post(READ, 0, 8, to=b.mr)
+    assert await a.statuses() == [0]
+    gate = (2**31 + 1) << 32
+    await read(gate | b.mr.rkey)
+    wrong = [
+        b.mr.rkey,
+        2 * gate % 2**64 | b.mr.rkey,
+        *(gate | b.mr.rkey ^ n for n in range(1, 8193)),
+    ]
+    for keys in (wrong, [gate | b.mr.rkey]):
+        outcomes = await asyncio.gather(*map(read, keys), return_exceptions=True)
+        assert {type(outcome) for outcome in outcomes} == {rdma.AccessError}
+
+
 async def test_bad_input_is_refused_with_its_remedy(pair):
     a, _ = ends_on(pair.client, pair.server)
     pd, context, cq = a.qp.pd, a.qp.pd.context, a.qp.scq
@@ -377,6 +401,16 @@ async def test_queue_pairs_work_again_on_a_new_connection():
             await eventually(lambda a=a: a.qp.qp_state == e.IBV_QPS_ERR)
     with pytest.raises(verbs.VerbsError, match="closed"):
         verbs.MR(a.qp.pd, 8)
+
+
+async def test_an_endpoint_with_a_device_still_finishes_its_sends_when_it_closes(pair):
+    a, b = ends_on(pair.client, pair.server)
+    a.post(WRITE, 0, 8, to=b.mr)
+    assert await a.statuses() == [0]
+    sending = pair.to_server.send(pattern(4 * MIB))
+    await pair.client.close()
+    await sending
+    assert await pair.to_client.recv() == bytes(pattern(4 * MIB))
 
 
 async def test_what_an_earlier_life_said_never_harms_a_later_one(pair):

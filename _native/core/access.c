@@ -3,9 +3,12 @@
 
 #include "session.h"
 
+/* Short keys could be guessed, by reads. An honest peer has only late repeats refused. */
+#define MOST_WRONG_KEYS 8192
+
 struct gate {
     uint32_t domain;
-    unsigned rights;
+    unsigned rights, wrong_keys;
     bool is_barred;
 };
 
@@ -26,9 +29,11 @@ static int look_up(struct session *session, uint64_t key)
     if (session->recent_region && session->recent_key == key)
         return TBR_OK;
     const struct region *region = find(session, key, 0);
-    const struct gate *gate = region ? NULL : gate_of(session, key);
+    struct gate *gate = region ? NULL : gate_of(session, key);
     if (gate && !gate->is_barred)
         region = find(session, (uint64_t)gate->domain << 32 | (uint32_t)key, TBR_BEHIND_GATES);
+    if (gate && !region && ++gate->wrong_keys == MOST_WRONG_KEYS)
+        gate_bar(session, key);
     if (!region)
         return gate ? TBR_NO_RIGHT : TBR_NO_REGION;
     session->recent_region = region;

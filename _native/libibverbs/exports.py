@@ -26,6 +26,8 @@ def stand_in(name: str, kind: str, header: str) -> str:
         rf"(\*|enum \w+)\s*(__attribute_const\s*)?{name}\(", header
     ):
         result = "0"
+    if re.search(rf"const char \*{name}\(", header):
+        result = '(long)"unknown"'
     return f"EXPORTED long {name}(void) {{ errno = EOPNOTSUPP; return {result}; }}"
 
 

@@ -131,7 +131,9 @@ static struct station *start(void)
 struct station *station_open(void)
 {
     pthread_mutex_lock(&lock);
-    struct station *station = current ? current : (current = start());
+    if (!current)
+        current = start();
+    struct station *station = current;
     pthread_mutex_unlock(&lock);
     return station;
 }

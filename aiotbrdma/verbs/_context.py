@@ -77,6 +77,8 @@ class Context(Resource):
 
     def _stop(self) -> None:
         if self._own_endpoint:
+            # This ends its connections, so that no silent peer is waited for.
+            self._own_endpoint._thread.finish(self._directory.close)
             self._own_endpoint.close()
 
     def _want(self, gid: GID) -> None:
