@@ -126,6 +126,7 @@ struct peer {
     tbr_connection *outgoing, *incoming;
     bool is_lost;
     unsigned line_count, notes_pending;
+    uint64_t receives_pending;
     struct line *lines[LINES];
 };
 

@@ -85,6 +85,7 @@ static void post_receive(struct line *line, uint32_t index)
                        CHANNEL_OF(line->number), (uintptr_t)line | LINE);
     request->local = line->buffers[index % STANDING_RECEIVES];
     request->nbytes = PARCEL_BYTES;
+    line->peer->receives_pending++;
 }
 
 static struct line *add_line(struct peer *peer)
@@ -127,6 +128,7 @@ void line_advance(struct line *line)
 
 void peer_take_arrival(struct line *line, uint64_t status, uint64_t nbytes)
 {
+    line->peer->receives_pending--;
     if (status == TBR_TOO_BIG) {
         peer_abort(line->peer, TBR_PEER_FAULTY);
     } else if (!status) {
@@ -192,12 +194,20 @@ int tbr_device_attach(tbr_device *device, const uint8_t *gid, tbr_connection *ou
     return error;
 }
 
+/* The connection has ended, so all that points to the peer has completed, or does so at once. */
+static void drain(struct peer *peer)
+{
+    while ((peer->receives_pending || !list_empty(&peer->parcels)) &&
+           device_reap(peer->device, NULL, TBR_POLL_LAST)) {
+    }
+}
+
 void peer_free(struct peer *peer)
 {
     tbr_device *device = peer->device;
     device_submit(device);
     peer_abort(peer, TBR_ABORTED);
-    device_hand_back(device, false);
+    drain(peer);
     lose(peer);
     for (unsigned at = 0; at < peer->line_count; at++) {
         tbr_qp *qp = peer->lines[at]->qp;
@@ -206,7 +216,7 @@ void peer_free(struct peer *peer)
             qp->line = NULL;
         }
     }
-    device_hand_back(device, false);
+    drain(peer);
     while (peer->line_count)
         free(peer->lines[--peer->line_count]);
     FOR_EACH (struct parcel, parcel, &peer->parcels, node)

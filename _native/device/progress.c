@@ -12,6 +12,7 @@
 #define MAILBOX_NAP (10 * MICROSECOND)
 #define CROWDED_FOR (200 * MILLISECOND)
 #define MOST_DRIVEN_PEERS 4
+#define MOST_ROUNDS 64
 
 struct tbr_request *device_request(tbr_device *device, tbr_connection *connection, uint8_t opcode,
                                    uint16_t channel, uint64_t user_data)
@@ -121,7 +122,8 @@ void device_attend(tbr_device *device, bool drives)
 
 void device_hand_back(tbr_device *device, bool wakes_thread)
 {
-    while (device_reap(device, NULL, TBR_POLL_LAST)) {
+    /* A peer could keep it busy for ever. */
+    for (int round = 0; round < MOST_ROUNDS && device_reap(device, NULL, TBR_POLL_LAST); round++) {
     }
     if (!wakes_thread)
         return;

@@ -39,7 +39,7 @@ def main(nm: str, library: str, header: str, output: str, *sources: str) -> None
     declarations = Path(header).read_text()
     lines = ["#include <errno.h>", '#define EXPORTED __attribute__((visibility("default")))']
     versions = defaultdict(list)
-    for kind, name, version in re.findall(r" (\w) (\w+)@@(\S+)", listing):
+    for kind, name, version in re.findall(r" ([^A]) (\w+)@@(\S+)", listing):
         versions[version].append(name)
         if name not in ours:
             lines.append(stand_in(name, kind, declarations))

@@ -53,6 +53,7 @@ static void hear(const struct world *world, struct input *input, unsigned number
     if (line->arrived - line->taken < STANDING_RECEIVES) {
         size_t nbytes =
             make_parcel(world, input, !number, line->buffers[line->arrived % STANDING_RECEIVES]);
+        peer->receives_pending++;
         peer_take_arrival(line, TBR_OK, is_cut ? nbytes / 2 : nbytes);
     }
     device_unlock(world->device);
