@@ -55,7 +55,7 @@ class Directory:
 
     def want(self, gid: bytes) -> asyncio.Task[bool]:
         """Attaches the GID, or has the queue pairs that wait for it give up. Says which it was."""
-        if gid not in self._searches or self._searches[gid].done():
+        if gid not in self._searches:
             self._searches[gid] = asyncio.create_task(
                 self._search(gid), name="aiotbrdma GID search"
             )
@@ -64,22 +64,21 @@ class Directory:
     async def _search(self, gid: bytes) -> bool:
         self._arrivals[gid] = arrival = asyncio.Event()
         troubles: list[str] = []
-        looking = None
         try:
             if not self._is_attached(gid):
-                async with asyncio.timeout(self._switchboard.peer_timeout):
-                    looking = asyncio.create_task(self._look(gid, troubles))
-                    looking.add_done_callback(lambda _: arrival.set())
-                    await arrival.wait()
+                looking = asyncio.create_task(self._look(gid, troubles))
+                looking.add_done_callback(lambda _: arrival.set())
+                try:
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(arrival.wait(), self._switchboard.peer_timeout)
+                finally:
+                    looking.cancel()
             if self._is_attached(gid):
-                await self._settle(gid)
-                return True
-        except TimeoutError:
-            pass
+                await self._settle()
         finally:
             del self._arrivals[gid], self._searches[gid]
-            if looking:
-                looking.cancel()
+        if self._is_attached(gid):
+            return True
         cause = troubles[-1] if troubles else self._why_silent()
         logger.warning("cannot reach the device with GID %s: %s", gids.text(gid), cause)
         self.device.detach(gid)
@@ -108,7 +107,7 @@ class Directory:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
-    async def _settle(self, gid: bytes) -> None:
+    async def _settle(self) -> None:
         """Gives a new connection's rails time to join."""
 
     def _why_silent(self) -> str:

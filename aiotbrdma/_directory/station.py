@@ -167,6 +167,6 @@ class Station(Directory):
             if finds:
                 await Finder(scheduler, seeds).start()
 
-    async def _settle(self, gid: bytes) -> None:
+    async def _settle(self) -> None:
         if self._joinings:
             await asyncio.wait(self._joinings, timeout=_DIAL_SECONDS)
