@@ -212,6 +212,13 @@ async def test_ibv_rc_pingpong(hosts, options):
         assert "200 iters in" in await output_of_both(ends)
 
 
+async def test_a_program_that_names_no_gid_is_told_to(hosts):
+    hosts.join(0)
+    async with server_and_client(hosts, ["ibv_rc_pingpong"]) as (server, _):
+        assert await server.exit_status() == 1
+        assert "give the program a GID index" in server.stdout.read()
+
+
 def perftests():
     for kind in ("write", "read", "send", "atomic"):
         yield f"ib_{kind}_bw"

@@ -1,4 +1,6 @@
 /* Queue pairs. */
+#include <stdio.h>
+
 #include "library.h"
 
 _Static_assert(sizeof(struct tbr_sge) == sizeof(struct ibv_sge) &&
@@ -69,6 +71,9 @@ EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask
     PLAIN_FIELDS(COPY_IN)
     memcpy(ours.dgid, attr->ah_attr.grh.dgid.raw, sizeof ours.dgid);
     bool finds_peer = (mask & IBV_QP_AV) && ours.is_global && qp->state == IBV_QPS_INIT;
+    if ((mask & IBV_QP_AV) && !ours.is_global)
+        fputs("aiotbrdma: peers are named by GID, so give the program a GID index: 0 or 1\n",
+              stderr);
     int error = check_owner(qp->context);
     if (!error && finds_peer)
         error = station_reach(&attr->ah_attr.grh.dgid);
