@@ -17,17 +17,12 @@ static void give_up(const char *reason)
     exit(1);
 }
 
-static void check_mailbox(struct tbr_mailbox_header *box)
-{
-    if (tbr_mailbox_has_ended(box))
-        give_up("the mailbox has ended");
-}
-
 static void serve(struct tbr_mailbox_header *box, uint64_t stroke)
 {
     uint64_t *ball;
     while (!(ball = tbr_mailbox_reserve(box)))
-        check_mailbox(box);
+        if (tbr_mailbox_has_ended(box))
+            give_up("the mailbox has ended");
     for (uint64_t at = 0; at < WORDS; at++)
         ball[at] = stroke * WORDS + at;
     tbr_mailbox_post(box, stroke, WORDS * sizeof *ball);
@@ -37,8 +32,10 @@ static void await(struct tbr_mailbox_header *box, uint64_t stroke)
 {
     const uint64_t *ball;
     uint64_t tag, nbytes;
+    /* A letter may have come just before the end. */
     while (!(ball = tbr_mailbox_peek(box, &tag, &nbytes)))
-        check_mailbox(box);
+        if (tbr_mailbox_has_ended(box) && !tbr_mailbox_peek(box, &tag, &nbytes))
+            give_up("the mailbox has ended");
     for (uint64_t at = 0; at < WORDS; at++)
         if (tag != stroke || nbytes != WORDS * sizeof *ball || ball[at] != stroke * WORDS + at)
             give_up("a wrong ball has arrived");

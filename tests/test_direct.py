@@ -322,21 +322,27 @@ async def play(player, side):
         await mailbox.wait_open()
         endpoint = context._own_endpoint
         ((connection, _),) = context._directory._peers.values()
-        await eventually(
-            lambda: (
-                [rail.state for rail in endpoint._thread.start(lambda: connection.rails).wait()]
-                == ["up"] * 2
-            )
-        )
+
+        def links_in_use():
+            return sorted(rail.url[-5:] for rail in connection.rails if rail.state == "up")
 
         def block_the_loop():
             tell(mailbox.path)
             input()
             subprocess.run([player, mailbox.path, side, str(ROUNDS)], check=True)
 
+        await eventually(lambda: endpoint._thread.start(links_in_use).wait() == ["rail0", "rail1"])
+        tell("ready")
+        input()
         endpoint._thread.start(block_the_loop).wait()
         await eventually(lambda: mailbox.sent == ROUNDS)
-        return mailbox.sent
+        tell(mailbox.sent)
+        input()
+
+
+def prompt(*processes):
+    for process in processes:
+        print(file=process.stdin, flush=True)
 
 
 @pytest.mark.one_loop
@@ -351,13 +357,14 @@ async def test_c_programs_play_on_two_hosts_through_a_cut_while_both_loops_are_b
     ):
         for teller, hearer in ((ping, pong), (pong, ping)):
             print(await teller.hear(), file=hearer.stdin, flush=True)
+        assert [await ping.hear(), await pong.hear()] == ["ready"] * 2
+        prompt(ping, pong)
         path, _ = await ping.hear(), await pong.hear()
         header = np.memmap(path, "u8", "r", shape=32)
         for link in hosts.links:
             link.shape(1, burst_bytes=10_000)  # so that the game outlasts the cutting
         before = [link.bytes_sent() for link in hosts.links]
-        print(file=ping.stdin, flush=True)
-        print(file=pong.stdin, flush=True)
+        prompt(ping, pong)
         await eventually(lambda: header[16] >= 20)
         loads = [
             link.bytes_sent() - earlier for link, earlier in zip(hosts.links, before, strict=True)
