@@ -16,8 +16,9 @@
 _Thread_local uint64_t seed, random_state;
 
 enum { LARGEST = 200000, ROUNDS = 40, RAILS = 3, DEPTH = 8, EVERYTHING = 15 };
-/* What a side's memory holds, each LARGEST bytes long. */
-enum { SOURCE, TARGET, ECHO, INBOX, AREAS };
+/* What a side's memory holds, each LARGEST bytes long. Each round has its own target, since a
+ * repeated read may still be answered, harmlessly, while the next round writes. */
+enum { SOURCE, ECHO, INBOX, TARGET, AREAS = TARGET + ROUNDS + 1 };
 
 struct side {
     tbr_engine *engine;
@@ -71,7 +72,7 @@ static void remap(struct side *side)
 }
 
 /* Writes, reads it back, adds, writes to the changing region, and sends or notifies. */
-static uint32_t post_chain(struct side *side)
+static uint32_t post_chain(struct side *side, unsigned round)
 {
     const struct side *peer = side->peer;
     uint32_t nbytes = (uint32_t)below(one_in(2) ? LARGEST - 8 : 20000),
@@ -80,8 +81,8 @@ static uint32_t post_chain(struct side *side)
     struct tbr_sge source[] = {{0, first, side->key}, {first, nbytes - first, side->key}};
     struct tbr_sge echo = {area(ECHO) + 8, nbytes, side->key}, old = {area(ECHO), 8, side->key};
     struct tbr_wr chain[] = {
-        {0, source, 2, TBR_WR_RDMA_WRITE, .rkey = peer->key, .remote_addr = area(TARGET)},
-        {0, &echo, 1, TBR_WR_RDMA_READ, .rkey = peer->key, .remote_addr = area(TARGET)},
+        {0, source, 2, TBR_WR_RDMA_WRITE, .rkey = peer->key, .remote_addr = area(TARGET + round)},
+        {0, &echo, 1, TBR_WR_RDMA_READ, .rkey = peer->key, .remote_addr = area(TARGET + round)},
         {0, &old, 1, TBR_WR_ATOMIC_FETCH_AND_ADD, .rkey = peer->counter_key, .compare_add = 1},
         {0, source, 2, TBR_WR_RDMA_WRITE, .rkey = peer->parts_key},
         {0, source, 2, one_in(3) ? TBR_WR_RDMA_WRITE_WITH_IMM : TBR_WR_SEND_WITH_IMM,
@@ -97,7 +98,7 @@ static void *call(void *argument)
     random_state = scramble(seed = side->seed) + side->gid[0];
     post_receive(side);
     for (uint64_t round = 0; round < ROUNDS; round++) {
-        uint32_t nbytes = post_chain(side);
+        uint32_t nbytes = post_chain(side, (unsigned)round);
         if (one_in(ROUNDS))
             tbr_rail_detach(side->connection, 1 + (int)below(RAILS - 1), one_in(2));
         struct tbr_wc wc;
@@ -117,7 +118,7 @@ static void *call(void *argument)
         sched_yield();
     /* Whatever ends first, nothing may touch the memory afterwards. */
     post_receive(side);
-    post_chain(side);
+    post_chain(side, ROUNDS);
     usleep((unsigned)below(500));
     if (one_in(3))
         tbr_mr_free(side->pd, side->key);

@@ -16,6 +16,8 @@ _Thread_local uint64_t seed, random_state;
 enum {
     SLOTS = 8,
     SLOT_BYTES = 600000,
+    SMALL_BYTES = 2000,
+    ARENA_BYTES = 2 * SLOTS * SLOT_BYTES,
     ROUNDS = 150,
     RAILS = 3,
     ARENA = 1,
@@ -23,8 +25,14 @@ enum {
     FRAGILE = 3
 };
 
+#ifdef __SANITIZE_THREAD__
+#define UNDER_TSAN true
+#else
+#define UNDER_TSAN false
+#endif
+
 struct slot {
-    uint64_t operation, nbytes;
+    uint64_t operation, offset, nbytes;
     uint8_t *written, *read;
     bool is_reading, was_cancelled, is_fragile;
 };
@@ -33,7 +41,7 @@ struct side {
     tbr_engine *engine;
     tbr_queue *queue;
     tbr_connection *connection;
-    uint64_t seed, head, counter, added;
+    uint64_t seed, head, counter, added, unused_from;
     uint8_t *arena, *fragile;
     struct slot slots[SLOTS];
     unsigned busy;
@@ -44,7 +52,7 @@ static uint64_t post(struct side *side, unsigned index, unsigned opcode, void *l
     struct slot *slot = &side->slots[index];
     side->busy++;
     return tbr_post(side->queue, side->connection, opcode | index % 2 << 16, local, slot->nbytes,
-                    slot->is_fragile ? FRAGILE : ARENA, index * SLOT_BYTES, 0, index);
+                    slot->is_fragile ? FRAGILE : ARENA, slot->offset, 0, index);
 }
 
 static void release(struct slot *slot)
@@ -95,8 +103,24 @@ static void replace_fragile_region(struct side *side)
 {
     tbr_unregister(side->engine, FRAGILE);
     free(side->fragile);
-    side->fragile = calloc(SLOTS, SLOT_BYTES);
-    CHECK(!tbr_register(side->engine, FRAGILE, side->fragile, SLOTS * SLOT_BYTES, 0, 7, NULL));
+    side->fragile = calloc(1, ARENA_BYTES);
+    CHECK(!tbr_register(side->engine, FRAGILE, side->fragile, ARENA_BYTES, 0, 7, NULL));
+}
+
+/* A read that was cancelled or repeated may still be answered while a later write lands. That
+ * answer is discarded, but TSan sees a race. So there, only a range that was never read is written
+ * again. */
+static void avoid_earlier_reads(struct side *side, struct slot *slot, const struct slot *before)
+{
+    if (before->nbytes && !before->is_reading) {
+        slot->offset = before->offset;
+        slot->nbytes = smaller(slot->nbytes, before->nbytes);
+        return;
+    }
+    if (side->unused_from + slot->nbytes > ARENA_BYTES - ROUNDS * SMALL_BYTES)
+        slot->nbytes = 1 + slot->nbytes % SMALL_BYTES;
+    slot->offset = side->unused_from;
+    side->unused_from += slot->nbytes;
 }
 
 static void act(struct side *side)
@@ -110,8 +134,12 @@ static void act(struct side *side)
         tbr_post(side->queue, side->connection, TBR_FETCH_ADD | 5 << 16, NULL, 0, COUNTER, 0, 1,
                  SLOTS);
     } else if (!slot->operation) {
-        *slot = (struct slot){.nbytes = 1 + below(one_in(2) ? SLOT_BYTES : 2000),
+        struct slot before = *slot;
+        *slot = (struct slot){.offset = index * SLOT_BYTES,
+                              .nbytes = 1 + below(one_in(2) ? SLOT_BYTES : SMALL_BYTES),
                               .is_fragile = one_in(4)};
+        if (UNDER_TSAN)
+            avoid_earlier_reads(side, slot, &before);
         fill_randomly(slot->written = malloc(slot->nbytes), slot->nbytes);
         slot->read = malloc(slot->nbytes);
         slot->operation = post(side, index, TBR_WRITE, slot->written);
@@ -144,12 +172,8 @@ static void join_by_rail(struct side sides[2])
     int sockets[2], memory = memfd_create("rail", MFD_ALLOW_SEALING);
     CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) && !ftruncate(memory, TBR_SHM_BYTES) &&
           !fcntl(memory, F_ADD_SEALS, F_SEAL_SHRINK));
-#ifdef __SANITIZE_THREAD__
-    /* It cannot see that two mappings are one memory, and so misses the order that they give. */
-    bool is_shm = false;
-#else
-    bool is_shm = one_in(3);
-#endif
+    /* TSan cannot see that two mappings are one memory, and so misses the order that they give. */
+    bool is_shm = !UNDER_TSAN && one_in(3);
     bool is_sealed = !is_shm && tbr_can_encrypt() && one_in(3);
     struct tbr_rail_options options = {.checksum = one_in(2)};
     for (int at = 0; at < 2; at++) {
@@ -171,8 +195,8 @@ static void run(void)
         CHECK((side->engine = tbr_engine_new(1 + (unsigned)below(4))));
         CHECK((side->queue = tbr_queue_new(side->engine)));
         CHECK((side->connection = tbr_connection_new(side->queue, 0, 60 * SECOND)));
-        side->arena = calloc(SLOTS, SLOT_BYTES);
-        CHECK(!tbr_register(side->engine, ARENA, side->arena, SLOTS * SLOT_BYTES, 0, 7, NULL));
+        side->arena = calloc(1, ARENA_BYTES);
+        CHECK(!tbr_register(side->engine, ARENA, side->arena, ARENA_BYTES, 0, 7, NULL));
         CHECK(!tbr_register(side->engine, COUNTER, &side->counter, 8, 0, 7, side->connection));
     }
     for (int rail = 0; rail < RAILS; rail++)
