@@ -125,7 +125,7 @@ void tbr_device_close(tbr_device *device)
         for (size_t at = 0; at < device->regions.capacity; at++) {
             const struct mr *mr = device->regions.entries[at].value;
             if (mr)
-                tbr_unregister(device->engine, (uint64_t)mr->pd->number << 32 | mr->key);
+                tbr_unregister(device->engine, engines_key(mr->pd, mr->key));
         }
         tbr_queue_free(device->queue);
         device->queue = NULL;

@@ -271,8 +271,6 @@ bool requester_lose_key(tbr_qp *qp, uint32_t key);
 void issue(tbr_qp *qp, struct send *send, uint32_t index);
 /* Starts the waiting small writes as one operation, if there are several. Returns how many. */
 uint32_t issue_packed(tbr_qp *qp);
-/* An operation of the engine's for this life, after all earlier ones of its channel. */
-struct tbr_request *issue_fenced(tbr_qp *qp, uint8_t opcode, uint32_t index);
 
 /* responder.c */
 enum reception { TAKEN, NOT_YET, MALFORMED };
@@ -287,6 +285,17 @@ bool responder_lose_key(tbr_qp *qp, uint32_t key);
 void mailboxes_close(tbr_device *device);
 /* Returns whether any moved. */
 bool mailboxes_advance(tbr_device *device);
+
+static inline uint64_t engines_key(const tbr_pd *pd, uint32_t key)
+{
+    return (uint64_t)pd->number << 32 | key;
+}
+
+/* An address that wraps must not reach the start of a region. */
+static inline uint64_t address_plus(uint64_t address, uint64_t offset)
+{
+    return smaller(address, UINT64_MAX - offset) + offset;
+}
 
 /* A life is the group of its requests, and this that of its fetches. */
 static inline uint32_t fetch_group(const tbr_qp *qp)

@@ -1,20 +1,6 @@
 /* Turning one request of the send queue into the engine's operations and messages. */
 #include "device.h"
 
-struct tbr_request *issue_fenced(tbr_qp *qp, uint8_t opcode, uint32_t index)
-{
-    const struct peer *peer = qp->line->peer;
-    bool fetches = index == FETCH;
-    struct tbr_request *request =
-        device_request(qp->device, fetches ? peer->incoming : peer->outgoing, opcode,
-                       fetches ? FETCH_CHANNEL_OF(qp->line->number) : CHANNEL_OF(qp->partner.line),
-                       (uint64_t)qp->life << 32 | index);
-    request->flags =
-        fetches || qp->requester.operations < FEW_OPERATIONS ? TBR_FENCE | TBR_PROMPT : TBR_FENCE;
-    request->group = fetches ? fetch_group(qp) : qp->life;
-    return request;
-}
-
 static uint8_t *local_of(const tbr_qp *qp, const struct send *send, uint32_t at)
 {
     const struct tbr_sge *sge = &send->wr.sg_list[at];
@@ -22,21 +8,20 @@ static uint8_t *local_of(const tbr_qp *qp, const struct send *send, uint32_t at)
                                                  : memory_of(qp, sge, false);
 }
 
+/* It takes effect after all earlier ones of the queue pair. */
 static struct tbr_request *add_operation(tbr_qp *qp, struct send *send, uint32_t index,
                                          uint8_t opcode)
 {
-    struct tbr_request *request = issue_fenced(qp, opcode, index);
+    struct tbr_request *request =
+        device_request(qp->device, qp->line->peer->outgoing, opcode, CHANNEL_OF(qp->partner.line),
+                       (uint64_t)qp->life << 32 | index);
+    request->flags = qp->requester.operations < FEW_OPERATIONS ? TBR_FENCE | TBR_PROMPT : TBR_FENCE;
+    request->group = qp->life;
     request->key = (uint64_t)qp->partner.life << 32 | send->wr.rkey;
     request->offset = send->wr.remote_addr;
     send->operations++;
     qp->requester.operations++;
     return request;
-}
-
-/* An address that wraps must not reach the start of a region. */
-static uint64_t remote_address(const struct send *send, uint32_t offset)
-{
-    return smaller(send->wr.remote_addr, UINT64_MAX - offset) + offset;
 }
 
 /* Moves the first `end` bytes. Stripes land in any order, so a large end goes apart, and last. */
@@ -51,7 +36,7 @@ static void move_list(tbr_qp *qp, struct send *send, uint32_t index, uint8_t opc
             struct tbr_request *request = add_operation(qp, send, index, opcode);
             request->local = local;
             request->nbytes = nbytes;
-            request->offset = remote_address(send, done);
+            request->offset = address_plus(send->wr.remote_addr, done);
             local += nbytes;
             left -= nbytes;
             done += nbytes;
@@ -110,7 +95,7 @@ static void announce(tbr_qp *qp, struct send *send, uint32_t index)
         .nbytes = send->nbytes,
         .imm_data = send->wr.imm_data,
         .key = is_send(send->wr.opcode) ? send->loan : send->wr.rkey,
-        .address = remote_address(send, send->nbytes - carried),
+        .address = address_plus(send->wr.remote_addr, send->nbytes - carried),
         .opcode = (uint8_t)send->wr.opcode,
         .is_solicited = (send->wr.send_flags & TBR_SEND_SOLICITED) != 0,
         .rnr_retry = (uint8_t)qp->attr.rnr_retry,

@@ -57,11 +57,6 @@ static uint32_t next_key(tbr_device *device)
     return key;
 }
 
-static uint64_t engines_key(const tbr_pd *pd, uint32_t key)
-{
-    return (uint64_t)pd->number << 32 | key;
-}
-
 static int enter(tbr_device *device, struct mr *mr, bool in_parts)
 {
     if (device->is_closed)

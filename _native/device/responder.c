@@ -123,8 +123,11 @@ static uint32_t cut_list(const tbr_qp *qp, uint64_t nbytes, struct tbr_sge *cut)
 static void fetch(tbr_qp *qp, const struct tbr_sge *sges, uint64_t key, uint64_t nbytes)
 {
     for (uint64_t offset = 0; offset < nbytes; offset += sges++->length) {
-        struct tbr_request *request = issue_fenced(qp, TBR_READ, FETCH);
-        request->flags &= (uint8_t)~TBR_FENCE;
+        struct tbr_request *request =
+            device_request(qp->device, qp->line->peer->incoming, TBR_READ,
+                           FETCH_CHANNEL_OF(qp->line->number), (uint64_t)qp->life << 32 | FETCH);
+        request->flags = TBR_PROMPT;
+        request->group = fetch_group(qp);
         request->local = memory_of(qp, sges, true);
         request->nbytes = smaller(sges->length, nbytes - offset);
         request->key = key;

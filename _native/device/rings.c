@@ -13,8 +13,7 @@ static int post(const struct tbr_rings *rings, uint64_t index)
         wr.wr_id = write.wr_id;
         wr.send_flags = write.send_flags;
         wr.rkey = rings->rkey;
-        wr.remote_addr =
-            smaller(write.remote_offset, UINT64_MAX - rings->remote_addr) + rings->remote_addr;
+        wr.remote_addr = address_plus(rings->remote_addr, write.remote_offset);
     } else {
         struct tbr_ring_request request = rings->requests[index];
         sge = (struct tbr_sge){request.addr, request.length, request.lkey};

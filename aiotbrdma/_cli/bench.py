@@ -17,6 +17,7 @@ import click
 import aiotbrdma as rdma
 from aiotbrdma import _url
 from aiotbrdma._cli import display, workload
+from aiotbrdma._cli.options import encrypt_option
 from aiotbrdma._cli.workload import Timing, Workload
 from aiotbrdma._errors import explain
 from aiotbrdma._secret import VARIABLE
@@ -41,7 +42,7 @@ class _Report:
 @click.option("--listen", is_flag=True, help="Be the passive end, at these URLs or on all rails.")
 @click.option("--connect", is_flag=True, help="Measure against the host, or the URLs, given.")
 @click.option("--once", is_flag=True, help="With --listen, exit after one run.")
-@click.option("--encrypt", is_flag=True, help="Encrypt the rails that leave the host.")
+@encrypt_option
 @click.option(
     "--seconds",
     type=click.FloatRange(0, 3600),

@@ -12,11 +12,11 @@ from rich.progress_bar import ProgressBar
 import aiotbrdma as rdma
 from aiotbrdma import files
 from aiotbrdma._cli import display
+from aiotbrdma._cli.options import encrypt_option
 
 # As for scp, a colon before any slash names a host.
 _REMOTE = re.compile(r"(?P<host>\[[^\]/]+\]|[^/:]+):(?P<path>.*)", re.DOTALL)
 _PORT = click.IntRange(0, 65535)
-_encrypt = click.option("--encrypt", is_flag=True, help="Encrypt the rails that leave the host.")
 
 
 @click.command()
@@ -28,7 +28,7 @@ _encrypt = click.option("--encrypt", is_flag=True, help="Encrypt the rails that 
 )
 @click.option("--port", type=_PORT, help="Offer all rails at this port, not at 7471.")
 @click.option("--writable", is_flag=True, help="Let peers copy into DIR, and replace its files.")
-@_encrypt
+@encrypt_option
 def serve(
     directory: Path, urls: tuple[str, ...], port: int | None, writable: bool, encrypt: bool
 ) -> None:
@@ -57,7 +57,7 @@ def serve(
     help="A rail to the host. Without any, all are found.",
 )
 @click.option("--port", type=_PORT, help="Where the host serves, if not at 7471.")
-@_encrypt
+@encrypt_option
 def cp(
     source: str, destination: str, urls: tuple[str, ...], port: int | None, encrypt: bool
 ) -> None:

@@ -7,6 +7,7 @@ import click
 
 import aiotbrdma as rdma
 from aiotbrdma import _launcher, _url
+from aiotbrdma._cli.options import encrypt_option
 from aiotbrdma._errors import explain, printable
 
 # As shells report them.
@@ -21,7 +22,7 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
     multiple=True,
     help="Listened on if it is this host's, and else dialled. Without any, all are found.",
 )
-@click.option("--encrypt", is_flag=True, help="Encrypt the rails that leave the host.")
+@encrypt_option
 @click.option(
     "--peer-timeout",
     type=click.FloatRange(0, min_open=True),

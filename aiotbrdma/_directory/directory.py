@@ -151,8 +151,7 @@ class Directory:
         return any(connection in ends for ends in self._peers.values())
 
     def _is_attached(self, gid: bytes) -> bool:
-        if gid in self._peers:
-            self._detach_if_ended(gid)
+        self._detach_if_ended(gid)
         return gid in self._peers
 
     def _attach(self, gid: bytes, connection: Connection) -> None:
@@ -163,11 +162,11 @@ class Directory:
             raise ConnectionError("the connection has ended")
         self.device.attach(gid, connection._session, incoming._session)
         self._peers[gid] = (connection, incoming)
-        connection._scheduler.task.add_done_callback(lambda _: self._is_attached(gid))
+        connection._scheduler.task.add_done_callback(lambda _: self._detach_if_ended(gid))
         if gid in self._arrivals:
             self._arrivals[gid].set()
 
     def _detach_if_ended(self, gid: bytes) -> None:
-        if self._peers[gid][0]._session.has_ended():
+        if gid in self._peers and self._peers[gid][0]._session.has_ended():
             self.device.detach(gid)
             del self._peers[gid]

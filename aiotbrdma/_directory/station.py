@@ -30,12 +30,13 @@ async def open_station(endpoint: Endpoint, rails: Sequence[str]) -> "Station":
     """It listens on each rail that it can, and dials the others. Without any, all are found."""
     urls = [_url.parse_either(rail) for rail in rails]
     listener, to_dial = endpoint._new_listener(), []
-    if all(map(_url.is_address, rails)):
+    offers_all = all(map(_url.is_address, rails))
+    if offers_all:
         await listener._open_all(0)
     for rail, url in zip(rails, urls, strict=True):
         if url.kind != "shm" and not await _try_listening(listener, rail, url):
             to_dial.append(rail)
-    uses_shm = all(map(_url.is_address, rails)) or any(url.kind == "shm" for url in urls)
+    uses_shm = offers_all or any(url.kind == "shm" for url in urls)
     doors = [door for door in listener._doors if isinstance(door, TcpDoor)]
     gid = gids.new(*_hint(endpoint, doors))
     if uses_shm:
@@ -64,8 +65,8 @@ def _hint(endpoint: Endpoint, doors: Sequence[TcpDoor]) -> tuple[ipaddress.IPv4A
     """For a peer that is behind a router, and so hears no question."""
     interfaces = [i for i in read_interfaces(endpoint._switchboard.site.interfaces) if i.is_up]
     interfaces.sort(key=lambda interface: (interface.name == "lo", not interface.is_usable))
+    own = [a.ip for i in interfaces for a in i.addresses]
     for door in doors:
-        own = [a.ip for i in interfaces for a in i.addresses]
         for address in own if door.url.is_wildcard else [ipaddress.ip_address(door.host)]:
             if isinstance(address, ipaddress.IPv4Address):
                 return address, door.url.port or 0
