@@ -1,8 +1,12 @@
 """RDMA for asyncio over Thunderbolt and USB4 cables."""
 
-from aiotbrdma._channel import Channel, Notification
-from aiotbrdma._connection import Connection
-from aiotbrdma._endpoint import Endpoint, run
+from aiotbrdma._api.channel import Channel, Notification
+from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.endpoint import Endpoint, run
+from aiotbrdma._api.listener import Listener
+from aiotbrdma._api.region import Region
+from aiotbrdma._api.remote import RemoteRegion
+from aiotbrdma._control.policy import DefaultPolicy, Policy, RailPlan, RailStats
 from aiotbrdma._errors import (
     AccessError,
     AuthenticationError,
@@ -14,10 +18,6 @@ from aiotbrdma._errors import (
     TokenError,
 )
 from aiotbrdma._group.group import Group
-from aiotbrdma._listener import Listener
-from aiotbrdma._policy import DefaultPolicy, Policy, RailPlan, RailStats
-from aiotbrdma._region import Region
-from aiotbrdma._remote import RemoteRegion
 
 __all__ = [
     "AccessError",

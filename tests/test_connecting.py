@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma import _listener
+from aiotbrdma._api import listener as _listener
 from aiotbrdma.testing import Cable, connected_pair
 
 from support import MIB, eventually, pattern, shm_url, stays_pending

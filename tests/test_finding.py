@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma import _url
-from aiotbrdma._finding import offers, pairing
-from aiotbrdma._finding.interfaces import InterfaceFilter
+from aiotbrdma._control.discovery import offers, pairing
+from aiotbrdma._control.discovery.interfaces import InterfaceFilter
+from aiotbrdma._rails import url as rail_url
 
 from support import MIB, eventually, pattern
 from support.processes import spawn, tell
@@ -161,7 +161,7 @@ async def test_streams_pair_by_their_cable_and_an_unused_cable_is_explained(host
 def test_a_link_with_verbs_devices_is_loaded_by_one_rail():
     def rails(ours, theirs, link="eth0"):
         offer = offers.Offer("", [], [], [], [], {theirs: link}, [])
-        path = pairing.Path(link, link, _url.parse("tcp://10.0.0.1")) if link else None
+        path = pairing.Path(link, link, rail_url.parse("tcp://10.0.0.1")) if link else None
         return [str(url) for url in pairing.rails_on(path, {ours: link, "other": "eth9"}, offer)]
 
     tcp = "tcp://10.0.0.1:7471"

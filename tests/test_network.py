@@ -108,7 +108,7 @@ async def test_a_scoped_link_local_address_is_enough(hosts):
 async def knock_as_another_user(url):
     from aiotbrdma._rails import shm
 
-    address = shm._address(rdma._url.parse(url))
+    address = shm._address(rdma._rails.url.parse(url))
     shm._address = lambda _: address
     async with rdma.Endpoint(secret=SECRET) as endpoint:
         os.seteuid(65534)

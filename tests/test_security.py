@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma import _handshake, _listener, _switchboard
+from aiotbrdma._api import listener as _listener
+from aiotbrdma._control import handshake, table
 from aiotbrdma.testing import Cable
 
 from support import MIB, SECRET, eventually, expose, intruder, pattern, shm_url
@@ -255,7 +256,7 @@ async def test_encryption_cannot_be_stripped_on_the_way(server, direction):
 
 async def test_an_end_that_cannot_encrypt_says_so(server, monkeypatch):
     async with rdma.Endpoint(encrypt=True) as client:
-        for module in (_switchboard, _handshake):
+        for module in (table, handshake):
             with monkeypatch.context() as patch:
                 patch.setattr(module, "can_encrypt", lambda: False)
                 with pytest.raises(rdma.ConnectError, match="libcrypto is not installed"):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiotbrdma._url import parse
+from aiotbrdma._rails.url import parse
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import time
 import psutil
 import pytest
 
-from aiotbrdma import _launcher
 from aiotbrdma._cli import main
+from aiotbrdma.verbs._setup import launcher
 
 from support import MIB, eventually
 from support.native import build, need
@@ -28,7 +28,7 @@ PERFTEST_PORT = 18515
 
 @pytest.fixture(autouse=True)
 def library():
-    if not _launcher.LIBRARY.exists():
+    if not launcher.LIBRARY.exists():
         pytest.skip("needs a build with the verbs headers")
 
 
@@ -99,7 +99,7 @@ def test_a_rail_that_cannot_be_opened_fails_the_device():
 
 
 def test_without_the_library_it_says_what_to_install(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(_launcher, "LIBRARY", tmp_path / "libibverbs.so.1")
+    monkeypatch.setattr(launcher, "LIBRARY", tmp_path / "libibverbs.so.1")
     monkeypatch.setattr(sys, "argv", ["aiotbrdma", "run", "true"])
     with pytest.raises(SystemExit, match="1"):
         main()
@@ -116,7 +116,7 @@ def test_it_has_the_systems_symbols_and_versions():
 
     need("nm", "cc")
     system = subprocess.check_output(["cc", "-print-file-name=libibverbs.so"], text=True).strip()
-    assert symbols(_launcher.LIBRARY) == symbols(system)
+    assert symbols(launcher.LIBRARY) == symbols(system)
     assert "ibv_reg_mr_iova2@@IBVERBS_1.8" in symbols(system)
 
 

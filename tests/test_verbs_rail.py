@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma import _url
 from aiotbrdma._engine import rails
+from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails import verbs_ports
 from aiotbrdma.testing import Cable
 
@@ -56,7 +56,7 @@ def test_the_gid_is_chosen_as_a_user_would(devices):
         ("verbs://?device=six", None, ("six", 1, 1)),
         ("verbs://?device=infiniband", None, ("infiniband", 1, 0)),
     ]:
-        assert verbs_ports.choose(_url.parse(url), local_host) == choice
+        assert verbs_ports.choose(rail_url.parse(url), local_host) == choice
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ async def test_what_is_missing_is_named_and_tcp_goes_on(devices, monkeypatch, su
 def test_a_port_that_is_down_is_named(devices):
     devices("card", [], "1: DOWN")
     with pytest.raises(OSError, match="card has no such port that is up"):
-        verbs_ports.choose(_url.parse("verbs://?device=card"), None)
+        verbs_ports.choose(rail_url.parse("verbs://?device=card"), None)
 
 
 def registered_sizes():

@@ -15,12 +15,12 @@ from importlib.metadata import version
 import click
 
 import aiotbrdma as rdma
-from aiotbrdma import _url
 from aiotbrdma._cli import display, workload
 from aiotbrdma._cli.options import encrypt_option
 from aiotbrdma._cli.workload import Timing, Workload
+from aiotbrdma._control.secret import VARIABLE
 from aiotbrdma._errors import explain
-from aiotbrdma._secret import VARIABLE
+from aiotbrdma._rails import url as rail_url
 
 _LISTENING = "listening on "
 
@@ -77,7 +77,7 @@ def bench(
     if connect:
         reports = [rdma.run(_measure(urls, None, encrypt, seconds))]
     else:
-        _url.parse_all(urls)
+        rail_url.parse_all(urls)
         defaults = [(f"shm://bench-{secrets.token_hex(4)}",), ("tcp://127.0.0.1:0",) * 2]
         reports = [
             rdma.run(_measure_here(rails, encrypt, seconds))

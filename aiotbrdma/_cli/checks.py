@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from aiotbrdma import _secret, thunderbolt
+from aiotbrdma import thunderbolt
 from aiotbrdma._cli.rings import rings_of
 from aiotbrdma._cli.secret import fingerprint
+from aiotbrdma._control import secret as secret_file
+from aiotbrdma._control.discovery.interfaces import Interface, InterfaceFilter, read_interfaces
 from aiotbrdma._engine import rails
 from aiotbrdma._engine.native import VERBS_POOL_BYTES
 from aiotbrdma._errors import AuthenticationError
-from aiotbrdma._finding.interfaces import Interface, InterfaceFilter, read_interfaces
 from aiotbrdma._rails import verbs, verbs_ports
 
 _SETUP = "sudo aiotbrdma setup"
@@ -225,16 +226,16 @@ def _encryption() -> Finding:
 
 
 def _secret_file() -> Finding:
-    path, is_overridden = _secret.secret_path(), bool(os.environ.get(_secret.VARIABLE))
+    path, is_overridden = secret_file.secret_path(), bool(os.environ.get(secret_file.VARIABLE))
     if not is_overridden and not os.path.exists(path):
         return Finding(
             "secret", "note", f"there is no {path} yet; two hosts need the same", "aiotbrdma secret"
         )
     try:
-        mark = fingerprint(_secret.Secret(None).value())
+        mark = fingerprint(secret_file.Secret(None).value())
     except AuthenticationError as error:
         return Finding("secret", "problem", str(error), "aiotbrdma secret --replace")
-    text = f"{_secret.VARIABLE if is_overridden else path} has the fingerprint {mark}"
+    text = f"{secret_file.VARIABLE if is_overridden else path} has the fingerprint {mark}"
     if not is_overridden and path.stat().st_mode & 0o077:
         return Finding("secret", "problem", f"{text}, and others may read it", f"chmod 600 {path}")
     return Finding("secret", "ok", text)

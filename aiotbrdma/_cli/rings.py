@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from aiotbrdma import thunderbolt
-from aiotbrdma._finding.interfaces import sysfs_text
+from aiotbrdma._control.discovery.interfaces import sysfs_text
 
 _INTEL = "8086:"
 # Four rings fill a cable.

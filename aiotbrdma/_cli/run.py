@@ -6,9 +6,10 @@ import sys
 import click
 
 import aiotbrdma as rdma
-from aiotbrdma import _launcher, _url
 from aiotbrdma._cli.options import encrypt_option
 from aiotbrdma._errors import explain, printable
+from aiotbrdma._rails import url as rail_url
+from aiotbrdma.verbs._setup import launcher
 
 # As shells report them.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
@@ -41,15 +42,15 @@ def run(
     a$ aiotbrdma run -- ib_write_bw
     b$ aiotbrdma run -- ib_write_bw a
     """
-    if not _launcher.LIBRARY.exists():
-        raise RuntimeError(_launcher.NOT_BUILT)
-    if any(_url.parse_either(url).kind == "verbs" for url in urls):
+    if not launcher.LIBRARY.exists():
+        raise RuntimeError(launcher.NOT_BUILT)
+    if any(rail_url.parse_either(url).kind == "verbs" for url in urls):
         raise ValueError("a verbs:// rail needs the system's libibverbs, which ours replaces")
     rdma.Endpoint(encrypt=encrypt, peer_timeout=peer_timeout)._engine.close()  # checks them
     for handler in logging.getLogger().handlers:
         handler.setFormatter(logging.Formatter("aiotbrdma: %(message)s"))
     try:
-        _launcher.launch(command, urls, encrypt=encrypt, peer_timeout=peer_timeout)
+        launcher.launch(command, urls, encrypt=encrypt, peer_timeout=peer_timeout)
     except OSError as error:
         click.echo(f"Error: cannot run {printable(command[0])}: {explain(error)}", err=True)
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)

@@ -5,7 +5,7 @@ import os
 
 import click
 
-from aiotbrdma import _secret
+from aiotbrdma._control import secret as secret_file
 
 
 @click.command()
@@ -16,10 +16,10 @@ def secret(replace: bool, only_path: bool) -> None:
 
     The secret itself is never printed. Hosts that show the same fingerprint have the same secret.
     """
-    path = _secret.secret_path()
+    path = secret_file.secret_path()
     if replace:
-        _secret.write_new(path, replace=True)
-    value = _secret.read_or_create(path)
+        secret_file.write_new(path, replace=True)
+    value = secret_file.read_or_create(path)
     if only_path:
         click.echo(path)
         return
@@ -28,9 +28,9 @@ def secret(replace: bool, only_path: bool) -> None:
     click.echo("Copy the file to the same place on every other host.")
     if path.stat().st_mode & 0o077:
         click.echo(f"Other users may read it. Run: chmod 600 {path}")
-    if os.environ.get(_secret.VARIABLE):
-        overriding = fingerprint(_secret.Secret(None).value())
-        click.echo(f"{_secret.VARIABLE} is set, and is used in its place: {overriding}")
+    if os.environ.get(secret_file.VARIABLE):
+        overriding = fingerprint(secret_file.Secret(None).value())
+        click.echo(f"{secret_file.VARIABLE} is set, and is used in its place: {overriding}")
 
 
 def fingerprint(value: bytes) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from aiotbrdma import AccessError, Connection, Endpoint, RdmaError, RemoteRegion
-from aiotbrdma._buffers import Array
+from aiotbrdma._api.buffers import Array
 
 SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20)
 _ARENA_BYTES = max(SIZES)

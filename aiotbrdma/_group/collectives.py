@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from aiotbrdma._buffers import Array, Buffer, bytes_of, check_writable, elements_of
+from aiotbrdma._api.buffers import Array, Buffer, bytes_of, check_writable, elements_of
 from aiotbrdma._engine.native import Handle, copy, pin, reduce
 from aiotbrdma._group import routes
 from aiotbrdma._group.numbers import Reduction, divide, reduction_of

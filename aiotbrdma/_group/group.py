@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from aiotbrdma._buffers import Buffer
-from aiotbrdma._connection import Connection
-from aiotbrdma._endpoint import Endpoint
+from aiotbrdma._api.buffers import Buffer
+from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.endpoint import Endpoint
 from aiotbrdma._errors import ConnectError, ConnectionClosedError, MismatchError
 from aiotbrdma._group import collectives
 from aiotbrdma._group.collectives import Collective

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from aiotbrdma import _url
-from aiotbrdma._connection import Connection
-from aiotbrdma._endpoint import Endpoint
+from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.endpoint import Endpoint
+from aiotbrdma._api.listener import Listener
 from aiotbrdma._errors import ConnectError, MismatchError, RdmaError, printable
 from aiotbrdma._group.traffic import all_or_none
-from aiotbrdma._listener import Listener
+from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails.tcp import any_address
-from aiotbrdma._url import RailUrl
+from aiotbrdma._rails.url import RailUrl
 
 JOINING_CHANNEL = 32768
 MAX_RANKS = 1024
@@ -77,7 +77,7 @@ class Joining:
         self, listen: Sequence[str] | None, peers: Mapping[int, Sequence[str]]
     ) -> Listener | None:
         callers = [
-            map(_url.parse_either, urls) for rank, urls in peers.items() if rank > self._rank
+            map(rail_url.parse_either, urls) for rank, urls in peers.items() if rank > self._rank
         ]
         if not callers:
             return None
@@ -92,7 +92,7 @@ class Joining:
             self.listeners.append(await self._endpoint.listen(port=0))
             return self.listeners[-1]
         self.listeners.append(listener := self._endpoint._new_listener())
-        for url in _url.parse_all(listen):
+        for url in rail_url.parse_all(listen):
             try:
                 await listener._open([url])
             except OSError as error:
@@ -105,7 +105,7 @@ class Joining:
     async def _meet(
         self, rendezvous: str, listen: Sequence[str] | None
     ) -> tuple[Listener, dict[int, list[str]]]:
-        place = _url.parse_either(rendezvous)
+        place = rail_url.parse_either(rendezvous)
         meeting = await self._listen(str(_for_listening(place))) if self._rank == 0 else None
         listener = await self._listen_anywhere(listen)
         card = {"urls": listener.urls, "finds": listen is None, "host": ""}
@@ -124,7 +124,7 @@ class Joining:
         await asyncio.gather(*(connection.close() for connection in self._strays))
         self._strays.clear()
         first_host = place.place if place.kind == "tcp" else "127.0.0.1"
-        ours = _url.parse_all(listener.urls)
+        ours = rail_url.parse_all(listener.urls)
         others = (rank for rank in range(self._size) if rank != self._rank)
         return listener, {rank: self._urls_to(cards[rank], first_host, ours) for rank in others}
 
@@ -134,7 +134,7 @@ class Joining:
         host = card["host"] if is_elsewhere else first_host
         theirs = [
             url.at(host, url.port or 0) if url.is_wildcard else url
-            for url in _url.parse_all(card["urls"])
+            for url in rail_url.parse_all(card["urls"])
         ]
         by_address = next((url for url in theirs if url.kind == "tcp"), None)
         # Only trying can tell which of our interfaces, or among several ranks streams, lead there.

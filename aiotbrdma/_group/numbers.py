@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiotbrdma._buffers import Array
-from aiotbrdma._remote import accumulate_command
+from aiotbrdma._api.buffers import Array
+from aiotbrdma._api.remote import accumulate_command
 
 _OPERATORS = ("sum", "avg", "min", "max", "prod")
 _OF_TRUTH_VALUES = {"sum": "max", "max": "max", "prod": "min", "min": "min"}

@@ -12,10 +12,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from aiotbrdma._buffers import BYTE, Array, Buffer
-from aiotbrdma._connection import Connection
-from aiotbrdma._descriptor import decode
-from aiotbrdma._endpoint import Endpoint
+from aiotbrdma._api.buffers import BYTE, Array, Buffer
+from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.endpoint import Endpoint
+from aiotbrdma._api.tokens import decode
 from aiotbrdma._engine.blocking import BlockingLane
 from aiotbrdma._engine.lane import Lane, Operation
 from aiotbrdma._engine.native import (

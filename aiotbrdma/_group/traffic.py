@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Iterable, Mapping
 from typing import TypeAlias
 
-from aiotbrdma._buffers import Array
+from aiotbrdma._api.buffers import Array
 from aiotbrdma._engine.lane import Lane, Operation
 from aiotbrdma._engine.native import NOTIFY, RECEIVE_NOTIFICATION, WRITE, pin
 from aiotbrdma._group.routes import Hop, Plan

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._rails.stream_device import READ_BYTES, Device
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import MessageWire
-from aiotbrdma._url import RailUrl
 
 _MARKER = b"\x89TBRPKT\n"
 _HEADER = struct.Struct("<8s8sBHII")  # marker, attempt, step, length, CRC of body, CRC of header

@@ -10,8 +10,8 @@ from aiotbrdma._engine.native import SHM_BYTES, Handle
 from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._errors import AuthenticationError
 from aiotbrdma._rails import sockets
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Call, Door, Doorman, Wire
-from aiotbrdma._url import RailUrl
 
 
 def _address(url: RailUrl) -> str:

@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Doorman, Wire
-from aiotbrdma._url import RailUrl
 
 _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 32

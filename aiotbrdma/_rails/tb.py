@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from aiotbrdma._errors import explain
 from aiotbrdma._rails.packets import HELLO, AcceptedWire, DialledWire, Scanner
 from aiotbrdma._rails.stream_device import Device, Place
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Call, Door, Doorman, DropRail, Fields, FinalRefusal, Refusal, Wire
-from aiotbrdma._url import RailUrl
 
 logger = logging.getLogger("aiotbrdma")
 

@@ -9,8 +9,8 @@ from typing import Any
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._rails import sockets
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Call, Door, Doorman, Wire
-from aiotbrdma._url import RailUrl
 
 # The kernel would repeat a lost SYN only after 1, 3 and 7 seconds. A fresh socket is sooner.
 _CONNECT_SECONDS = 0.75

@@ -11,8 +11,8 @@ from aiotbrdma._engine import rails
 from aiotbrdma._engine.native import VERBS_POOL_BYTES, Handle
 from aiotbrdma._errors import explain
 from aiotbrdma._rails import tcp, verbs_ports
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Call, Door, Doorman, DropRail, Fields, MessageWire, Refusal, Wire
-from aiotbrdma._url import RailUrl
 
 MISSING = {
     errno.ELIBACC: "libibverbs is not installed (on Debian: apt install ibverbs-providers)",

@@ -6,7 +6,7 @@ import ipaddress
 from pathlib import Path
 from typing import NamedTuple
 
-from aiotbrdma._url import RailUrl
+from aiotbrdma._rails.url import RailUrl
 
 _DEVICES = Path("/sys/class/infiniband")
 # A table of GIDs may have a thousand entries. The kernel fills it from the start.

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._rails.stream_device import Devices
-from aiotbrdma._url import RailUrl
+from aiotbrdma._rails.url import RailUrl
 
 # A JSON object. From a peer, it may hold anything.
 Fields: TypeAlias = dict[str, Any]

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 import aiotbrdma as rdma
-from aiotbrdma._buffers import Array, Buffer
+from aiotbrdma._api.buffers import Array, Buffer
 from aiotbrdma._engine.blocking import BlockingLane, run_blocking
 from aiotbrdma.sync._thread import LoopThread
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy.typing as npt
 
 import aiotbrdma as rdma
-from aiotbrdma._buffers import Array, Buffer
+from aiotbrdma._api.buffers import Array, Buffer
 from aiotbrdma.sync._connection import Connection, Region
 from aiotbrdma.sync._thread import LoopThread
 

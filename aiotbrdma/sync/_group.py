@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 import aiotbrdma as rdma
-from aiotbrdma._buffers import Buffer
+from aiotbrdma._api.buffers import Buffer
 from aiotbrdma._engine.blocking import run_blocking
 from aiotbrdma._group import collectives
 from aiotbrdma._group.collectives import Collective

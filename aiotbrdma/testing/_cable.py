@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Literal, Self
 
-from aiotbrdma import _url
+from aiotbrdma._rails import url as rail_url
 
 _Direction = Literal["to_server", "to_client"]
 _CHUNK_BYTES = 256 << 10
@@ -17,7 +17,7 @@ class Cable:
     """Relays from `url` to the tcp:// listener at `server_url`."""
 
     def __init__(self, server_url: str) -> None:
-        server = _url.parse(server_url)
+        server = rail_url.parse(server_url)
         if server.kind != "tcp":
             raise ValueError(f"a cable leads to a tcp:// URL, not to {server_url}")
         self._server_address = (server.place, server.port)

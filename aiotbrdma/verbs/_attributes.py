@@ -6,9 +6,9 @@ import ipaddress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from aiotbrdma._directory import gids
 from aiotbrdma._engine.native import lib
 from aiotbrdma.verbs import enums
+from aiotbrdma.verbs._setup import gids
 
 if TYPE_CHECKING:
     from aiotbrdma.verbs._cq import CQ

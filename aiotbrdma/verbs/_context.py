@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from aiotbrdma import Endpoint, sync
-from aiotbrdma._directory.directory import Directory, directory_of
-from aiotbrdma._directory.station import open_station
 from aiotbrdma._engine.device import VerbsError
 from aiotbrdma._engine.native import lib
 from aiotbrdma.verbs._attributes import GID, DeviceAttr, PortAttr
 from aiotbrdma.verbs._events import Events
 from aiotbrdma.verbs._resource import Resource
+from aiotbrdma.verbs._setup.directory import Directory, directory_of
+from aiotbrdma.verbs._setup.resolver import open_station
 
 _NAME = "aiotbrdma0"
 

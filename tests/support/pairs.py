@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma import _url
 from aiotbrdma._engine.rails import verbs_support
+from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails import verbs_ports
 from aiotbrdma.testing import Pair
 
@@ -44,7 +44,7 @@ async def pair_on_hardware(*, tb=False, verbs=False, tcp=False, **options):
 
         def dial(urls):
             return [
-                theirs.format(port=_url.parse(url).port) or url
+                theirs.format(port=rail_url.parse(url).port) or url
                 for url, (_, theirs) in zip(urls, ends, strict=True)
             ]
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from aiotbrdma._buffers import BYTE, Array, Buffer
+from aiotbrdma._api.buffers import BYTE, Array, Buffer
 from aiotbrdma._engine.device import address_of, at_end, check
 from aiotbrdma._engine.native import BUILT, ffi, lib
 from aiotbrdma._errors import ConnectionClosedError

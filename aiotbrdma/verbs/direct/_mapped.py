@@ -5,7 +5,7 @@ import operator
 import threading
 from typing import NamedTuple
 
-from aiotbrdma._buffers import Buffer
+from aiotbrdma._api.buffers import Buffer
 from aiotbrdma._engine.device import check
 from aiotbrdma._engine.native import NULL, Handle, lib
 from aiotbrdma.verbs import enums

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from aiotbrdma._buffers import Array
+from aiotbrdma._api.buffers import Array
 from aiotbrdma._engine.device import VerbsError, check, pointer_to
 from aiotbrdma._engine.native import ffi, lib
 from aiotbrdma.verbs._qp import QP

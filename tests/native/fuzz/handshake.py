@@ -7,12 +7,14 @@ import sys
 
 import atheris
 
-from aiotbrdma import AuthenticationError, TokenError, _descriptor, _handshake
+from aiotbrdma import AuthenticationError, TokenError
+from aiotbrdma._api import tokens
+from aiotbrdma._control import handshake
+from aiotbrdma._control.secret import Secret
 from aiotbrdma._rails.wire import Wire
-from aiotbrdma._secret import Secret
 
-IDENTITY = _handshake.Identity("fuzzed", Secret(b"a secret for the fuzzer"), encrypt=False)
-REQUEST = _handshake.Request("fuzzed", "c", "r", True, True, False, True)
+IDENTITY = handshake.Identity("fuzzed", Secret(b"a secret for the fuzzer"), encrypt=False)
+REQUEST = handshake.Request("fuzzed", "c", "r", True, True, False, True)
 HELLO = b"\x89TBRDMA\n" + struct.pack("<HH", 1, 48) + bytes(48)
 FIELDS = b'{"name":null,"foreign":null,"shape":[2],"dtype":'
 
@@ -45,25 +47,25 @@ def must_be_refused(handshake):
 def decode_token(body):
     with contextlib.suppress(TokenError):
         header = struct.pack("<4sHIQ", b"TBRT", 1, 18 + len(body), 0)
-        assert not _descriptor.decode(header + body).dtype.hasobject
+        assert not tokens.decode(header + body).dtype.hasobject
 
 
 def fuzz(data):
     for stream in (data, HELLO + data):
-        must_be_refused(_handshake.Reception(Recording(stream), IDENTITY).hear())
-        must_be_refused(_handshake.introduce(Recording(stream), IDENTITY, lambda _: REQUEST))
-    for kind in (_handshake.Request, _handshake.Verdict):
+        must_be_refused(handshake.Reception(Recording(stream), IDENTITY).hear())
+        must_be_refused(handshake.introduce(Recording(stream), IDENTITY, lambda _: REQUEST))
+    for kind in (handshake.Request, handshake.Verdict):
         with contextlib.suppress(ConnectionError):
-            assert _handshake.decode_body(kind, data).name.isprintable()
+            assert handshake.decode_body(kind, data).name.isprintable()
     with contextlib.suppress(TokenError):
-        _descriptor.decode(data)
+        tokens.decode(data)
     for body in (b"%s", b"%s}", b'"%s"}', b'{"itemsize":8,"fields":[%s]}}', b'{"base":"<f4",%s}}'):
         decode_token(FIELDS + body % data)
     decode_token(data)
 
 
 if __name__ == "__main__":
-    for holder in (_descriptor, _handshake, _handshake._Exchange, _handshake.Reception):
+    for holder in (tokens, handshake, handshake._Exchange, handshake.Reception):
         for _, function in inspect.getmembers(holder, inspect.isfunction):
             if function.__module__.startswith("aiotbrdma"):
                 atheris.instrument_func(function)

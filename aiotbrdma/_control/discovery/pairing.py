@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from aiotbrdma import thunderbolt
-from aiotbrdma._finding.interfaces import Interface
-from aiotbrdma._finding.offers import Offer, stream_url, verbs_url
-from aiotbrdma._url import RailUrl
+from aiotbrdma._control.discovery.interfaces import Interface
+from aiotbrdma._control.discovery.offers import Offer, stream_url, verbs_url
+from aiotbrdma._rails.url import RailUrl
 
 # These are the kernel's own work, and slower than TCP on the same link.
 _SOFTWARE_VERBS = ("rxe", "siw")

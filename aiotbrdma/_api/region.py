@@ -6,9 +6,9 @@ import secrets
 import weakref
 from typing import Self
 
-from aiotbrdma import _descriptor
-from aiotbrdma._buffers import Array, Buffer, check_writable, elements_of
-from aiotbrdma._descriptor import Descriptor
+from aiotbrdma._api import tokens
+from aiotbrdma._api.buffers import Array, Buffer, check_writable, elements_of
+from aiotbrdma._api.tokens import Descriptor
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.native import NULL, RIGHTS, Handle, pin
 
@@ -79,7 +79,7 @@ class Registry:
             raise ValueError(
                 f"access holds the letters 'r', 'w' and 'a', as in 'rw'; not {access!r}"
             )
-        lookup_key = None if name is None else _descriptor.lookup_key(name)
+        lookup_key = None if name is None else tokens.lookup_key(name)
         if name in self._names:
             raise ValueError(f"a region is already named {name!r}; close it or use another name")
         array, foreign = elements_of(buffer)
@@ -91,12 +91,12 @@ class Registry:
         if set(access) != {"r"}:
             check_writable(array)
         key = secrets.randbits(63)
-        token = _descriptor.encode(Descriptor(key, name, array.shape, array.dtype, foreign))
+        token = tokens.encode(Descriptor(key, name, array.shape, array.dtype, foreign))
         self._engine.expose(key, pin(array), sum(RIGHTS[r] for r in set(access)), only or NULL)
         region = self._open[key] = Region(self, buffer, key, name, token)
         if name is not None and lookup_key is not None:
             self._names.add(name)
-            padded = token.ljust(_descriptor.LOOKUP_BYTES, b"\0")
+            padded = token.ljust(tokens.LOOKUP_BYTES, b"\0")
             self._engine.expose(lookup_key, pin(padded), RIGHTS["r"], only or NULL)
         return region
 
@@ -107,7 +107,7 @@ class Registry:
             return
         if region.name is not None:
             self._names.remove(region.name)
-            self._engine.withdraw(_descriptor.lookup_key(region.name))
+            self._engine.withdraw(tokens.lookup_key(region.name))
         self._engine.withdraw(region._key)
         self._closed[region._key] = region
         self._closed_names[region._key] = region.name

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from aiotbrdma._engine.native import BUILT
-from aiotbrdma._launcher import helper
+from aiotbrdma.verbs._setup import helper
 
 LIBRARY = BUILT / "libibverbs" / "libibverbs.so.1"
 NOT_BUILT = (

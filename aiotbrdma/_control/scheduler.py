@@ -12,16 +12,16 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from aiotbrdma import _dialler
-from aiotbrdma._dialler import Dialler
+from aiotbrdma._control import dialler as _dialler
+from aiotbrdma._control.dialler import Dialler
+from aiotbrdma._control.handshake import Agreement, Request, new_id
+from aiotbrdma._control.policy import DefaultPolicy, Policy, RailStats
 from aiotbrdma._engine.native import MAX_RAILS, RailState, Status
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import AuthenticationError, ConnectError
-from aiotbrdma._handshake import Agreement, Request, new_id
-from aiotbrdma._policy import DefaultPolicy, Policy, RailStats
-from aiotbrdma._rail import Rail
+from aiotbrdma._rails.rail import Rail
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Wire
-from aiotbrdma._url import RailUrl
 
 logger = logging.getLogger("aiotbrdma")
 

@@ -4,12 +4,12 @@ import asyncio
 import errno
 import os
 
+from aiotbrdma._control.handshake import Agreement
+from aiotbrdma._control.policy import RailPlan, RailStats
 from aiotbrdma._engine.native import MAX_STRIPE, RailState
 from aiotbrdma._engine.session import Counters, RailOptions, Session
-from aiotbrdma._handshake import Agreement
-from aiotbrdma._policy import RailPlan, RailStats
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Wire
-from aiotbrdma._url import RailUrl
 
 _CAUSES = {
     0: "closed",

@@ -4,7 +4,7 @@ import secrets
 import struct
 from ipaddress import IPv4Address, IPv6Address
 
-from aiotbrdma._url import RailUrl
+from aiotbrdma._rails.url import RailUrl
 
 _LAYOUT = struct.Struct(">2sH4s8s")  # mark, port, address, random
 # A private IPv6 prefix, whose second byte is our version.

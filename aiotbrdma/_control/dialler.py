@@ -7,18 +7,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiotbrdma import _handshake, _rails
-from aiotbrdma._control import Control
+from aiotbrdma._control import handshake
+from aiotbrdma._control.discovery import offers
+from aiotbrdma._control.discovery.interfaces import InterfaceFilter
+from aiotbrdma._control.handshake import Agreement, Identity, Request
+from aiotbrdma._control.questions import Control
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import AuthenticationError, explain
-from aiotbrdma._finding import offers
-from aiotbrdma._finding.interfaces import InterfaceFilter
-from aiotbrdma._handshake import Agreement, Identity, Request
-from aiotbrdma._rail import Rail
-from aiotbrdma._rails import tcp
+from aiotbrdma._rails import kinds, tcp
+from aiotbrdma._rails.rail import Rail
 from aiotbrdma._rails.stream_device import Devices
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Door, Fields, FinalRefusal, Refusal, Wire
-from aiotbrdma._url import RailUrl
 
 # The refusals that a dialler acts on. Any other is only shown.
 UNKNOWN_CONNECTION = "the endpoint there is not this connection's peer"
@@ -82,7 +82,7 @@ class Dialler:
         if topic == offers.TOPIC:
             troubles = [text for refresh in list(self.site.refreshers) for text in await refresh()]
             return await offers.make(self.site.doors, self.site.interfaces, troubles)
-        return await _rails.answer(topic, list(self.site.doors), fields, self._drop_peers_rail)
+        return await kinds.answer(topic, list(self.site.doors), fields, self._drop_peers_rail)
 
     def _drop_peers_rail(self, rail_id: str) -> None:
         for rail in self.rails:
@@ -118,7 +118,7 @@ class Dialler:
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _dial(self, rail: Rail) -> None:
-        with contextlib.closing(await _rails.KINDS[rail.url.kind].dial(_Call(self, rail))) as wire:
+        with contextlib.closing(await kinds.KINDS[rail.url.kind].dial(_Call(self, rail))) as wire:
             agreement = await self._introduce(rail, wire)
             if refusal := agreement.verdict.refusal:
                 raise (ConnectionError if refusal.startswith(PEERS_TROUBLE) else Refusal)(refusal)
@@ -131,7 +131,7 @@ class Dialler:
         silent_handshakes, rail.silent_handshakes = rail.silent_handshakes, 0
         try:
             async with asyncio.timeout(wire.handshake_seconds):
-                return await _handshake.introduce(
+                return await handshake.introduce(
                     wire, self.site.identity, lambda peer_id: self._request(rail, wire, peer_id)
                 )
         except TimeoutError:
@@ -168,9 +168,7 @@ class Dialler:
         with contextlib.suppress(OSError, AuthenticationError):
             with contextlib.closing(await tcp.open_wire(url)) as wire:
                 async with asyncio.timeout(wire.handshake_seconds):
-                    verdict = (
-                        await _handshake.introduce(wire, self.site.identity, request)
-                    ).verdict
+                    verdict = (await handshake.introduce(wire, self.site.identity, request)).verdict
             return verdict.description if verdict.refusal == ONLY_A_PROBE else None
         return None
 

@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 
-from aiotbrdma._buffers import (
+from aiotbrdma._api.buffers import (
     BYTE,
     Array,
     Buffer,

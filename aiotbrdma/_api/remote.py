@@ -12,7 +12,7 @@ from typing import Any, SupportsIndex, TypeVar, overload
 import numpy as np
 import numpy.typing as npt
 
-from aiotbrdma._buffers import (
+from aiotbrdma._api.buffers import (
     BYTE,
     Array,
     Buffer,
@@ -21,7 +21,7 @@ from aiotbrdma._buffers import (
     in_c_order,
     refuse_objects,
 )
-from aiotbrdma._descriptor import Descriptor
+from aiotbrdma._api.tokens import Descriptor
 from aiotbrdma._engine.lane import Lane, Operation
 from aiotbrdma._engine.native import (
     ACCUMULATE_BY_OPERATOR,

@@ -8,16 +8,16 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from aiotbrdma import thunderbolt
-from aiotbrdma._dialler import Site
+from aiotbrdma._control.dialler import Site
+from aiotbrdma._control.discovery import offers, pairing
+from aiotbrdma._control.discovery.interfaces import Interface, read_interfaces
+from aiotbrdma._control.discovery.offers import Offer
+from aiotbrdma._control.discovery.pairing import Path
+from aiotbrdma._control.scheduler import Scheduler
 from aiotbrdma._engine.native import MAX_RAILS
 from aiotbrdma._errors import RdmaError, explain
-from aiotbrdma._finding import offers, pairing
-from aiotbrdma._finding.interfaces import Interface, read_interfaces
-from aiotbrdma._finding.offers import Offer
-from aiotbrdma._finding.pairing import Path
-from aiotbrdma._rail import Rail
-from aiotbrdma._scheduler import Scheduler
-from aiotbrdma._url import RailUrl
+from aiotbrdma._rails.rail import Rail
+from aiotbrdma._rails.url import RailUrl
 
 logger = logging.getLogger("aiotbrdma")
 

@@ -4,17 +4,23 @@ import contextlib
 from collections import deque
 from collections.abc import Callable
 
-from aiotbrdma._connection import Connection
-from aiotbrdma._dialler import ONLY_A_PROBE, PEERS_TROUBLE, UNKNOWN_CONNECTION, Dialler, Site
+from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.region import Registry
+from aiotbrdma._control.dialler import (
+    ONLY_A_PROBE,
+    PEERS_TROUBLE,
+    UNKNOWN_CONNECTION,
+    Dialler,
+    Site,
+)
+from aiotbrdma._control.handshake import Reception, Request, Verdict
+from aiotbrdma._control.policy import Policy
+from aiotbrdma._control.scheduler import Scheduler
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import explain
-from aiotbrdma._handshake import Reception, Request, Verdict
-from aiotbrdma._policy import Policy
 from aiotbrdma._rails.wire import Wire
-from aiotbrdma._region import Registry
-from aiotbrdma._scheduler import Scheduler
 
 _REMEMBERED_ENDINGS = 4096
 

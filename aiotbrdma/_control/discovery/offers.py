@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from aiotbrdma import _url, thunderbolt
+from aiotbrdma import thunderbolt
+from aiotbrdma._control.discovery.interfaces import Address, InterfaceFilter, read_interfaces
 from aiotbrdma._engine.rails import verbs_support
 from aiotbrdma._errors import printable
-from aiotbrdma._finding.interfaces import Address, InterfaceFilter, read_interfaces
 from aiotbrdma._rails import tb, verbs_ports
+from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails.tcp import TcpDoor
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Door, Fields
-from aiotbrdma._url import RailUrl
 
 TOPIC = "rails"
 # Of each kind. More would not fit a connection anyway.
@@ -102,7 +103,7 @@ def read(fields: Fields) -> Offer:
     try:
         offer = Offer(
             str(fields["place"]),
-            [url for url in _url.parse_all(fields["shm"][:1]) if url.kind == "shm"],
+            [url for url in rail_url.parse_all(fields["shm"][:1]) if url.kind == "shm"],
             [
                 Entrance(
                     printable(name),

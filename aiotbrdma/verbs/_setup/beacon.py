@@ -8,11 +8,11 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aiotbrdma._control.discovery.interfaces import InterfaceFilter, read_interfaces
 from aiotbrdma._errors import explain
-from aiotbrdma._finding.interfaces import InterfaceFilter, read_interfaces
 from aiotbrdma._rails import sockets
 from aiotbrdma._rails.tcp import TcpDoor, any_address
-from aiotbrdma._url import DEFAULT_PORT, RailUrl
+from aiotbrdma._rails.url import DEFAULT_PORT, RailUrl
 
 logger = logging.getLogger("aiotbrdma")
 

@@ -5,12 +5,12 @@ import operator
 from collections.abc import AsyncIterator
 from typing import Self
 
-from aiotbrdma import _url
-from aiotbrdma._channel import Channel
+from aiotbrdma._api.channel import Channel
+from aiotbrdma._api.region import Registry
+from aiotbrdma._control.policy import RailStats
+from aiotbrdma._control.scheduler import Scheduler
 from aiotbrdma._engine.lane import Lane
-from aiotbrdma._policy import RailStats
-from aiotbrdma._region import Registry
-from aiotbrdma._scheduler import Scheduler
+from aiotbrdma._rails import url as rail_url
 
 _FIRST_RESERVED_CHANNEL = 32768
 _LOOKUP_CHANNEL = 65535
@@ -47,12 +47,12 @@ class Connection(Channel):
     async def add_rail(self, url: str, *, timeout: float | None = 10.0) -> None:
         """Dials one more rail, at which the peer must listen. Returns when it is up."""
         self._check_open()
-        await self._scheduler.dial([_url.parse(url)], timeout)
+        await self._scheduler.dial([rail_url.parse(url)], timeout)
 
     async def remove_rail(self, url: str) -> None:
         """Closes the rail at both ends. What it was carrying moves to the others."""
         self._check_open()
-        wanted, rails = _url.parse(url), self._scheduler.rails
+        wanted, rails = rail_url.parse(url), self._scheduler.rails
         rail = next((rail for rail in reversed(rails) if rail.url == wanted), None)
         if rail is None:
             raise ValueError(f"no rail {url}; there is: {', '.join(str(r.url) for r in rails)}")

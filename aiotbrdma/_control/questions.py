@@ -6,11 +6,11 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from aiotbrdma._api.inbox import Inbox
 from aiotbrdma._engine.lane import Lane
 from aiotbrdma._engine.native import RECEIVE, Status, pin
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import RdmaError, explain, printable
-from aiotbrdma._inbox import Inbox
 from aiotbrdma._rails.wire import Fields
 
 _CHANNEL = 65534

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar
 
+from aiotbrdma._control.secret import Secret
 from aiotbrdma._engine.native import PROTOCOL_VERSION
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._errors import printable
 from aiotbrdma._rails.wire import Refusal, Wire
-from aiotbrdma._secret import Secret
 
 MAX_MESSAGE_BYTES = 4096
 MAX_TEXT_LETTERS = 255

@@ -6,15 +6,15 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
-from aiotbrdma._connection import Connection
+from aiotbrdma._api.connection import Connection
+from aiotbrdma._control.discovery.offers import hardware_urls
+from aiotbrdma._control.handshake import Reception
+from aiotbrdma._control.table import Switchboard
 from aiotbrdma._errors import AuthenticationError, ConnectionClosedError, explain
-from aiotbrdma._finding.offers import hardware_urls
-from aiotbrdma._handshake import Reception
-from aiotbrdma._rails import KINDS
+from aiotbrdma._rails.kinds import KINDS
 from aiotbrdma._rails.tcp import any_address
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Door, Refusal, Wire
-from aiotbrdma._switchboard import Switchboard
-from aiotbrdma._url import RailUrl
 
 logger = logging.getLogger("aiotbrdma")
 

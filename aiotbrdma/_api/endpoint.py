@@ -10,22 +10,22 @@ from typing import Any, Self, TypeVar
 import numpy.typing as npt
 import uvloop
 
-from aiotbrdma import _url
-from aiotbrdma._buffers import Array, Buffer, allocate
-from aiotbrdma._connection import Connection
-from aiotbrdma._dialler import Site
+from aiotbrdma._api.buffers import Array, Buffer, allocate
+from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.listener import Listener
+from aiotbrdma._api.region import Region
+from aiotbrdma._control.dialler import Site
+from aiotbrdma._control.discovery.finder import Finder
+from aiotbrdma._control.discovery.interfaces import InterfaceFilter
+from aiotbrdma._control.handshake import MAX_TEXT_LETTERS, Identity, new_id
+from aiotbrdma._control.policy import DefaultPolicy, Policy
+from aiotbrdma._control.secret import Secret
+from aiotbrdma._control.table import Switchboard
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._errors import ConnectError
-from aiotbrdma._finding.finder import Finder
-from aiotbrdma._finding.interfaces import InterfaceFilter
-from aiotbrdma._handshake import MAX_TEXT_LETTERS, Identity, new_id
-from aiotbrdma._listener import Listener
-from aiotbrdma._policy import DefaultPolicy, Policy
-from aiotbrdma._rails import stands_alone
-from aiotbrdma._region import Region
-from aiotbrdma._secret import Secret
-from aiotbrdma._switchboard import Switchboard
+from aiotbrdma._rails import url as rail_url
+from aiotbrdma._rails.kinds import stands_alone
 
 logger = logging.getLogger("aiotbrdma")
 
@@ -115,7 +115,7 @@ class Endpoint:
 
         With no URL it offers all that the host has, to peers that connect to HOST or HOST:`port`.
         """
-        parsed = _url.parse_all(urls)
+        parsed = rail_url.parse_all(urls)
         if port is not None and (urls or not 0 <= port <= 65535):
             raise ValueError("port is 0 to 65535, and only for listening with no URL")
         listener = self._new_listener()
@@ -123,7 +123,7 @@ class Endpoint:
             if parsed:
                 await listener._open(parsed)
             else:
-                await listener._open_all(_url.DEFAULT_PORT if port is None else port)
+                await listener._open_all(rail_url.DEFAULT_PORT if port is None else port)
                 for trouble in await listener._open_hardware():
                     logger.warning("%s", trouble)
             self._enter_loop()
@@ -146,7 +146,7 @@ class Endpoint:
         """
         if not urls:
             raise ValueError("name a host, or rails such as 'shm://demo' or 'tcp://10.0.0.1:7471'")
-        parsed = [_url.parse_either(url) for url in urls]
+        parsed = [rail_url.parse_either(url) for url in urls]
         if not any(map(stands_alone, parsed)):
             raise ConnectError(
                 f"{', '.join(map(str, parsed))} cannot come up alone; add a tcp:// rail, however "
@@ -160,7 +160,7 @@ class Endpoint:
             scheduler = connection._scheduler
             await scheduler.dial(parsed, timeout)
             given = zip(urls, scheduler.rails, strict=False)
-            if seeds := [rail for url, rail in given if _url.is_address(url)]:
+            if seeds := [rail for url, rail in given if rail_url.is_address(url)]:
                 await Finder(scheduler, seeds).start()
         except BaseException:
             connection.abort()

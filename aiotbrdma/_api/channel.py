@@ -5,14 +5,14 @@ import operator
 import struct
 from dataclasses import dataclass
 
-from aiotbrdma import _descriptor
-from aiotbrdma._buffers import Buffer, check_writable, elements_of, in_c_order
+from aiotbrdma._api import tokens
+from aiotbrdma._api.buffers import Buffer, check_writable, elements_of, in_c_order
+from aiotbrdma._api.inbox import Inbox
+from aiotbrdma._api.region import Region, Registry
+from aiotbrdma._api.remote import RemoteRegion
 from aiotbrdma._engine.lane import Lane
 from aiotbrdma._engine.native import READ, RECEIVE, RECEIVE_NOTIFICATION, SKIPPED_ROW, pin
 from aiotbrdma._errors import AccessError
-from aiotbrdma._inbox import Inbox
-from aiotbrdma._region import Region, Registry
-from aiotbrdma._remote import RemoteRegion
 
 _NOTIFICATION = struct.Struct("<4Q")
 _FIRST_LOOKUP_PAUSE = 0.001
@@ -47,7 +47,7 @@ class Channel:
 
     async def region(self, name: str, timeout: float | None = 0) -> RemoteRegion:
         """The peer's region of this name. Waits up to `timeout` seconds for it to be registered."""
-        key = _descriptor.lookup_key(name)
+        key = tokens.lookup_key(name)
         clock = asyncio.get_running_loop().time
         deadline = clock() + (float("inf") if timeout is None else timeout)
         pause = _FIRST_LOOKUP_PAUSE
@@ -64,18 +64,18 @@ class Channel:
             pause = min(2 * pause, _LONGEST_LOOKUP_PAUSE)
 
     async def _read_token(self, key: int) -> bytes:
-        length = _descriptor.LOOKUP_BYTES
+        length = tokens.LOOKUP_BYTES
         for _ in range(2):
             token = bytearray(length)
             await self._lookups.post(READ, pin(token), length, key, 0, 0, None, None)
-            length = _descriptor.token_length(bytes(token))
+            length = tokens.token_length(bytes(token))
             if length <= len(token):
                 break
         return bytes(token[:length])
 
     def attach(self, token: bytes) -> RemoteRegion:
         """The peer's region with this token. The peer checks it at the first operation."""
-        return RemoteRegion(self._lane, _descriptor.decode(bytes(memoryview(token))))
+        return RemoteRegion(self._lane, tokens.decode(bytes(memoryview(token))))
 
     def send(self, buffer: Buffer) -> asyncio.Future[None]:
         """Sends one message. Done when the peer holds all of it.

@@ -10,14 +10,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any, cast
 
-from aiotbrdma._directory.directory import Directory
-from aiotbrdma._directory.station import open_station
-from aiotbrdma._endpoint import Endpoint, run
+from aiotbrdma._api.endpoint import Endpoint, run
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.native import Library, lib
-from aiotbrdma._engine.remote import RemoteLibrary
+from aiotbrdma._engine.proxy import RemoteLibrary
 from aiotbrdma._errors import RdmaError, explain
 from aiotbrdma._rails.sockets import peer_of
+from aiotbrdma.verbs._setup.directory import Directory
+from aiotbrdma.verbs._setup.resolver import open_station
 
 logger = logging.getLogger("aiotbrdma")
 

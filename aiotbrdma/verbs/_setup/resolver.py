@@ -5,18 +5,18 @@ import errno
 import ipaddress
 from collections.abc import Sequence
 
-from aiotbrdma import _url
-from aiotbrdma._connection import Connection
-from aiotbrdma._directory import beacon, gids
-from aiotbrdma._directory.directory import Directory
-from aiotbrdma._endpoint import Endpoint
+from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.endpoint import Endpoint
+from aiotbrdma._api.listener import Listener
+from aiotbrdma._control.discovery.finder import Finder
+from aiotbrdma._control.discovery.interfaces import read_interfaces
 from aiotbrdma._errors import AuthenticationError, RdmaError, explain
-from aiotbrdma._finding.finder import Finder
-from aiotbrdma._finding.interfaces import read_interfaces
-from aiotbrdma._listener import Listener
 from aiotbrdma._rails import tb
+from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails.tcp import TcpDoor
-from aiotbrdma._url import RailUrl
+from aiotbrdma._rails.url import RailUrl
+from aiotbrdma.verbs._setup import beacon, gids
+from aiotbrdma.verbs._setup.directory import Directory
 
 # A peer on this host answers sooner, and then no link is asked.
 _HEAD_START = 0.05
@@ -28,9 +28,9 @@ _SOMEONE_ELSES = (errno.EADDRNOTAVAIL, errno.EADDRINUSE)
 
 async def open_station(endpoint: Endpoint, rails: Sequence[str]) -> "Station":
     """It listens on each rail that it can, and dials the others. Without any, all are found."""
-    urls = [_url.parse_either(rail) for rail in rails]
+    urls = [rail_url.parse_either(rail) for rail in rails]
     listener, to_dial = endpoint._new_listener(), []
-    offers_all = all(map(_url.is_address, rails))
+    offers_all = all(map(rail_url.is_address, rails))
     if offers_all:
         await listener._open_all(0)
     for rail, url in zip(rails, urls, strict=True):
@@ -45,7 +45,7 @@ async def open_station(endpoint: Endpoint, rails: Sequence[str]) -> "Station":
 
 
 async def _try_listening(listener: Listener, rail: str, url: RailUrl) -> bool:
-    if _url.is_address(rail) or (url.kind == "tb" and tb.stands_alone(url)):
+    if rail_url.is_address(rail) or (url.kind == "tb" and tb.stands_alone(url)):
         return False
     try:
         await listener._open([url])
@@ -116,8 +116,8 @@ class Station(Directory):
                     tasks.create_task(self._keep_trying(gid, [str(url)], troubles, finds=True))
 
             if self._to_dial:
-                finds = any(map(_url.is_address, self._to_dial))
-                urls = [str(_url.parse_either(rail)) for rail in self._to_dial]
+                finds = any(map(rail_url.is_address, self._to_dial))
+                urls = [str(rail_url.parse_either(rail)) for rail in self._to_dial]
                 tasks.create_task(self._keep_trying(gid, urls, troubles, finds=finds))
             if self._uses_shm:
                 tasks.create_task(

@@ -6,12 +6,12 @@ import logging
 import weakref
 from collections import Counter
 
-from aiotbrdma._connection import Connection
-from aiotbrdma._directory import gids
-from aiotbrdma._endpoint import Endpoint
+from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.endpoint import Endpoint
 from aiotbrdma._engine.device import Device
 from aiotbrdma._errors import ConnectError, RdmaError, explain
 from aiotbrdma._rails.wire import Fields
+from aiotbrdma.verbs._setup import gids
 
 logger = logging.getLogger("aiotbrdma")
 

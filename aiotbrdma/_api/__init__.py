@@ -1,0 +1,1 @@
+"""The classes that `aiotbrdma` exports: argument checks, views, buffers and tokens."""

@@ -1,0 +1,1 @@
+"""The control plane: making connections, and keeping their rails up."""
