@@ -27,7 +27,7 @@ bench: $(VENV)/.with-test,bench
 	cd tests && $(BIN)/python -m benchmarks $(BENCH)
 
 soak: $(VENV)/.with-test
-	AIOTBRDMA_SOAK_SECONDS=300 $(BIN)/pytest -s tests/test_network.py -k random_cuts
+	AIOTBRDMA_SOAK_SECONDS=300 $(BIN)/pytest -s tests/rails/test_network.py -k random_cuts
 
 # SEEDS=1000000
 simulate:
