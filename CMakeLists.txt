@@ -20,7 +20,8 @@ target_compile_options(strict INTERFACE -Wall -Wextra -Wconversion -Wshadow
                        $<$<BOOL:${AIOTBRDMA_WERROR}>:-Werror>)
 
 file(GLOB engine_sources CONFIGURE_DEPENDS
-     _native/core/*.c _native/device/*.c _native/engine/*.c _native/os/*.c _native/rails/*.c)
+     _native/core/*.c _native/device/*.c _native/engine/*.c _native/os/*.c _native/rails/*.c
+     _native/util/*.c)
 add_library(engine OBJECT ${engine_sources})
 target_include_directories(engine PUBLIC _native/include)
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE strict)

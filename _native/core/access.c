@@ -74,9 +74,9 @@ void session_forget_region(struct session *session, const struct region *region)
     session->recent_region = NULL;
     for (unsigned at = 0; at < session->link_count; at++) {
         struct link *link = session->links[at];
-        if (link->intake.placement.region == region)
-            intake_divert(link);
-        outbox_detach(link, NULL, region);
+        if (link->rx.placement.region == region)
+            link_rx_divert(link);
+        link_tx_detach(link, NULL, region);
     }
 }
 
@@ -116,8 +116,8 @@ void session_remove_gate(struct session *session, uint32_t number)
     free(table_remove(&session->gates, number));
     session->recent_region = NULL;
     for (unsigned at = 0; at < session->link_count; at++) {
-        const struct intake *intake = &session->links[at]->intake;
-        if (intake->placement.region && intake->frame.key >> 32 == number)
-            intake_divert(session->links[at]);
+        const struct link_rx *rx = &session->links[at]->rx;
+        if (rx->placement.region && rx->frame.key >> 32 == number)
+            link_rx_divert(session->links[at]);
     }
 }

@@ -10,9 +10,9 @@
 #include <stdatomic.h>
 
 #include "aiotbrdma.h"
-#include "list.h"
-#include "numbers.h"
 #include "piece.h"
+#include "util/list.h"
+#include "util/numbers.h"
 
 struct session;
 struct link;
@@ -103,7 +103,7 @@ int session_store(struct session *session, uint64_t key, uint64_t offset, const 
                   size_t nbytes);
 void session_close(struct session *session, uint64_t now);
 /* Decides that the session ends, unless that is decided already. */
-void session_condemn(struct session *session, int status);
+void session_fail(struct session *session, int status);
 /* TBR_OK, or why the session ends. The host then starts no I/O until session_finish. */
 int session_verdict(const struct session *session);
 /* Fails what is left, and has the links say goodbye. The session must be quiet. */

@@ -31,8 +31,8 @@ struct link *link_new(struct session *session, const struct link_traits *traits,
     struct link *link = session->link_count < TBR_MAX_RAILS ? calloc(1, sizeof *link) : NULL;
     if (!link)
         return NULL;
-    if (!outbox_init(&link->outbox) || !intake_init(&link->intake)) {
-        free(link->outbox.buffer);
+    if (!link_tx_init(&link->tx) || !link_rx_init(&link->rx)) {
+        free(link->tx.buffer);
         free(link);
         return NULL;
     }
@@ -46,7 +46,7 @@ struct link *link_new(struct session *session, const struct link_traits *traits,
     list_init(&link->flows[PULL].in_flight);
     session->links[session->link_count++] = link;
     link_plan(link, 16 * LEAST_SHARE, 64 * LEAST_SHARE);
-    stripes_rehouse(session);
+    stripes_reassign(session);
     liveness_expect_answer(session);
     session_advance(session);
     return link;
@@ -57,21 +57,21 @@ void link_free(struct link *link, uint64_t now)
     struct session *session = link->session;
     session_enter(session, now);
     link_fail(link, 0);
-    intake_divert(link);
+    link_rx_divert(link);
     stripes_evacuate(link);
-    outbox_destroy(link);
+    link_tx_destroy(link);
     unsigned at = 0;
     while (session->links[at] != link)
         at++;
     session->links[at] = session->links[--session->link_count];
-    free(link->intake.buffer);
+    free(link->rx.buffer);
     free(link->acks.entries);
     free(link->answers.entries);
     free(link);
     session->news = true;
     /* Our last stripe needs no answer from a peer that has closed and gone. */
     if (!session->link_count && session->peer_closed && session->close_sent)
-        session_condemn(session, TBR_CLOSED);
+        session_fail(session, TBR_CLOSED);
     session_advance(session);
 }
 
@@ -119,15 +119,15 @@ void link_take_bye(struct link *link, const struct frame *frame)
     if (frame->status == BYE_RAIL)
         link_part(link, BYE_RAIL);
     else
-        session_condemn(link->session, frame->status == BYE_CLOSED ? TBR_CLOSED
-                                       : frame->status == BYE_LOST ? TBR_PEER_LOST
-                                                                   : TBR_PEER_ABORTED);
+        session_fail(link->session, frame->status == BYE_CLOSED ? TBR_CLOSED
+                                    : frame->status == BYE_LOST ? TBR_PEER_LOST
+                                                                : TBR_PEER_ABORTED);
 }
 
 bool link_is_done(const struct link *link)
 {
     return link->failed ||
-           (link->parting && link->bye_received && !link->bye_due && !link->outbox.nbytes);
+           (link->parting && link->bye_received && !link->bye_due && !link->tx.nbytes);
 }
 
 void link_stats(const struct link *link, struct tbr_rail_stats *stats)

@@ -35,7 +35,7 @@ struct backlog {
     size_t first, count, capacity;
 };
 
-/* Whose memory a piece is. All NULL for a run of the outbox's own buffer. */
+/* Whose memory a piece is. All NULL for a run of the link_tx's own buffer. */
 struct piece_owner {
     struct op *op;
     const struct region *region;
@@ -44,7 +44,7 @@ struct piece_owner {
 };
 
 /* One batch of frames on its way into the rail. */
-struct outbox {
+struct link_tx {
     uint8_t *buffer; /* headers and small payloads */
     size_t used, nbytes;
     struct piece pieces[MAX_PIECES];
@@ -65,7 +65,7 @@ struct placement {
 };
 
 /* Frames on their way out of the rail. */
-struct intake {
+struct link_rx {
     uint8_t *buffer;
     size_t capacity, start, end, lookahead;
     size_t shortfall; /* of the frame that the buffer must hold whole */
@@ -91,8 +91,8 @@ struct link {
     struct backlog acks, answers;
     unsigned patient_acks;
     bool acks_due, answers_go_first;
-    struct outbox outbox;
-    struct intake intake;
+    struct link_tx tx;
+    struct link_rx rx;
 
     uint64_t surveyed_at;
     uint64_t rtt, delay; /* of a small stripe on an idle rail, and of any stripe */
@@ -132,18 +132,18 @@ void liveness_take_pong(struct link *link, const struct frame *frame);
 void link_acknowledge(struct link *link, const struct frame *frame, int status, uint64_t value);
 void link_answer(struct link *link, const struct frame *frame, int status);
 
-/* outbox.c */
-bool outbox_init(struct outbox *outbox);
-void outbox_destroy(struct link *link);
-bool outbox_has_room(const struct link *link);
-void outbox_add(struct link *link, struct frame frame, const uint8_t *payload,
-                struct piece_owner owner);
-void outbox_detach(struct link *link, const struct op *op, const struct region *region);
-void outbox_detach_all(struct link *link);
+/* link_tx.c */
+bool link_tx_init(struct link_tx *tx);
+void link_tx_destroy(struct link *link);
+bool link_tx_has_room(const struct link *link);
+void link_tx_add(struct link *link, struct frame frame, const uint8_t *payload,
+                 struct piece_owner owner);
+void link_tx_detach(struct link *link, const struct op *op, const struct region *region);
+void link_tx_detach_all(struct link *link);
 
-/* receive.c */
-bool intake_init(struct intake *intake);
-void intake_divert(struct link *link);
+/* link_rx.c */
+bool link_rx_init(struct link_rx *rx);
+void link_rx_divert(struct link *link);
 bool placement_claim(struct link *link, const struct frame *frame, struct link **claim,
                      struct placement *placement);
 void placement_release(struct placement *placement);

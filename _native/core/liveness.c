@@ -160,9 +160,9 @@ static void judge_peer(struct session *session)
 {
     /* The silence began at the first ping that went unanswered, up to a heartbeat later. */
     if (session->now - session->heard_at > session->timeout + heartbeat(session))
-        session_condemn(session, TBR_PEER_LOST);
+        session_fail(session, TBR_PEER_LOST);
     else if (session->closing && session->now - session->progress_at > session->timeout)
-        session_condemn(session, TBR_ABORTED);
+        session_fail(session, TBR_ABORTED);
 }
 
 void session_tick(struct session *session, uint64_t now)

@@ -107,7 +107,7 @@ void op_enlist(struct op *op, struct channel *channel, struct list *queue)
     op->index = channel->next_index++;
     list_append(queue, &op->queue_node);
     list_append(&channel->session->live, &op->live_node);
-    channel_stir(channel);
+    channel_schedule(channel);
 }
 
 /* Drops one hold. May free the operation. */
@@ -123,7 +123,7 @@ static void detach_from_rails(struct op *op)
 {
     struct session *session = op->channel->session;
     for (unsigned at = 0; at < session->link_count; at++)
-        outbox_detach(session->links[at], op, NULL);
+        link_tx_detach(session->links[at], op, NULL);
 }
 
 static void leave_write(struct op *notification)
@@ -149,7 +149,7 @@ void op_end(struct op *op)
         leave_write(op);
     else if (op->partner && op->status && op->partner->state <= OP_OFFERED)
         op_abandon(op->partner, op->status);
-    /* A second copy of a stripe may be stuck in the outbox of a stalled rail. */
+    /* A second copy of a stripe may be stuck in the batch of a stalled rail. */
     if (op->holds > 1)
         detach_from_rails(op);
     op_let_go(channel->session, op);
@@ -160,7 +160,7 @@ static void end_if_settled(struct op *op)
     if (op->unsettled)
         return;
     if (op->request.opcode == TBR_SEND)
-        outlet_message_settled(op);
+        send_queue_message_settled(op);
     else if (op->state == OP_CUT)
         op_end(op);
 }

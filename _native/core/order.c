@@ -13,25 +13,25 @@ void channel_init(struct channel *channel, struct session *session, uint16_t num
     list_init(&channel->waiting);
     list_init(&channel->chained);
     list_init(&channel->loose);
-    list_init(&channel->stirred_node);
+    list_init(&channel->runnable_node);
     list_init(&channel->starved_node);
     for (int direction = 0; direction < DIRECTIONS; direction++) {
         list_init(&channel->bulk[direction]);
         list_init(&channel->bulk_nodes[direction]);
     }
     for (unsigned kind = 0; kind < LANE_KINDS; kind++) {
-        struct inbox *inbox = &channel->inboxes[kind];
-        inbox->lane = (uint32_t)number << 1 | kind;
-        list_init(&inbox->receives);
-        list_init(&inbox->owing_node);
-        list_init(&inbox->due_node);
-        list_init(&channel->outlets[kind].waiting);
+        struct receive_queue *queue = &channel->receive_queues[kind];
+        queue->lane = (uint32_t)number << 1 | kind;
+        list_init(&queue->receives);
+        list_init(&queue->owing_node);
+        list_init(&queue->due_node);
+        list_init(&channel->send_queues[kind].waiting);
     }
 }
 
-void channel_stir(struct channel *channel)
+void channel_schedule(struct channel *channel)
 {
-    list_append_once(&channel->session->stirred, &channel->stirred_node);
+    list_append_once(&channel->session->runnable, &channel->runnable_node);
 }
 
 static bool modifies(const struct op *op)
@@ -75,7 +75,7 @@ void channel_retire(struct channel *channel, struct op *op)
         channel->active--;
         channel->loose_writers -= !op->chained && modifies(op);
     }
-    channel_stir(channel);
+    channel_schedule(channel);
 }
 
 static enum start start_small(struct channel *channel, struct op *op)
@@ -120,8 +120,8 @@ bool channel_advance(struct channel *channel)
     unsigned outcomes;
     do {
         outcomes = 1u << start_memory_op(channel);
-        outcomes |= 1u << outlet_start(channel, NOTIFICATIONS);
-        outcomes |= 1u << outlet_start(channel, MESSAGES);
+        outcomes |= 1u << send_queue_start(channel, NOTIFICATIONS);
+        outcomes |= 1u << send_queue_start(channel, MESSAGES);
     } while (outcomes & 1u << STARTED);
     return !(outcomes & 1u << AWAITS_ROOM);
 }

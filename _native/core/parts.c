@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "session.h"
-#include "store.h"
+#include "util/store.h"
 
 static uint64_t end_of(const struct region *part)
 {

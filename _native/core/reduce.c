@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "aiotbrdma.h"
-#include "numbers.h"
+#include "util/numbers.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

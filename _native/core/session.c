@@ -15,8 +15,8 @@ struct session *session_new(const struct session_host *host, uint64_t timeout_ns
     session->now = session->heard_at = session->deadline = now;
     session->oldest_sequence = session->next_sequence = 1;
     session->best_standing = GONE;
-    struct list *lists[] = {&session->live,       &session->stirred,   &session->starved,
-                            &session->owing,      &session->due,       &session->homeless,
+    struct list *lists[] = {&session->live,       &session->runnable,  &session->starved,
+                            &session->owing,      &session->due,       &session->unassigned,
                             &session->bulk[PUSH], &session->bulk[PULL]};
     for (size_t at = 0; at < sizeof lists / sizeof *lists; at++)
         list_init(lists[at]);
@@ -42,7 +42,7 @@ struct channel *session_channel(struct session *session, uint16_t number)
         channel = calloc(1, sizeof *channel);
         if (!channel || !table_insert(&session->channels, number, channel)) {
             free(channel);
-            session_condemn(session, TBR_NO_MEMORY);
+            session_fail(session, TBR_NO_MEMORY);
             return NULL;
         }
         channel_init(channel, session, number);
@@ -63,7 +63,7 @@ static void advance_closing(struct session *session)
         stripe_dispatch(session, stripe_new(session, NULL, FRAME_CLOSE));
     }
     if (session->close_acknowledged && session->peer_closed)
-        session_condemn(session, TBR_CLOSED);
+        session_fail(session, TBR_CLOSED);
 }
 
 /* Starts all that can start. Every call from the host ends with this. */
@@ -71,12 +71,12 @@ void session_advance(struct session *session)
 {
     if (session->verdict)
         return;
-    inboxes_speak(session);
+    receive_queues_send_due(session);
     struct channel *channel;
-    while ((channel = LIST_FIRST(&session->stirred, struct channel, stirred_node))) {
-        list_remove(&channel->stirred_node);
+    while ((channel = LIST_FIRST(&session->runnable, struct channel, runnable_node))) {
+        list_remove(&channel->runnable_node);
         if (!channel_advance(channel)) {
-            channel_stir(channel);
+            channel_schedule(channel);
             break;
         }
     }
@@ -104,7 +104,7 @@ static bool post_notification(struct channel *channel, struct op *write)
     op->partner = write;
     write->partner = op;
     write->holds++;
-    op_enlist(op, channel, &channel->outlets[NOTIFICATIONS].waiting);
+    op_enlist(op, channel, &channel->send_queues[NOTIFICATIONS].waiting);
     op_release(op);
     return true;
 }
@@ -124,9 +124,9 @@ void session_post(struct session *session, struct op *op, uint64_t now)
     if (op->status) {
         op_report(session, op);
     } else if (is_receive(op)) {
-        inbox_post(channel, op);
+        receive_queue_post(channel, op);
     } else if (op->request.opcode == TBR_SEND) {
-        op_enlist(op, channel, &channel->outlets[MESSAGES].waiting);
+        op_enlist(op, channel, &channel->send_queues[MESSAGES].waiting);
     } else {
         op_enlist(op, channel, &channel->waiting);
         if ((op->request.flags & TBR_NOTIFY) && !post_notification(channel, op))
@@ -139,7 +139,7 @@ bool op_is_moving(const struct op *op)
 {
     if (op->reported)
         return false;
-    return is_receive(op) ? inbox_is_filling(op) : op->state > OP_OFFERED;
+    return is_receive(op) ? receive_queue_is_filling(op) : op->state > OP_OFFERED;
 }
 
 void session_cancel(struct session *session, struct op *op, uint64_t now)
@@ -148,7 +148,7 @@ void session_cancel(struct session *session, struct op *op, uint64_t now)
         return;
     session_enter(session, now);
     if (is_receive(op))
-        inbox_cancel(op);
+        receive_queue_cancel(op);
     else
         op_abandon(op, TBR_CANCELLED);
     session_advance(session);
@@ -176,7 +176,7 @@ void session_close(struct session *session, uint64_t now)
     session_advance(session);
 }
 
-void session_condemn(struct session *session, int status)
+void session_fail(struct session *session, int status)
 {
     /* Once the peer has closed and all our work is done, nothing can be lost any more. */
     if (!session->verdict)
@@ -199,8 +199,8 @@ void session_finish(struct session *session, uint64_t now)
     session->finished = session->news = true;
     for (unsigned at = 0; at < session->link_count; at++) {
         struct link *link = session->links[at];
-        intake_divert(link);
-        outbox_detach_all(link);
+        link_rx_divert(link);
+        link_tx_detach_all(link);
         link_part(link, bye_reason_of(session->verdict));
     }
     while (session->oldest_sequence != session->next_sequence)
@@ -208,7 +208,7 @@ void session_finish(struct session *session, uint64_t now)
     struct op *op;
     while ((op = LIST_FIRST(&session->live, struct op, live_node)))
         op_abandon(op, session->verdict);
-    inboxes_wake(session);
+    receive_queues_wake(session);
 }
 
 bool session_finished(const struct session *session)
@@ -228,8 +228,8 @@ uint64_t session_load(const struct session *session)
     uint64_t load = session->backlog[PUSH] + session->backlog[PULL];
     for (unsigned at = 0; at < session->link_count; at++) {
         const struct link *link = session->links[at];
-        load += link->flows[PUSH].bytes + link->flows[PULL].bytes + link->intake.remaining +
-                link->outbox.nbytes + link->answers.count * SMALL_OPERATION;
+        load += link->flows[PUSH].bytes + link->flows[PULL].bytes + link->rx.remaining +
+                link->tx.nbytes + link->answers.count * SMALL_OPERATION;
     }
     return load;
 }

@@ -4,7 +4,7 @@
 
 #include "core.h"
 #include "link.h"
-#include "table.h"
+#include "util/table.h"
 #include "wire.h"
 
 /* Operations up to SMALL_OPERATION are one stripe. No rail is given less than LEAST_SHARE of a
@@ -49,7 +49,7 @@ struct credit {
 };
 
 /* The sending half of a lane. */
-struct outlet {
+struct send_queue {
     struct list waiting;
     struct op *offered; /* a message that goes without credit; it holds back the later ones */
     uint64_t next_number;
@@ -66,7 +66,7 @@ struct message {
 };
 
 /* The receiving half of a lane. */
-struct inbox {
+struct receive_queue {
     uint32_t lane;
     uint64_t next_number;
     struct list receives;
@@ -88,9 +88,9 @@ struct channel {
     unsigned active, loose_writers;
     uint64_t chain_end; /* the sequence of the last chained stripe */
     struct list bulk[DIRECTIONS];
-    struct list bulk_nodes[DIRECTIONS], stirred_node, starved_node;
-    struct outlet outlets[LANE_KINDS];
-    struct inbox inboxes[LANE_KINDS];
+    struct list bulk_nodes[DIRECTIONS], runnable_node, starved_node;
+    struct send_queue send_queues[LANE_KINDS];
+    struct receive_queue receive_queues[LANE_KINDS];
 };
 
 struct session {
@@ -111,11 +111,11 @@ struct session {
     uint64_t recent_key;
     unsigned recent_rights;
     struct list live;             /* operations that have not ended, receives excepted */
-    struct list stirred;          /* channels that may be able to start something */
+    struct list runnable;         /* channels that may be able to start something */
     struct list starved;          /* channels that wait for credit */
-    struct list owing;            /* inboxes with credit to return */
-    struct list due;              /* inboxes that must tell the peer something now */
-    struct list homeless;         /* stripes that wait for a link */
+    struct list owing;            /* receive queues with credit to return */
+    struct list due;              /* receive queues that must tell the peer something now */
+    struct list unassigned;       /* stripes that wait for a link */
     struct list bulk[DIRECTIONS]; /* channels that take turns to be cut into stripes */
     uint64_t backlog[DIRECTIONS]; /* their bytes */
     struct credit used[LANE_KINDS], held[LANE_KINDS];
@@ -151,32 +151,34 @@ void op_end(struct op *op);
 
 /* order.c */
 void channel_init(struct channel *channel, struct session *session, uint16_t number);
-void channel_stir(struct channel *channel);
+void channel_schedule(struct channel *channel);
 bool channel_advance(struct channel *channel);
 void channel_retire(struct channel *channel, struct op *op);
 bool channel_has_earlier(const struct channel *channel, const struct op *op, bool chained_too);
 
-/* outlet.c */
-enum start outlet_start(struct channel *channel, enum lane_kind kind);
-void outlet_message_settled(struct op *op);
-bool outlet_take_grant(struct channel *channel, const struct frame *frame);
-bool outlet_take_credit(struct channel *channel, const struct frame *frame);
-void outlets_feed(struct session *session);
+/* send_queue.c */
+enum start send_queue_start(struct channel *channel, enum lane_kind kind);
+void send_queue_message_settled(struct op *op);
+bool send_queue_take_grant(struct channel *channel, const struct frame *frame);
+bool send_queue_take_credit(struct channel *channel, const struct frame *frame);
+void send_queues_feed(struct session *session);
 uint32_t op_lane(const struct op *op);
 
-/* inbox.c */
-void inbox_post(struct channel *channel, struct op *op);
-void inbox_cancel(struct op *op);
-bool inbox_is_filling(const struct op *op);
-void inbox_deliver(struct session *session, struct inbox *inbox);
-struct message *inbox_admit(struct session *session, struct inbox *inbox,
-                            const struct frame *frame);
-void inbox_landed(struct session *session, struct inbox *inbox, struct message *message,
-                  const struct frame *frame);
-bool inbox_take_offer(struct session *session, struct inbox *inbox, const struct frame *frame);
-bool inbox_take_drop(struct session *session, struct inbox *inbox, const struct frame *frame);
-void inboxes_speak(struct session *session);
-void inboxes_wake(struct session *session);
+/* receive_queue.c */
+void receive_queue_post(struct channel *channel, struct op *op);
+void receive_queue_cancel(struct op *op);
+bool receive_queue_is_filling(const struct op *op);
+void receive_queue_deliver(struct session *session, struct receive_queue *queue);
+struct message *receive_queue_admit(struct session *session, struct receive_queue *queue,
+                                    const struct frame *frame);
+void receive_queue_landed(struct session *session, struct receive_queue *queue,
+                          struct message *message, const struct frame *frame);
+bool receive_queue_take_offer(struct session *session, struct receive_queue *queue,
+                              const struct frame *frame);
+bool receive_queue_take_drop(struct session *session, struct receive_queue *queue,
+                             const struct frame *frame);
+void receive_queues_send_due(struct session *session);
+void receive_queues_wake(struct session *session);
 void message_free(void *message);
 
 /* stripe.c */
@@ -191,7 +193,7 @@ void stripe_answered(struct link *link, struct stripe *stripe, uint8_t attempt, 
                      uint64_t value);
 void stripes_lost_before(struct link *link, enum direction direction, uint64_t position);
 void stripes_evacuate(struct link *link);
-void stripes_rehouse(struct session *session);
+void stripes_reassign(struct session *session);
 
 /* cutting.c */
 bool op_is_small(const struct op *op);

@@ -79,7 +79,7 @@ void stripe_dispatch(struct session *session, struct stripe *stripe)
     if (link)
         stripe_assign(stripe, link);
     else
-        list_append(&session->homeless, &stripe->node);
+        list_append(&session->unassigned, &stripe->node);
 }
 
 static void resend(struct session *session, struct stripe *stripe)
@@ -96,7 +96,7 @@ void stripe_settle(struct session *session, struct stripe *stripe, int status, u
 {
     struct frame frame = stripe->frame;
     if (stripe->writer)
-        intake_divert(stripe->writer);
+        link_rx_divert(stripe->writer);
     unassign(stripe);
     stripe->frame.sequence = 0;
     while (session->oldest_sequence != session->next_sequence &&
@@ -152,7 +152,7 @@ void stripes_evacuate(struct link *link)
 }
 
 /* The session must have a usable link. */
-void stripes_rehouse(struct session *session)
+void stripes_reassign(struct session *session)
 {
-    resend_all(session, &session->homeless);
+    resend_all(session, &session->unassigned);
 }

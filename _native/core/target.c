@@ -3,7 +3,7 @@
 
 #include "reduce.h"
 #include "session.h"
-#include "store.h"
+#include "util/store.h"
 
 static struct receipt *receipt_of(struct session *session, uint64_t sequence)
 {
@@ -24,7 +24,7 @@ static struct channel *channel_of(struct session *session, const struct frame *f
 
 static int faulty(struct session *session)
 {
-    session_condemn(session, TBR_PEER_FAULTY);
+    session_fail(session, TBR_PEER_FAULTY);
     return RETRY_BUSY;
 }
 
@@ -38,7 +38,8 @@ static int place_message(struct session *session, const struct frame *frame,
         return faulty(session);
     if ((frame->flags & FLAG_NEEDS_SUCCESS) && frame->after && predecessor(session, frame)->status)
         return TBR_CANCELLED;
-    struct message *message = inbox_admit(session, &channel->inboxes[frame->lane & 1], frame);
+    struct message *message =
+        receive_queue_admit(session, &channel->receive_queues[frame->lane & 1], frame);
     if (!message)
         return faulty(session);
     message->writers++;
@@ -155,19 +156,19 @@ static int land_message(struct session *session, const struct frame *frame,
                         struct placement *placement, const uint8_t *payload)
 {
     struct message *message = placement->message;
-    struct inbox *inbox = &channel_of(session, frame)->inboxes[frame->lane & 1];
+    struct receive_queue *queue = &channel_of(session, frame)->receive_queues[frame->lane & 1];
     int status = (frame->lane & 1) == NOTIFICATIONS ? check_notification(session, payload) : TBR_OK;
     placement_release(placement);
     if (!status)
-        inbox_landed(session, inbox, message, frame);
+        receive_queue_landed(session, queue, message, frame);
     return status;
 }
 
 static void take_close(struct session *session)
 {
     session->peer_closed = session->closing = true;
-    inboxes_wake(session);
-    outlets_feed(session);
+    receive_queues_wake(session);
+    send_queues_feed(session);
 }
 
 static bool take_lane_control(struct session *session, const struct frame *frame)
@@ -177,13 +178,13 @@ static bool take_lane_control(struct session *session, const struct frame *frame
         return false;
     switch (frame->type) {
     case FRAME_OFFER:
-        return inbox_take_offer(session, &channel->inboxes[frame->lane & 1], frame);
+        return receive_queue_take_offer(session, &channel->receive_queues[frame->lane & 1], frame);
     case FRAME_DROP:
-        return inbox_take_drop(session, &channel->inboxes[frame->lane & 1], frame);
+        return receive_queue_take_drop(session, &channel->receive_queues[frame->lane & 1], frame);
     case FRAME_GRANT:
-        return outlet_take_grant(channel, frame);
+        return send_queue_take_grant(channel, frame);
     default:
-        return outlet_take_credit(channel, frame);
+        return send_queue_take_credit(channel, frame);
     }
 }
 

@@ -73,12 +73,12 @@ void link_answer(struct link *link, const struct frame *frame, int status)
 
 static void send_plain(struct link *link, struct frame frame, const void *payload)
 {
-    outbox_add(link, frame, payload, (struct piece_owner){0});
+    link_tx_add(link, frame, payload, (struct piece_owner){0});
 }
 
 static void send_acks(struct link *link)
 {
-    while (link->acks.count && outbox_has_room(link)) {
+    while (link->acks.count && link_tx_has_room(link)) {
         size_t count = smaller(link->acks.count, ACKS_PER_FRAME);
         struct frame frame = {.type = FRAME_ACK, .length = (uint32_t)(count * sizeof(struct ack))};
         send_plain(link, frame, backlog_at(&link->acks, 0, sizeof(struct ack)));
@@ -122,7 +122,7 @@ static bool send_answer(struct link *link)
         frame.status = source.target ? TBR_OK : RETRY_BUSY;
     }
     frame.length = source.target ? answer->nbytes : 0;
-    outbox_add(link, frame, source.target, owner);
+    link_tx_add(link, frame, source.target, owner);
     backlog_drop(&link->answers, 1);
     return true;
 }
@@ -140,7 +140,7 @@ static void send_stripe(struct link *link, struct stripe *stripe)
         frame.type = FRAME_VOID;
         frame.length = 0;
     }
-    outbox_add(link, frame, stripe->data, (struct piece_owner){.op = stripe->op});
+    link_tx_add(link, frame, stripe->data, (struct piece_owner){.op = stripe->op});
 }
 
 static bool send_bulk(struct link *link, enum direction direction)
@@ -168,8 +168,8 @@ bool link_has_output(const struct link *link)
 {
     if (link->failed)
         return false;
-    if (link->outbox.nbytes || link->parting)
-        return link->outbox.nbytes || link->bye_due;
+    if (link->tx.nbytes || link->parting)
+        return link->tx.nbytes || link->bye_due;
     return link->queued_count || link->acks_due || link->answers.count || link->ping_due ||
            pacing_share(link, PUSH) || pacing_share(link, PULL);
 }
@@ -186,7 +186,7 @@ bool link_output_can_wait(const struct link *link)
 static void compose(struct link *link)
 {
     send_acks(link);
-    if (!outbox_has_room(link))
+    if (!link_tx_has_room(link))
         return;
     if (link->bye_due) {
         link->bye_due = false;
@@ -195,15 +195,15 @@ static void compose(struct link *link)
     } else if (link->ping_due) {
         send_ping(link);
     }
-    while (!link->parting && outbox_has_room(link) && send_next(link)) {
+    while (!link->parting && link_tx_has_room(link) && send_next(link)) {
     }
 }
 
 bool link_fill(struct link *link, uint64_t now)
 {
     session_enter(link->session, now);
-    if (!link->outbox.nbytes)
+    if (!link->tx.nbytes)
         compose(link);
-    link->outbox.busy = link->outbox.nbytes && !link->failed;
-    return link->outbox.busy;
+    link->tx.busy = link->tx.nbytes && !link->failed;
+    return link->tx.busy;
 }

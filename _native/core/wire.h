@@ -8,7 +8,7 @@
 
 #include "aiotbrdma.h"
 #include "crc32c.h"
-#include "numbers.h"
+#include "util/numbers.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-endian structs");
 

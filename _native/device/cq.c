@@ -112,7 +112,7 @@ void cq_add(tbr_cq *cq, tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
     }
     if (cq->has_overflowed) {
         qp->is_doomed = true;
-        qp_stir(qp);
+        qp_schedule(qp);
     } else {
         uint32_t at = cq->first + count;
         completion.qp_num = qp->number;

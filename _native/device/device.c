@@ -46,14 +46,14 @@ tbr_device *tbr_device_new(tbr_engine *engine)
         return refuse_new(ENOMEM, "out of memory");
     device->engine = engine;
     pthread_mutex_init(&device->lock, NULL);
-    struct list *lists[] = {&device->peers,   &device->qps,      &device->cqs,
-                            &device->pds,     &device->timed,    &device->event_queues,
-                            &device->stirred, &device->mailboxes};
+    struct list *lists[] = {&device->peers,    &device->qps,      &device->cqs,
+                            &device->pds,      &device->timed,    &device->event_queues,
+                            &device->runnable, &device->mailboxes};
     for (size_t at = 0; at < sizeof lists / sizeof *lists; at++)
         list_init(lists[at]);
     for (size_t at = 0; at < sizeof device->secret / sizeof *device->secret; at++)
         device->secret[at] = os_random();
-    device->numbers.seed = device->lives.seed = device->regions.seed = os_random();
+    device->numbers.seed = device->generations.seed = device->regions.seed = os_random();
     device->last_loan = os_random();
     /* An engine may have several devices in its time, and their domains must differ. */
     device->last_domain = (uint32_t)os_random();
@@ -147,7 +147,7 @@ void tbr_device_free(tbr_device *device)
     FOR_EACH (tbr_pd, pd, &device->pds, node)
         free(pd);
     table_clear(&device->numbers, free);
-    table_clear(&device->lives, free);
+    table_clear(&device->generations, free);
     os_close(device->kick_fd);
     pthread_mutex_destroy(&device->lock);
     free(device);

@@ -11,11 +11,11 @@
 #include <string.h>
 
 #include "aiotbrdma_verbs.h"
-#include "core/list.h"
-#include "core/numbers.h"
-#include "core/table.h"
+#include "messages.h"
 #include "os/os.h"
-#include "parcel.h"
+#include "util/list.h"
+#include "util/numbers.h"
+#include "util/table.h"
 
 #define STANDING_RECEIVES 8u
 /* What is stored last of something large. */
@@ -30,11 +30,11 @@
          entry##_next = entry##_at->next, entry##_at != (head); entry##_at = entry##_next) \
         for (type *entry = CONTAINER_OF(entry##_at, type, member); entry; entry = NULL)
 
-/* An operation's user_data is a pointer with one of the first two in its low bit. Or it is a life,
- * whose top bit is set, above a request's index or FETCH. */
-enum { PARCEL = 0, LINE = 1 };
+/* An operation's user_data is a pointer with one of the first two in its low bit. Or it is a
+ * generation, whose top bit is set, above a request's index or FETCH. */
+enum { TAG_MESSAGE = 0, TAG_CHANNEL = 1 };
 #define FETCH UINT32_MAX
-#define FIRST_LIFE UINT32_C(0x80000000)
+#define FIRST_GENERATION UINT32_C(0x80000000)
 
 struct tbr_device {
     tbr_engine *engine;
@@ -45,11 +45,11 @@ struct tbr_device {
     uint64_t head; /* of the queue's completions */
 
     struct list peers, qps, cqs, pds, event_queues;
-    struct list stirred; /* queue pairs with something to do */
-    struct list timed;   /* queue pairs with a deadline */
+    struct list runnable; /* queue pairs with something to do */
+    struct list timed;    /* queue pairs with a deadline */
     struct list mailboxes;
-    struct table numbers, lives, regions;
-    uint32_t last_number, last_life, last_domain, last_key;
+    struct table numbers, generations, regions;
+    uint32_t last_number, last_generation, last_domain, last_key;
     uint64_t last_loan, secret[4];
     tbr_qp *recent_qp;
     const struct mr *recent_mr;
@@ -102,17 +102,17 @@ struct tbr_cq {
 };
 
 /* A channel that we receive on. It outlives its queue pairs, and discards what comes for none. */
-struct line {
+struct qp_channel {
     struct peer *peer;
     tbr_qp *qp;
     uint16_t number;
     uint32_t arrived, taken;
     uint32_t sizes[STANDING_RECEIVES];
-    _Alignas(8) uint8_t buffers[STANDING_RECEIVES][PARCEL_BYTES];
+    _Alignas(8) uint8_t buffers[STANDING_RECEIVES][MESSAGE_BYTES];
 };
 
 /* A message on its way. */
-struct parcel {
+struct device_message {
     struct list node;
     struct peer *peer;
     bool is_note;
@@ -121,13 +121,13 @@ struct parcel {
 
 struct peer {
     tbr_device *device;
-    struct list node, parcels;
+    struct list node, messages;
     uint8_t gid[TBR_GID_BYTES];
     tbr_connection *outgoing, *incoming;
     bool is_lost;
-    unsigned line_count, notes_pending;
+    unsigned channel_count, notes_pending;
     uint64_t receives_pending;
-    struct line *lines[LINES];
+    struct qp_channel *channels[QP_CHANNELS];
 };
 
 struct send {
@@ -147,8 +147,8 @@ struct receive {
 
 /* The queue pair at the other end, as its hello described it. */
 struct partner {
-    uint32_t life; /* 0 until then */
-    uint16_t line;
+    uint32_t generation; /* 0 until then */
+    uint16_t channel;
     uint8_t access;
     bool is_gone;
 };
@@ -181,7 +181,7 @@ struct tbr_qp {
     tbr_cq *send_cq, *recv_cq;
     tbr_events *alarms;
     uint64_t tag;
-    struct list node, stirred_node, timed_node;
+    struct list node, runnable_node, timed_node;
     uint32_t number;
     struct tbr_qp_cap cap;
     struct tbr_qp_attr attr;
@@ -189,9 +189,9 @@ struct tbr_qp {
     bool is_doomed; /* a completion of its was lost */
 
     /* From RTR on. */
-    uint32_t life;
+    uint32_t generation;
     bool is_unreachable;
-    struct line *line; /* NULL while there is no connection */
+    struct qp_channel *channel; /* NULL while there is no connection */
     struct partner partner;
     struct requester requester;
     struct responder responder;
@@ -232,7 +232,7 @@ int cq_take(tbr_cq *cq, uint32_t wanted, struct tbr_wc *completions);
 void cq_add(tbr_cq *cq, tbr_qp *qp, struct tbr_wc completion, bool is_solicited);
 
 /* qp.c */
-void qp_stir(tbr_qp *qp);
+void qp_schedule(tbr_qp *qp);
 void qp_set_deadline(tbr_qp *qp, uint64_t *deadline, uint64_t delay_ns);
 void qp_reset(tbr_qp *qp);
 /* Moves it to ERR. The status tells the partner whether that is to blame. */
@@ -241,14 +241,15 @@ void qp_fail(tbr_qp *qp, uint8_t status);
 void qp_alarm_for(tbr_qp *qp, uint8_t status);
 
 /* peers.c */
-void peer_take_parcel_back(struct parcel *parcel);
-void peer_take_arrival(struct line *line, uint64_t status, uint64_t nbytes);
+void peer_take_message_back(struct device_message *message);
+void peer_take_arrival(struct qp_channel *channel, uint64_t status, uint64_t nbytes);
 /* Returns where the message's bytes go, until the device submits. NULL if the peer was dropped. */
-void *peer_send(struct peer *peer, uint16_t line, uint32_t life, size_t nbytes, bool may_wait);
+void *peer_send(struct peer *peer, uint16_t channel, uint32_t generation, size_t nbytes,
+                bool may_wait);
 void peer_abort(struct peer *peer, int status);
 void peer_free(struct peer *peer);
-void peers_lend_line(tbr_qp *qp);
-void line_advance(struct line *line);
+void peers_lend_channel(tbr_qp *qp);
+void qp_channel_advance(struct qp_channel *channel);
 
 /* notes.c */
 void note_send(tbr_qp *qp, struct note note);
@@ -297,10 +298,10 @@ static inline uint64_t address_plus(uint64_t address, uint64_t offset)
     return smaller(address, UINT64_MAX - offset) + offset;
 }
 
-/* A life is the group of its requests, and this that of its fetches. */
+/* A generation is the group of its requests, and this that of its fetches. */
 static inline uint32_t fetch_group(const tbr_qp *qp)
 {
-    return qp->life - FIRST_LIFE + 1;
+    return qp->generation - FIRST_GENERATION + 1;
 }
 
 static inline bool is_atomic(uint32_t opcode)

@@ -13,11 +13,11 @@ static struct tbr_request *add_operation(tbr_qp *qp, struct send *send, uint32_t
                                          uint8_t opcode)
 {
     struct tbr_request *request =
-        device_request(qp->device, qp->line->peer->outgoing, opcode, CHANNEL_OF(qp->partner.line),
-                       (uint64_t)qp->life << 32 | index);
+        device_request(qp->device, qp->channel->peer->outgoing, opcode,
+                       CHANNEL_OF(qp->partner.channel), (uint64_t)qp->generation << 32 | index);
     request->flags = qp->requester.operations < FEW_OPERATIONS ? TBR_FENCE | TBR_PROMPT : TBR_FENCE;
-    request->group = qp->life;
-    request->key = (uint64_t)qp->partner.life << 32 | send->wr.rkey;
+    request->group = qp->generation;
+    request->key = (uint64_t)qp->partner.generation << 32 | send->wr.rkey;
     request->offset = send->wr.remote_addr;
     send->operations++;
     qp->requester.operations++;
@@ -53,7 +53,7 @@ static bool lend(tbr_qp *qp, struct send *send)
     bool is_whole = send->wr.num_sge == 1;
     if (tbr_register(device->engine, key, is_whole ? local_of(qp, send, 0) : NULL, send->nbytes, 0,
                      is_whole ? TBR_MAY_READ : TBR_MAY_READ | TBR_IN_PARTS,
-                     qp->line->peer->outgoing))
+                     qp->channel->peer->outgoing))
         return false;
     send->loan = key;
     for (uint32_t at = 0; !is_whole && at < send->wr.num_sge;
@@ -83,15 +83,15 @@ static void announce(tbr_qp *qp, struct send *send, uint32_t index)
         send->status = TBR_WC_GENERAL_ERR;
         return;
     }
-    struct envelope *envelope =
-        peer_send(qp->line->peer, qp->partner.line, qp->life, sizeof *envelope + carried,
-                  qp->requester.announced - qp->requester.acknowledged >= FEW_OPERATIONS);
+    struct envelope *envelope = peer_send(
+        qp->channel->peer, qp->partner.channel, qp->generation, sizeof *envelope + carried,
+        qp->requester.announced - qp->requester.acknowledged >= FEW_OPERATIONS);
     send->awaits_ack = true;
     if (!envelope)
         return;
     *envelope = (struct envelope){
-        .to_life = qp->partner.life,
-        .from_life = qp->life,
+        .to_generation = qp->partner.generation,
+        .from_generation = qp->generation,
         .nbytes = send->nbytes,
         .imm_data = send->wr.imm_data,
         .key = is_send(send->wr.opcode) ? send->loan : send->wr.rkey,

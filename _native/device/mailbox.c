@@ -154,12 +154,12 @@ static bool advance(tbr_mailbox *mailbox)
         else
             mailbox->is_telling = false;
     }
-    if (!qp->life || qp->is_unreachable || qp->partner.is_gone) {
+    if (!qp->generation || qp->is_unreachable || qp->partner.is_gone) {
         if (qp->requester.head == qp->requester.next)
             end(mailbox, TBR_MAILBOX_PEER_GONE);
         return false;
     }
-    if (!qp->partner.life)
+    if (!qp->partner.generation)
         return false;
     if (!mailbox->is_open)
         TBR_MAILBOX_RELEASE(&mailbox->header->state, TBR_MAILBOX_OPEN);

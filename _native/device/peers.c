@@ -14,7 +14,7 @@ static struct peer *find_peer(tbr_device *device, const uint8_t *gid)
 
 static bool waits_for(const tbr_qp *qp, const uint8_t *gid)
 {
-    return qp->life && !qp->line && !qp->is_unreachable &&
+    return qp->generation && !qp->channel && !qp->is_unreachable &&
            !memcmp(qp->attr.dgid, gid, TBR_GID_BYTES);
 }
 
@@ -29,11 +29,11 @@ void peer_abort(struct peer *peer, int status)
 static void lose(struct peer *peer)
 {
     peer->is_lost = true;
-    for (unsigned at = 0; at < peer->line_count; at++) {
-        tbr_qp *qp = peer->lines[at]->qp;
+    for (unsigned at = 0; at < peer->channel_count; at++) {
+        tbr_qp *qp = peer->channels[at]->qp;
         if (!qp)
             continue;
-        bool was_connected = qp->partner.life && !qp->partner.is_gone;
+        bool was_connected = qp->partner.generation && !qp->partner.is_gone;
         qp->is_unreachable = true;
         requester_lose_partner(qp);
         requester_advance(qp);
@@ -46,132 +46,134 @@ static void lose(struct peer *peer)
 
 /* ---- Sending ---- */
 
-void *peer_send(struct peer *peer, uint16_t line, uint32_t life, size_t nbytes, bool may_wait)
+void *peer_send(struct peer *peer, uint16_t channel, uint32_t generation, size_t nbytes,
+                bool may_wait)
 {
     if (peer->is_lost)
         return NULL;
-    struct parcel *parcel = malloc(sizeof *parcel + nbytes);
-    if (!parcel || (!line && peer->notes_pending == MOST_NOTES_PENDING)) {
-        peer_abort(peer, parcel ? TBR_PEER_FAULTY : TBR_NO_MEMORY);
-        free(parcel);
+    struct device_message *message = malloc(sizeof *message + nbytes);
+    if (!message || (!channel && peer->notes_pending == MOST_NOTES_PENDING)) {
+        peer_abort(peer, message ? TBR_PEER_FAULTY : TBR_NO_MEMORY);
+        free(message);
         return NULL;
     }
-    parcel->peer = peer;
-    parcel->is_note = !line;
-    peer->notes_pending += !line;
-    list_append(&peer->parcels, &parcel->node);
-    struct tbr_request *request = device_request(peer->device, peer->outgoing, TBR_SEND,
-                                                 CHANNEL_OF(line), (uintptr_t)parcel | PARCEL);
+    message->peer = peer;
+    message->is_note = !channel;
+    peer->notes_pending += !channel;
+    list_append(&peer->messages, &message->node);
+    struct tbr_request *request =
+        device_request(peer->device, peer->outgoing, TBR_SEND, CHANNEL_OF(channel),
+                       (uintptr_t)message | TAG_MESSAGE);
     request->flags = may_wait ? 0 : TBR_PROMPT | TBR_PATIENT;
-    request->group = life;
-    request->local = parcel->bytes;
+    request->group = generation;
+    request->local = message->bytes;
     request->nbytes = nbytes;
-    return parcel->bytes;
+    return message->bytes;
 }
 
-void peer_take_parcel_back(struct parcel *parcel)
+void peer_take_message_back(struct device_message *message)
 {
-    parcel->peer->notes_pending -= parcel->is_note;
-    list_remove(&parcel->node);
-    free(parcel);
+    message->peer->notes_pending -= message->is_note;
+    list_remove(&message->node);
+    free(message);
 }
 
 /* ---- Receiving ---- */
 
-static void post_receive(struct line *line, uint32_t index)
+static void post_receive(struct qp_channel *channel, uint32_t index)
 {
     struct tbr_request *request =
-        device_request(line->peer->device, line->peer->incoming, TBR_RECEIVE,
-                       CHANNEL_OF(line->number), (uintptr_t)line | LINE);
-    request->local = line->buffers[index % STANDING_RECEIVES];
-    request->nbytes = PARCEL_BYTES;
-    line->peer->receives_pending++;
+        device_request(channel->peer->device, channel->peer->incoming, TBR_RECEIVE,
+                       CHANNEL_OF(channel->number), (uintptr_t)channel | TAG_CHANNEL);
+    request->local = channel->buffers[index % STANDING_RECEIVES];
+    request->nbytes = MESSAGE_BYTES;
+    channel->peer->receives_pending++;
 }
 
-static struct line *add_line(struct peer *peer)
+static struct qp_channel *add_channel(struct peer *peer)
 {
-    struct line *line = malloc(sizeof *line);
-    if (!line)
+    struct qp_channel *channel = malloc(sizeof *channel);
+    if (!channel)
         return NULL;
-    memset(line, 0, offsetof(struct line, buffers));
-    line->peer = peer;
-    line->number = (uint16_t)peer->line_count;
+    memset(channel, 0, offsetof(struct qp_channel, buffers));
+    channel->peer = peer;
+    channel->number = (uint16_t)peer->channel_count;
     for (uint32_t index = 0; index < STANDING_RECEIVES; index++)
-        post_receive(line, index);
-    return peer->lines[peer->line_count++] = line;
+        post_receive(channel, index);
+    return peer->channels[peer->channel_count++] = channel;
 }
 
-static enum reception take(struct line *line, const uint8_t *bytes, size_t nbytes)
+static enum reception take(struct qp_channel *channel, const uint8_t *bytes, size_t nbytes)
 {
-    if (line->number)
-        return line->qp ? responder_take(line->qp, bytes, nbytes) : TAKEN;
-    bool is_note = nbytes >= sizeof(struct note) && note_take(line->peer, (const void *)bytes);
+    if (channel->number)
+        return channel->qp ? responder_take(channel->qp, bytes, nbytes) : TAKEN;
+    bool is_note = nbytes >= sizeof(struct note) && note_take(channel->peer, (const void *)bytes);
     return is_note ? TAKEN : MALFORMED;
 }
 
-void line_advance(struct line *line)
+void qp_channel_advance(struct qp_channel *channel)
 {
-    while (line->taken != line->arrived) {
-        uint32_t index = line->taken % STANDING_RECEIVES;
-        tbr_qp *qp = line->qp;
-        enum reception reception = take(line, line->buffers[index], line->sizes[index]);
-        /* A queue pair that has failed on this message has emptied the line. */
-        if (reception == NOT_YET || line->qp != qp)
+    while (channel->taken != channel->arrived) {
+        uint32_t index = channel->taken % STANDING_RECEIVES;
+        tbr_qp *qp = channel->qp;
+        enum reception reception = take(channel, channel->buffers[index], channel->sizes[index]);
+        /* A queue pair that has failed on this message has emptied the channel. */
+        if (reception == NOT_YET || channel->qp != qp)
             return;
         if (reception == MALFORMED)
-            peer_abort(line->peer, TBR_PEER_FAULTY);
-        if (!line->peer->is_lost)
-            post_receive(line, index);
-        line->taken++;
+            peer_abort(channel->peer, TBR_PEER_FAULTY);
+        if (!channel->peer->is_lost)
+            post_receive(channel, index);
+        channel->taken++;
     }
 }
 
-void peer_take_arrival(struct line *line, uint64_t status, uint64_t nbytes)
+void peer_take_arrival(struct qp_channel *channel, uint64_t status, uint64_t nbytes)
 {
-    line->peer->receives_pending--;
+    channel->peer->receives_pending--;
     if (status == TBR_TOO_BIG) {
-        peer_abort(line->peer, TBR_PEER_FAULTY);
+        peer_abort(channel->peer, TBR_PEER_FAULTY);
     } else if (!status) {
-        line->sizes[line->arrived++ % STANDING_RECEIVES] = (uint32_t)nbytes;
-        if (line->qp)
-            qp_stir(line->qp);
+        channel->sizes[channel->arrived++ % STANDING_RECEIVES] = (uint32_t)nbytes;
+        if (channel->qp)
+            qp_schedule(channel->qp);
         else
-            line_advance(line);
+            qp_channel_advance(channel);
     }
     /* Only after the last note, which may be a goodbye. */
-    if (status && !line->number && !line->peer->is_lost)
-        lose(line->peer);
+    if (status && !channel->number && !channel->peer->is_lost)
+        lose(channel->peer);
 }
 
 /* ---- Attaching and detaching ---- */
 
-void peers_lend_line(tbr_qp *qp)
+void peers_lend_channel(tbr_qp *qp)
 {
     struct peer *peer = find_peer(qp->device, qp->attr.dgid);
     if (!peer || peer->is_lost)
         return;
     unsigned at = 1;
-    while (at < peer->line_count && peer->lines[at]->qp)
+    while (at < peer->channel_count && peer->channels[at]->qp)
         at++;
-    qp->line = at < peer->line_count ? peer->lines[at] : add_line(peer);
-    qp->is_unreachable = !qp->line;
-    if (qp->line) {
-        qp->line->qp = qp;
+    qp->channel = at < peer->channel_count ? peer->channels[at] : add_channel(peer);
+    qp->is_unreachable = !qp->channel;
+    if (qp->channel) {
+        qp->channel->qp = qp;
         note_greet(qp, WANTS_HELLO);
     }
-    qp_stir(qp);
+    qp_schedule(qp);
 }
 
 static int attach(tbr_device *device, struct peer *peer)
 {
     if (device->is_stopping || find_peer(device, peer->gid))
         return refuse(EEXIST, "the device is closed, or has a connection to that GID");
-    if (!add_line(peer))
+    if (!add_channel(peer))
         return refuse(ENOMEM, "out of memory");
     list_append(&device->peers, &peer->node);
     FOR_EACH (tbr_qp, qp, &device->qps, node)
         if (waits_for(qp, peer->gid))
-            peers_lend_line(qp);
+            peers_lend_channel(qp);
     return 0;
 }
 
@@ -185,7 +187,7 @@ int tbr_device_attach(tbr_device *device, const uint8_t *gid, tbr_connection *ou
     peer->outgoing = outgoing;
     peer->incoming = incoming;
     memcpy(peer->gid, gid, TBR_GID_BYTES);
-    list_init(&peer->parcels);
+    list_init(&peer->messages);
     device_lock(device);
     int error = attach(device, peer);
     device_unlock(device);
@@ -197,7 +199,7 @@ int tbr_device_attach(tbr_device *device, const uint8_t *gid, tbr_connection *ou
 /* The connection has ended, so all that points to the peer has completed, or does so at once. */
 static void drain(struct peer *peer)
 {
-    while ((peer->receives_pending || !list_empty(&peer->parcels)) &&
+    while ((peer->receives_pending || !list_empty(&peer->messages)) &&
            device_reap(peer->device, NULL, TBR_POLL_LAST)) {
     }
 }
@@ -209,18 +211,18 @@ void peer_free(struct peer *peer)
     peer_abort(peer, TBR_ABORTED);
     drain(peer);
     lose(peer);
-    for (unsigned at = 0; at < peer->line_count; at++) {
-        tbr_qp *qp = peer->lines[at]->qp;
+    for (unsigned at = 0; at < peer->channel_count; at++) {
+        tbr_qp *qp = peer->channels[at]->qp;
         if (qp) {
             requester_stop(qp);
-            qp->line = NULL;
+            qp->channel = NULL;
         }
     }
     drain(peer);
-    while (peer->line_count)
-        free(peer->lines[--peer->line_count]);
-    FOR_EACH (struct parcel, parcel, &peer->parcels, node)
-        free(parcel);
+    while (peer->channel_count)
+        free(peer->channels[--peer->channel_count]);
+    FOR_EACH (struct device_message, message, &peer->messages, node)
+        free(message);
     list_remove(&peer->node);
     free(peer);
 }
@@ -232,7 +234,7 @@ void tbr_device_detach(tbr_device *device, const uint8_t *gid)
     FOR_EACH (tbr_qp, qp, &device->qps, node) {
         if (!peer && waits_for(qp, gid)) {
             qp->is_unreachable = true;
-            qp_stir(qp);
+            qp_schedule(qp);
         }
     }
     if (peer)

@@ -42,14 +42,14 @@ void device_submit(tbr_device *device)
 void device_advance(tbr_device *device)
 {
     tbr_qp *qp;
-    while ((qp = LIST_FIRST(&device->stirred, tbr_qp, stirred_node))) {
-        list_remove(&qp->stirred_node);
-        if (qp->is_doomed && qp->life) {
+    while ((qp = LIST_FIRST(&device->runnable, tbr_qp, runnable_node))) {
+        list_remove(&qp->runnable_node);
+        if (qp->is_doomed && qp->generation) {
             qp_alarm_for(qp, TBR_WC_GENERAL_ERR);
             qp_fail(qp, TBR_WC_SUCCESS);
         }
-        if (qp->line)
-            line_advance(qp->line);
+        if (qp->channel)
+            qp_channel_advance(qp->channel);
         responder_acknowledge(qp, TBR_WC_SUCCESS);
         requester_advance(qp);
     }
@@ -59,23 +59,24 @@ void device_advance(tbr_device *device)
 static void dispatch(tbr_device *device, const struct tbr_completion *completion)
 {
     uint64_t data = completion->user_data;
-    uint32_t life = (uint32_t)(data >> 32);
-    if (life < FIRST_LIFE) {
-        void *pointer = (void *)(uintptr_t)(data & ~(uint64_t)LINE);
-        if (data & LINE)
+    uint32_t generation = (uint32_t)(data >> 32);
+    if (generation < FIRST_GENERATION) {
+        void *pointer = (void *)(uintptr_t)(data & ~(uint64_t)TAG_CHANNEL);
+        if (data & TAG_CHANNEL)
             peer_take_arrival(pointer, completion->status, completion->value);
         else
-            peer_take_parcel_back(pointer);
+            peer_take_message_back(pointer);
         return;
     }
     tbr_qp *qp = device->recent_qp;
-    if ((!qp || qp->life != life) && !(qp = device->recent_qp = table_find(&device->lives, life)))
+    if ((!qp || qp->generation != generation) &&
+        !(qp = device->recent_qp = table_find(&device->generations, generation)))
         return;
     if ((uint32_t)data == FETCH)
         responder_take_completion(qp, completion->status);
     else
         requester_take_completion(qp, (uint32_t)data, completion->status, completion->value);
-    qp_stir(qp);
+    qp_schedule(qp);
 }
 
 /* Returns whether anything had completed. */
@@ -150,7 +151,7 @@ static uint64_t mind_deadlines(tbr_device *device, uint64_t now)
             if (deadlines[at] > now)
                 next = smaller(next, deadlines[at]);
             else if (deadlines[at])
-                qp_stir(qp);
+                qp_schedule(qp);
         }
         if (next == NEVER)
             list_remove(&qp->timed_node);

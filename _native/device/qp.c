@@ -3,9 +3,9 @@
 
 enum { FIRST_NUMBER = 0x11, LAST_NUMBER = 0xfffffe, LEAST_INLINE = 64, LARGEST_MTU = 5 };
 
-void qp_stir(tbr_qp *qp)
+void qp_schedule(tbr_qp *qp)
 {
-    list_append_once(&qp->device->stirred, &qp->stirred_node);
+    list_append_once(&qp->device->runnable, &qp->runnable_node);
 }
 
 void qp_set_deadline(tbr_qp *qp, uint64_t *deadline, uint64_t delay_ns)
@@ -24,21 +24,21 @@ void qp_alarm_for(tbr_qp *qp, uint8_t status)
 }
 
 /* Afterwards neither the engine nor the peer touches memory on its behalf. */
-static void end_life(tbr_qp *qp, uint8_t status)
+static void end_generation(tbr_qp *qp, uint8_t status)
 {
-    if (qp->line) {
+    if (qp->channel) {
         responder_acknowledge(qp, TBR_WC_SUCCESS);
         requester_stop(qp);
         responder_stop(qp);
-        tbr_gate_remove(qp->line->peer->incoming, qp->life);
+        tbr_gate_remove(qp->channel->peer->incoming, qp->generation);
         note_send(qp, (struct note){.type = NOTE_GONE, .status = status});
-        struct line *line = qp->line;
-        line->qp = NULL;
-        qp->line = NULL;
-        line_advance(line);
+        struct qp_channel *channel = qp->channel;
+        channel->qp = NULL;
+        qp->channel = NULL;
+        qp_channel_advance(channel);
     }
-    table_remove(&qp->device->lives, qp->life);
-    qp->life = 0;
+    table_remove(&qp->device->generations, qp->generation);
+    qp->generation = 0;
     qp->partner = (struct partner){0};
     qp->is_unreachable = false;
     list_remove(&qp->timed_node);
@@ -46,7 +46,7 @@ static void end_life(tbr_qp *qp, uint8_t status)
 
 void qp_fail(tbr_qp *qp, uint8_t status)
 {
-    end_life(qp, status);
+    end_generation(qp, status);
     qp->attr.qp_state = TBR_QPS_ERR;
     requester_flush(qp, true);
     responder_flush(qp, true);
@@ -54,7 +54,7 @@ void qp_fail(tbr_qp *qp, uint8_t status)
 
 void qp_reset(tbr_qp *qp)
 {
-    end_life(qp, TBR_WC_SUCCESS);
+    end_generation(qp, TBR_WC_SUCCESS);
     requester_flush(qp, false);
     responder_flush(qp, false);
     qp->attr = (struct tbr_qp_attr){0};
@@ -104,7 +104,7 @@ static int enlist(tbr_device *device, tbr_qp *qp)
     } while (table_find(&device->numbers, qp->number));
     if (!make_queues(qp) || !table_insert(&device->numbers, qp->number, qp))
         return refuse(ENOMEM, "out of memory");
-    list_init(&qp->stirred_node);
+    list_init(&qp->runnable_node);
     list_init(&qp->timed_node);
     list_append(&device->qps, &qp->node);
     events_join(qp->alarms);
@@ -149,7 +149,7 @@ void tbr_qp_free(tbr_qp *qp)
     device_lock(device);
     qp_reset(qp);
     list_remove(&qp->node);
-    list_remove(&qp->stirred_node);
+    list_remove(&qp->runnable_node);
     table_remove(&device->numbers, qp->number);
     device->recent_qp = NULL;
     events_leave(qp->alarms, qp->tag);
@@ -271,10 +271,10 @@ static int modify(tbr_qp *qp, const struct tbr_qp_attr *given, unsigned fields)
     if (error || (error = merge(&attr, given, fields)))
         return error;
     if (attr.qp_state == TBR_QPS_RTR) {
-        uint32_t life = ++device->last_life | FIRST_LIFE;
-        if (!table_insert(&device->lives, life, qp))
+        uint32_t generation = ++device->last_generation | FIRST_GENERATION;
+        if (!table_insert(&device->generations, generation, qp))
             return refuse(ENOMEM, "out of memory");
-        qp->life = life;
+        qp->generation = generation;
     }
     bool changes_access = attr.qp_access_flags != qp->attr.qp_access_flags;
     qp->attr = attr;
@@ -283,8 +283,8 @@ static int modify(tbr_qp *qp, const struct tbr_qp_attr *given, unsigned fields)
     else if (attr.qp_state == TBR_QPS_ERR)
         qp_fail(qp, TBR_WC_SUCCESS);
     else if (attr.qp_state == TBR_QPS_RTR)
-        peers_lend_line(qp);
-    else if (changes_access && qp->line)
+        peers_lend_channel(qp);
+    else if (changes_access && qp->channel)
         note_greet(qp, 0);
     return 0;
 }

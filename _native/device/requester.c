@@ -41,7 +41,7 @@ void requester_stop(tbr_qp *qp)
     struct requester *requester = &qp->requester;
     device_submit(qp->device);
     if (requester->head != requester->next)
-        tbr_cancel_group(qp->line->peer->outgoing, qp->life);
+        tbr_cancel_group(qp->channel->peer->outgoing, qp->generation);
     for (uint32_t at = requester->head; at != requester->next; at++)
         release(qp, send_at(qp, at));
 }
@@ -173,7 +173,7 @@ bool requester_lose_key(tbr_qp *qp, uint32_t key)
 
 static bool has_partner(const tbr_qp *qp)
 {
-    return qp->line && qp->partner.life && !qp->partner.is_gone;
+    return qp->channel && qp->partner.generation && !qp->partner.is_gone;
 }
 
 void requester_time_out(tbr_qp *qp)
@@ -191,7 +191,7 @@ static void await_partner(tbr_qp *qp)
     struct requester *requester = &qp->requester;
     if (qp->is_unreachable) {
         requester_time_out(qp);
-    } else if (!qp->line || !qp->attr.timeout || requester->has_asked) {
+    } else if (!qp->channel || !qp->attr.timeout || requester->has_asked) {
         return;
     } else if (!requester->deadline) {
         uint64_t timeout = (uint64_t)TIMEOUT_UNIT_NS << qp->attr.timeout;
@@ -309,7 +309,7 @@ int requester_post(tbr_qp *qp, const struct tbr_wr *wr)
     qp->device->sends_pending++;
     if (qp->attr.qp_state == TBR_QPS_ERR)
         requester_flush(qp, true);
-    qp_stir(qp);
+    qp_schedule(qp);
     return 0;
 }
 

@@ -1,7 +1,7 @@
 /* The receive queue, and the partner's requests that consume it. A large send is read from the
  * requester's memory straight into the posted buffers, so nothing waits here for a receive. */
-#include "core/store.h"
 #include "device.h"
+#include "util/store.h"
 
 static const struct receive *oldest(const tbr_qp *qp)
 {
@@ -41,7 +41,7 @@ void responder_stop(tbr_qp *qp)
     struct responder *responder = &qp->responder;
     device_submit(qp->device);
     if (responder->fetches)
-        tbr_cancel_group(qp->line->peer->incoming, fetch_group(qp));
+        tbr_cancel_group(qp->channel->peer->incoming, fetch_group(qp));
     responder->abandoned += responder->fetches;
     responder->fetches = 0;
     responder->has_fetched = false;
@@ -52,7 +52,7 @@ void responder_stop(tbr_qp *qp)
 void responder_acknowledge(tbr_qp *qp, uint8_t status)
 {
     struct responder *responder = &qp->responder;
-    if (qp->line && (status || responder->served != responder->acknowledged))
+    if (qp->channel && (status || responder->served != responder->acknowledged))
         note_send(qp, (struct note){NOTE_ACK, .status = status, .number = responder->served});
     responder->acknowledged = responder->served;
     responder->is_deaf |= status != 0;
@@ -123,9 +123,9 @@ static uint32_t cut_list(const tbr_qp *qp, uint64_t nbytes, struct tbr_sge *cut)
 static void fetch(tbr_qp *qp, const struct tbr_sge *sges, uint64_t key, uint64_t nbytes)
 {
     for (uint64_t offset = 0; offset < nbytes; offset += sges++->length) {
-        struct tbr_request *request =
-            device_request(qp->device, qp->line->peer->incoming, TBR_READ,
-                           FETCH_CHANNEL_OF(qp->line->number), (uint64_t)qp->life << 32 | FETCH);
+        struct tbr_request *request = device_request(
+            qp->device, qp->channel->peer->incoming, TBR_READ,
+            FETCH_CHANNEL_OF(qp->channel->number), (uint64_t)qp->generation << 32 | FETCH);
         request->flags = TBR_PROMPT;
         request->group = fetch_group(qp);
         request->local = memory_of(qp, sges, true);
@@ -181,9 +181,9 @@ static enum reception land_send(tbr_qp *qp, const struct envelope *envelope, siz
 
 static enum reception land_write(tbr_qp *qp, const struct envelope *envelope, size_t carried)
 {
-    uint64_t key = (uint64_t)qp->life << 32 | (uint32_t)envelope->key;
-    if (carried &&
-        tbr_store_for_peer(qp->line->peer->incoming, key, envelope->address, envelope + 1, carried))
+    uint64_t key = (uint64_t)qp->generation << 32 | (uint32_t)envelope->key;
+    if (carried && tbr_store_for_peer(qp->channel->peer->incoming, key, envelope->address,
+                                      envelope + 1, carried))
         return reject(qp, TBR_WC_REM_ACCESS_ERR, TBR_WC_REM_ACCESS_ERR);
     return TAKEN;
 }
@@ -201,7 +201,7 @@ static enum reception serve(tbr_qp *qp, const struct envelope *envelope, size_t 
         responder->deadline = 0;
         enum reception reception = is_send(envelope->opcode) ? land_send(qp, envelope, carried)
                                                              : land_write(qp, envelope, carried);
-        if (reception != TAKEN || !qp->life)
+        if (reception != TAKEN || !qp->generation)
             return reception;
         complete(qp,
                  (struct tbr_wc){
@@ -223,14 +223,14 @@ enum reception responder_take(tbr_qp *qp, const uint8_t *bytes, size_t nbytes)
     if (nbytes < sizeof *envelope || nbytes - sizeof *envelope > envelope->nbytes ||
         envelope->opcode > TBR_WR_RDMA_READ || envelope->rnr_retry > RETRY_FOR_EVER)
         return MALFORMED;
-    if (envelope->to_life != qp->life)
+    if (envelope->to_generation != qp->generation)
         return TAKEN;
     /* It may have overtaken its sender's hello. */
-    if (envelope->from_life != qp->partner.life)
-        return envelope->from_life > qp->partner.life ? NOT_YET : TAKEN;
+    if (envelope->from_generation != qp->partner.generation)
+        return envelope->from_generation > qp->partner.generation ? NOT_YET : TAKEN;
     if (qp->responder.fetches || qp->responder.abandoned || qp->is_doomed)
         return NOT_YET;
-    if (qp->responder.is_deaf || !tbr_gate_is_open(qp->line->peer->incoming, qp->life))
+    if (qp->responder.is_deaf || !tbr_gate_is_open(qp->channel->peer->incoming, qp->generation))
         return TAKEN;
     return serve(qp, envelope, nbytes - sizeof *envelope);
 }
@@ -263,7 +263,7 @@ int tbr_qp_post_recv(tbr_qp *qp, const struct tbr_wr *requests, unsigned count, 
     device_lock(qp->device);
     for (*posted = 0; *posted < count && !(error = post(qp, &requests[*posted]));)
         ++*posted;
-    qp_stir(qp);
+    qp_schedule(qp);
     device_unlock(qp->device);
     return error;
 }

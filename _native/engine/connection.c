@@ -11,10 +11,10 @@ void connection_lock(tbr_connection *connection)
 
 void connection_unlock(tbr_connection *connection)
 {
-    tbr_queue *queue = list_empty(&connection->reported) ? NULL : rings_publish(connection);
+    tbr_queue *queue = list_empty(&connection->reported) ? NULL : queue_publish(connection);
     pthread_mutex_unlock(&connection->lock);
     if (queue)
-        rings_wake_caller(queue);
+        queue_wake_caller(queue);
 }
 
 /* Waits until no thread reads or writes. None starts again while the caller holds the lock. */
@@ -50,7 +50,7 @@ void connection_recall(tbr_connection *connection, const void *memory, size_t nb
     }
 }
 
-static void finish_if_condemned(tbr_connection *connection)
+static void finish_if_failed(tbr_connection *connection)
 {
     struct session *session = connection->session;
     if (session_verdict(session) && !session_finished(session) && !connection->busy) {
@@ -96,9 +96,9 @@ void connection_settle(tbr_connection *connection, const struct port *tending)
 {
     if (!connection->session)
         return;
-    finish_if_condemned(connection);
+    finish_if_failed(connection);
     bool any_open = close_spent_ports(connection);
-    finish_if_condemned(connection);
+    finish_if_failed(connection);
     if (connection->released && !any_open && session_finished(connection->session)) {
         retire(connection);
         return;
@@ -110,7 +110,7 @@ void connection_settle(tbr_connection *connection, const struct port *tending)
                                  !(connection->gathering && link_output_can_wait(port->link)));
     }
     if (session_take_news(connection->session) && !connection->released)
-        rings_publish_news(connection);
+        queue_publish_news(connection);
     schedule_tick(connection);
 }
 
@@ -195,9 +195,9 @@ void tbr_connection_close(tbr_connection *connection)
 
 static void abort_locked(tbr_connection *connection, int status)
 {
-    session_condemn(connection->session, status);
+    session_fail(connection->session, status);
     connection_quiesce(connection);
-    finish_if_condemned(connection);
+    finish_if_failed(connection);
     connection->lease_end = 0;
     connection->gathering = false;
     /* The process may be about to exit, so the goodbyes leave now. */

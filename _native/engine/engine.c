@@ -36,7 +36,7 @@ void tbr_engine_free(tbr_engine *engine)
         connection_end_now(connection);
     for (tbr_queue *queue = engine->newest_queue, *older; queue; queue = older) {
         older = queue->older;
-        rings_destroy(queue);
+        queue_destroy(queue);
     }
     for (tbr_connection *connection = engine->newest, *older; connection; connection = older) {
         older = connection->older;

@@ -6,9 +6,9 @@
 #define TBR_ENGINE_H
 
 #include "core/core.h"
-#include "core/table.h"
 #include "os/os.h"
 #include "rails/rail.h"
+#include "util/table.h"
 
 #define MAX_THREADS 32
 #define GUARDS 61
@@ -151,13 +151,13 @@ const struct region *regions_find(void *connection, uint64_t key);
 void regions_guard(void *connection, const void *address, bool held);
 void regions_free(void *exposed);
 
-/* rings.c */
+/* queue.c */
 /* These two need the connection's lock. The first leaves it to its caller to wake the last queue.
  */
-tbr_queue *rings_publish(tbr_connection *connection);
-void rings_publish_news(tbr_connection *connection);
-void rings_wake_caller(tbr_queue *queue);
-void rings_destroy(tbr_queue *queue);
+tbr_queue *queue_publish(tbr_connection *connection);
+void queue_publish_news(tbr_connection *connection);
+void queue_wake_caller(tbr_queue *queue);
+void queue_destroy(tbr_queue *queue);
 
 /* threads.c */
 bool threads_start(tbr_engine *engine);

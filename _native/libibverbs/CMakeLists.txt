@@ -8,7 +8,7 @@ if(NOT verbs_header OR NOT system_verbs OR NOT verbs_is_recent)
     return()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c ../host/*.c)
 add_custom_command(
     OUTPUT unsupported.c versions.map
     COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/exports.py ${CMAKE_NM} ${system_verbs}

@@ -125,7 +125,7 @@ EXPORTED int ibv_query_gid(struct ibv_context *context, uint8_t port, int index,
 {
     if (check_entry(port, (uint32_t)index, TBR_GIDS))
         return -1;
-    *gid = context_of(context)->station->gid;
+    memcpy(gid->raw, context_of(context)->host->gid, sizeof gid->raw);
     return 0;
 }
 
@@ -142,8 +142,8 @@ EXPORTED int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint3
 {
     if (flags || entry_size < sizeof *entry || check_entry(port, index, TBR_GIDS))
         return fail(EINVAL);
-    *entry = (struct ibv_gid_entry){context_of(context)->station->gid, index, port,
-                                    IBV_GID_TYPE_ROCE_V2, 0};
+    *entry = (struct ibv_gid_entry){.gid_index = index, port, IBV_GID_TYPE_ROCE_V2};
+    memcpy(entry->gid.raw, context_of(context)->host->gid, sizeof entry->gid.raw);
     return 0;
 }
 
@@ -173,9 +173,9 @@ EXPORTED int ibv_get_pkey_index(struct ibv_context *context, uint8_t port, __be1
 EXPORTED struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     struct context *context = calloc(1, sizeof *context);
-    if (!context || !(context->station = station_open()))
+    if (!context || !(context->host = host_open()))
         return fail_new(context ? ENODEV : ENOMEM, context);
-    if (!(context->alarms = tbr_events_new(context->station->device)))
+    if (!(context->alarms = tbr_events_new(context->host->device)))
         return fail_new(errno, context);
     /* The header's inline functions fail with EOPNOTSUPP wherever they find no operation. */
     context->extended = (struct verbs_context){
@@ -198,7 +198,7 @@ EXPORTED struct ibv_context *ibv_open_device(struct ibv_device *device)
 /* It is never freed: programs leave a thread waiting for its events, and leave objects open. */
 EXPORTED int ibv_close_device(struct ibv_context *context)
 {
-    if (station_is_ours(context_of(context)->station))
+    if (host_is_ours(context_of(context)->host))
         tbr_events_shut(context_of(context)->alarms);
     return 0;
 }

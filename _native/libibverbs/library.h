@@ -8,20 +8,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "aiotbrdma_verbs.h"
-#include "core/list.h"
+#include "host/host.h"
+#include "util/list.h"
 
 /* The version script decides what of this is exported. */
 #define EXPORTED __attribute__((visibility("default")))
 
-/* This process's engine and device, which all its contexts share. */
-struct station {
-    tbr_device *device;
-    union ibv_gid gid;
-};
-
 struct context {
-    struct station *station;
+    struct host *host;
     tbr_events *alarms;
     struct verbs_context extended; /* it ends with what the program sees */
 };
@@ -36,13 +30,6 @@ struct cq {
     tbr_cq *own;
     uint32_t events_taken;
 };
-
-/* station.c */
-struct station *station_open(void);
-/* False for one that a forked child has inherited. */
-bool station_is_ours(const struct station *station);
-/* Waits until there is a connection to that device. Returns 0 or an errno. */
-int station_reach(const union ibv_gid *gid);
 
 /* queues.c and pairs.c */
 int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *completions);
@@ -73,7 +60,7 @@ static inline void *fail_new(int error, void *unfinished)
 /* The engine's threads and descriptors did not come along through fork. */
 static inline int check_owner(struct ibv_context *context)
 {
-    return station_is_ours(context_of(context)->station) ? 0 : fail(EIO);
+    return host_is_ours(context_of(context)->host) ? 0 : fail(EIO);
 }
 
 #endif

@@ -7,8 +7,7 @@
 EXPORTED struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
     struct pd *pd = calloc(1, sizeof *pd);
-    if (!pd || check_owner(context) ||
-        !(pd->own = tbr_pd_new(context_of(context)->station->device)))
+    if (!pd || check_owner(context) || !(pd->own = tbr_pd_new(context_of(context)->host->device)))
         return fail_new(errno, pd);
     pd->ibv.context = context;
     return &pd->ibv;

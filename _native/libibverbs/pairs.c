@@ -76,7 +76,7 @@ EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask
               stderr);
     int error = check_owner(qp->context);
     if (!error && finds_peer)
-        error = station_reach(&attr->ah_attr.grh.dgid);
+        error = host_reach(attr->ah_attr.grh.dgid.raw);
     if (error || (error = tbr_qp_modify(own_qp(qp), &ours, (unsigned)mask)))
         return fail(error);
     if (mask & IBV_QP_STATE)
@@ -84,7 +84,7 @@ EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask
     if (finds_peer) {
         ((struct qp *)qp)->path = attr->ah_attr;
         /* The connection may have ended in between, and the queue pair must not wait for ever. */
-        station_reach(&attr->ah_attr.grh.dgid);
+        host_reach(attr->ah_attr.grh.dgid.raw);
     }
     return 0;
 }

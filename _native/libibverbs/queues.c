@@ -20,7 +20,7 @@ EXPORTED struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *co
 {
     struct channel *channel = malloc(sizeof *channel);
     if (!channel || check_owner(context) ||
-        !(channel->own = tbr_events_new(context_of(context)->station->device)))
+        !(channel->own = tbr_events_new(context_of(context)->host->device)))
         return fail_new(errno, channel);
     channel->ibv = (struct ibv_comp_channel){context, tbr_events_fd(channel->own), 0};
     return &channel->ibv;
@@ -43,7 +43,7 @@ EXPORTED struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, 
     struct context *ours = context_of(context);
     struct cq *cq = malloc(sizeof *cq);
     if (!cq || check_owner(context) ||
-        !(cq->own = tbr_cq_new(ours->station->device, entries, ours->alarms, (uintptr_t)cq)))
+        !(cq->own = tbr_cq_new(ours->host->device, entries, ours->alarms, (uintptr_t)cq)))
         return fail_new(errno, cq);
     cq->ibv = (struct ibv_cq){context,
                               channel,

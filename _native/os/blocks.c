@@ -6,8 +6,8 @@
 #include <unistd.h>
 
 #include "aiotbrdma.h"
-#include "core/numbers.h"
 #include "os.h"
+#include "util/numbers.h"
 
 static pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct block blocks[MOST_BLOCKS];

@@ -16,8 +16,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "core/numbers.h"
 #include "os.h"
+#include "util/numbers.h"
 
 #define YIELD_AFTER (4 * MICROSECOND)
 

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/numbers.h"
 #include "os/crypto.h"
 #include "rail.h"
+#include "util/numbers.h"
 
 #define RECORD_BYTES (64 * KIB)
 #define OVERHEAD (sizeof(struct header) + CRYPTO_TAG_BYTES)

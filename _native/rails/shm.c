@@ -145,7 +145,7 @@ static void shm_close(tbr_rail *rail)
         shm_recall(rail, NULL, SIZE_MAX);
         munmap(shm->mapping, TBR_SHM_BYTES);
     }
-    crew_dismiss(&shm->crew);
+    copy_pool_destroy(&shm->pool);
     views_drop_all(&shm->views);
     os_close(rail->fd);
     free(shm);
@@ -175,7 +175,7 @@ tbr_rail *tbr_shm_rail(int socket_fd, int memory_fd, bool dialler, int peer_pid)
         return NULL;
     *shm = (struct shm_rail){.rail = {.kind = &shm_kind, .fd = os_duplicate(socket_fd)},
                              .peer_pid = peer_pid};
-    crew_init(&shm->crew);
+    copy_pool_init(&shm->pool);
     if (shm->rail.fd < 0 || !(shm->mapping = os_map_sealed(memory_fd, TBR_SHM_BYTES))) {
         shm_close(&shm->rail);
         return NULL;

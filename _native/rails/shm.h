@@ -7,11 +7,11 @@
 #ifndef TBR_SHM_H
 #define TBR_SHM_H
 
-#include "core/numbers.h"
 #include "os/blocks.h"
-#include "os/crew.h"
+#include "os/copy_pool.h"
 #include "os/os.h"
 #include "rail.h"
+#include "util/numbers.h"
 
 #define RING_BYTES MIB
 #define LOANS 128
@@ -43,7 +43,7 @@ struct controls {
     counter returned;
     _Alignas(64) flag reader_dozes;
     flag writer_waits, reader_pulls, reader_maps;
-    struct puller pullers[CREW_SIZE];
+    struct puller pullers[COPY_POOL_SIZE];
     struct loan loans[LOANS];
 };
 
@@ -64,7 +64,7 @@ struct shm_rail {
     counter returned;
     uint64_t pulled; /* of the current loan */
     uint64_t blocks_freed;
-    struct crew crew;
+    struct copy_pool pool;
     struct views views;
 };
 

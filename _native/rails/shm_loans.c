@@ -66,7 +66,7 @@ void shm_recall(tbr_rail *rail, const void *memory, size_t nbytes)
         if (atomic_load(address) - (uintptr_t)memory < nbytes)
             recalled |= atomic_exchange(address, 0) != 0;
     }
-    for (unsigned member = 0; recalled && member < CREW_SIZE; member++)
+    for (unsigned member = 0; recalled && member < COPY_POOL_SIZE; member++)
         await_pull(shm, &controls->pullers[member]);
 }
 
@@ -198,11 +198,11 @@ ssize_t shm_read_loan(struct shm_rail *shm, struct loan *loan, const struct spac
             .mapped = find_mapped(shm, loan, length),
             .past_cache = space->extent.nbytes >= BEYOND_CACHE && nbytes > TBR_MAX_STRIPE / 2,
         };
-        crew_task *task = fetch.mapped ? copy_mapped : pull;
+        copy_task *task = fetch.mapped ? copy_mapped : pull;
         /* What goes to the core's own buffer is used by this thread next, so it belongs in its
          * cache. */
         if (space->extent.owner)
-            crew_run(&shm->crew, task, &fetch, nbytes);
+            copy_pool_run(&shm->pool, task, &fetch, nbytes);
         else
             task(&fetch, 0, 0, nbytes);
         *spoiled |= fetch.failed;

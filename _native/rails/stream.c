@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "core/numbers.h"
 #include "os/os.h"
 #include "rail.h"
+#include "util/numbers.h"
 
 struct stream_rail {
     tbr_rail rail;

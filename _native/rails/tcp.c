@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 
-#include "core/numbers.h"
 #include "os/os.h"
 #include "rail.h"
+#include "util/numbers.h"
 
 static ssize_t outcome(ssize_t count)
 {

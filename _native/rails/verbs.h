@@ -9,8 +9,8 @@
 #define HAS_VERBS_HEADERS
 #include <infiniband/verbs.h>
 
-#include "core/numbers.h"
 #include "os/os.h"
+#include "util/numbers.h"
 
 /* Both ends must agree on the first two. The slots beyond the credits take credit notes. */
 #define VERBS_CREDITS 16u

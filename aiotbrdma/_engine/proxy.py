@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from aiotbrdma._engine.native import RING_MASK, Handle, RailState, Status, ffi, lib
 
-# As in _native/libibverbs/calls.h.
+# As in _native/host/calls.h.
 _CALL = struct.Struct("24s6Q")
 _ANSWER = struct.Struct("qQ")
 _COMPLETION = struct.Struct("4Q")

@@ -10,12 +10,12 @@ PYTHON ?= python3
 FLAGS = -std=c11 -D_GNU_SOURCE -g -Wall -Wextra -Werror -I$(NATIVE) -I$(NATIVE)/include
 SMALL = -DSMALL_LIMITS
 ASAN = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
-CORE = $(wildcard $(NATIVE)/core/*.c)
+CORE = $(wildcard $(NATIVE)/core/*.c $(NATIVE)/util/*.c)
 RAILS = $(wildcard $(NATIVE)/rails/*.c $(NATIVE)/os/*.c)
 ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c $(NATIVE)/device/*.c)
 HEADERS = $(wildcard $(NATIVE)/*/*.h *.h */*.h)
 BUILD = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c,$^) -pthread -ldl
-FUZZERS = frames records shared_memory parcels
+FUZZERS = frames records shared_memory device_messages
 
 $(OUT)/simulator: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
 	$(BUILD) $(SMALL) -O2
@@ -33,7 +33,7 @@ $(OUT)/stand_in: stand_in.c $(HEADERS)
 $(OUT)/verbs_program: verbs_program.c $(HEADERS)
 	$(BUILD) -O2 -libverbs
 $(OUT)/fuzz-%: CC = clang
-$(OUT)/fuzz-parcels: $(ENGINE) fuzz/parcels.c $(HEADERS)
+$(OUT)/fuzz-device_messages: $(ENGINE) fuzz/device_messages.c $(HEADERS)
 	$(BUILD) $(ASAN) -fsanitize=fuzzer
 $(OUT)/fuzz-%: $(CORE) $(RAILS) fuzz/%.c $(HEADERS)
 	$(BUILD) $(SMALL) $(ASAN) -fsanitize=fuzzer

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/numbers.h"
+#include "util/numbers.h"
 
 extern _Thread_local uint64_t seed, random_state;
 

@@ -52,13 +52,13 @@ PLANTED_FAULTS = {
         "false))) {",
     ),
     "a payload is not verified in its place": (
-        "receive.c",
-        "checked && intake->crc != intake->frame.payload_crc",
+        "link_rx.c",
+        "checked && rx->crc != rx->frame.payload_crc",
         "checked && false",
     ),
     "an overtaken copy goes on storing": (
-        "receive.c",
-        "        intake_divert(rival);\n",
+        "link_rx.c",
+        "        link_rx_divert(rival);\n",
         "",
     ),
     "a write does not wait for a read": (
@@ -71,14 +71,14 @@ PLANTED_FAULTS = {
         "frame->after && !predecessor(session, frame)",
         "frame->after && !predecessor(session, frame) && (frame->flags & FLAG_NEEDS_SUCCESS)",
     ),
-    "a cancelled buffer stays in the outbox": (
+    "a cancelled buffer stays in the batch": (
         "op.c",
         "    detach_from_rails(op);\n    op_report",
         "    op_report",
     ),
     "a closed region is still stored to": (
         "access.c",
-        "intake_divert(link);",
+        "link_rx_divert(link);",
         "{}",
     ),
 }
@@ -101,7 +101,7 @@ def test_the_simulator_catches_a_planted_fault(fault, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["frames", "records", "shared_memory", "parcels", "handshake"])
+@pytest.mark.parametrize("target", ["frames", "records", "shared_memory", "device_messages", "handshake"])
 def test_a_short_fuzz_finds_nothing(target):
     need("clang")
     if target == "handshake" and not importlib.util.find_spec("atheris"):

@@ -171,7 +171,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
         step(session, links, &input, &now);
         reap();
     }
-    session_condemn(session, TBR_ABORTED);
+    session_fail(session, TBR_ABORTED);
     session_finish(session, now);
     for (unsigned at = 0; at < LINKS; at++)
         link_free(links[at], now);

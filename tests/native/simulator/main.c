@@ -81,7 +81,7 @@ static void end(void)
     world.has_faults = false;
     struct session *session = world.sides[below(2)].session;
     if (world.was_aborted)
-        session_condemn(session, TBR_ABORTED);
+        session_fail(session, TBR_ABORTED);
     else
         session_close(session, world.now);
     run_until(all_has_ended);

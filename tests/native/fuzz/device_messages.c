@@ -18,25 +18,25 @@ struct world {
 
 static const uint8_t gid[TBR_GID_BYTES] = {1};
 
-static uint32_t some_life(struct input *input)
+static uint32_t some_generation(struct input *input)
 {
-    return FIRST_LIFE + (uint32_t)take_number(input);
+    return FIRST_GENERATION + (uint32_t)take_number(input);
 }
 
-static size_t make_parcel(const struct world *world, struct input *input, bool is_note,
-                          uint8_t *bytes)
+static size_t make_message(const struct world *world, struct input *input, bool is_note,
+                           uint8_t *bytes)
 {
     if (is_note) {
         struct note note = {.to_qp = world->qps[take_byte(input) % 2]->number};
         take_bytes(input, &note.type, 4);
-        note.to_life = some_life(input);
-        note.from_life = some_life(input);
+        note.to_generation = some_generation(input);
+        note.from_generation = some_generation(input);
         note.number = (uint32_t)take_number(input);
         memcpy(bytes, &note, sizeof note);
         return sizeof note;
     }
-    struct envelope envelope = {.to_life = some_life(input)};
-    envelope.from_life = some_life(input);
+    struct envelope envelope = {.to_generation = some_generation(input)};
+    envelope.from_generation = some_generation(input);
     envelope.nbytes = (uint32_t)take_number(input);
     envelope.key = world->key + take_number(input);
     envelope.address = take_number(input);
@@ -49,12 +49,12 @@ static void hear(const struct world *world, struct input *input, unsigned number
 {
     device_lock(world->device);
     struct peer *peer = LIST_FIRST(&world->device->peers, struct peer, node);
-    struct line *line = peer->lines[number];
-    if (line->arrived - line->taken < STANDING_RECEIVES) {
-        size_t nbytes =
-            make_parcel(world, input, !number, line->buffers[line->arrived % STANDING_RECEIVES]);
+    struct qp_channel *channel = peer->channels[number];
+    if (channel->arrived - channel->taken < STANDING_RECEIVES) {
+        size_t nbytes = make_message(world, input, !number,
+                                     channel->buffers[channel->arrived % STANDING_RECEIVES]);
         peer->receives_pending++;
-        peer_take_arrival(line, TBR_OK, is_cut ? nbytes / 2 : nbytes);
+        peer_take_arrival(channel, TBR_OK, is_cut ? nbytes / 2 : nbytes);
     }
     device_unlock(world->device);
 }
@@ -76,9 +76,9 @@ static void fail_operations(const struct world *world)
 {
     tbr_qp *qp = world->qps[0];
     device_lock(world->device);
-    if (qp->line) {
-        tbr_cancel_group(qp->line->peer->outgoing, qp->life);
-        tbr_cancel_group(qp->line->peer->outgoing, fetch_group(qp));
+    if (qp->channel) {
+        tbr_cancel_group(qp->channel->peer->outgoing, qp->generation);
+        tbr_cancel_group(qp->channel->peer->outgoing, fetch_group(qp));
     }
     device_hand_back(world->device, false);
     device_unlock(world->device);

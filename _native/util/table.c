@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "numbers.h"
+#include "util/numbers.h"
 
 enum { SMALLEST_CAPACITY = 16 };
 

@@ -120,7 +120,7 @@ void tbr_cancel_group(tbr_connection *connection, uint32_t group)
 
 /* ---- Completion ---- */
 
-tbr_queue *rings_publish(tbr_connection *connection)
+tbr_queue *queue_publish(tbr_connection *connection)
 {
     struct op *op = LIST_FIRST(&connection->reported, struct op, report_node);
     for (;;) {
@@ -135,25 +135,25 @@ tbr_queue *rings_publish(tbr_connection *connection)
         pthread_mutex_unlock(&queue->done_lock);
         if (!op)
             return queue;
-        rings_wake_caller(queue);
+        queue_wake_caller(queue);
     }
 }
 
-void rings_publish_news(tbr_connection *connection)
+void queue_publish_news(tbr_connection *connection)
 {
     /* What has failed must be seen before the end that caused it. */
     if (!list_empty(&connection->reported))
-        rings_wake_caller(rings_publish(connection));
+        queue_wake_caller(queue_publish(connection));
     tbr_queue *queue = connection->home;
     os_lock(&queue->done_lock);
     list_append_once(&queue->news, &connection->news_node);
     queue->has_done = true;
     pthread_mutex_unlock(&queue->done_lock);
-    rings_wake_caller(queue);
+    queue_wake_caller(queue);
 }
 
 /* One wake-up serves all that completes until the caller polls. */
-void rings_wake_caller(tbr_queue *queue)
+void queue_wake_caller(tbr_queue *queue)
 {
     if (queue->has_done && !queue->caller_polls && !queue->caller_woken &&
         !atomic_exchange(&queue->caller_woken, true))
@@ -231,7 +231,7 @@ uint64_t tbr_poll(tbr_queue *queue, uint64_t head, tbr_connection *drive, unsign
     if (queue->has_done)
         fill(queue);
     queue->caller_polls = false;
-    rings_wake_caller(queue);
+    queue_wake_caller(queue);
     return queue->completion_tail;
 }
 
@@ -277,7 +277,7 @@ int tbr_queue_fd(tbr_queue *queue)
     return queue->wake_fd;
 }
 
-void rings_destroy(tbr_queue *queue)
+void queue_destroy(tbr_queue *queue)
 {
     tbr_queue_free(queue);
     pthread_mutex_destroy(&queue->done_lock);

@@ -5,19 +5,19 @@
 #include <string.h>
 
 #include "session.h"
-#include "store.h"
+#include "util/store.h"
 
 /* What is read past a frame may be the start of a large payload, and must then be copied. So the
  * lookahead is short after a large frame, and grows while frames are small. */
 #define LEAST_LOOKAHEAD (2 * sizeof(struct frame) + 2 * sizeof(struct ack))
 #define BUFFER_BYTES (4 * INLINE_PAYLOAD + LEAST_LOOKAHEAD)
 
-bool intake_init(struct intake *intake)
+bool link_rx_init(struct link_rx *rx)
 {
-    intake->capacity = BUFFER_BYTES;
-    intake->lookahead = LEAST_LOOKAHEAD;
-    intake->buffer = malloc(intake->capacity);
-    return intake->buffer != NULL;
+    rx->capacity = BUFFER_BYTES;
+    rx->lookahead = LEAST_LOOKAHEAD;
+    rx->buffer = malloc(rx->capacity);
+    return rx->buffer != NULL;
 }
 
 /* ---- One writer for each stripe ---- */
@@ -33,10 +33,10 @@ void placement_release(struct placement *placement)
 
 /* The rest of the payload that the link is storing goes nowhere, and the stripe is asked for again.
  * The link must not be reading now. */
-void intake_divert(struct link *link)
+void link_rx_divert(struct link *link)
 {
-    placement_release(&link->intake.placement);
-    link->intake.placement.status = RETRY_BUSY;
+    placement_release(&link->rx.placement);
+    link->rx.placement.status = RETRY_BUSY;
 }
 
 /* A later attempt takes over from an earlier one, whose rail has probably stalled. */
@@ -45,11 +45,11 @@ bool placement_claim(struct link *link, const struct frame *frame, struct link *
 {
     struct link *rival = *claim;
     if (rival) {
-        if (rival->intake.busy || (int8_t)(frame->attempt - rival->intake.frame.attempt) <= 0) {
+        if (rival->rx.busy || (int8_t)(frame->attempt - rival->rx.frame.attempt) <= 0) {
             placement->status = RETRY_BUSY;
             return false;
         }
-        intake_divert(rival);
+        link_rx_divert(rival);
     }
     placement->claim = claim;
     *claim = link;
@@ -71,7 +71,7 @@ static void place_answer(struct link *link, const struct frame *frame, struct pl
         return;
     if (stripe->frame.type != FRAME_READ || !is_answer(frame->status) ||
         frame->status == TBR_CANCELLED || frame->length != (frame->status ? 0 : stripe->nbytes)) {
-        session_condemn(link->session, TBR_PEER_FAULTY);
+        session_fail(link->session, TBR_PEER_FAULTY);
     } else if (placement_claim(link, frame, &stripe->writer, placement)) {
         placement->status = frame->status;
         placement->target = stripe->data;
@@ -115,7 +115,7 @@ static void take_acks(struct link *link, const struct frame *frame, const uint8_
         struct ack ack;
         memcpy(&ack, payload + at, sizeof ack);
         if (!take_ack(link, &ack))
-            session_condemn(link->session, TBR_PEER_FAULTY);
+            session_fail(link->session, TBR_PEER_FAULTY);
     }
 }
 
@@ -146,10 +146,9 @@ static void finish(struct link *link, const struct frame *frame, struct placemen
 
 static void take_whole(struct link *link, const struct frame *frame, const uint8_t *payload)
 {
-    bool intact =
-        !link->intake.spoiled &&
-        (!(frame->flags & FLAG_CHECKED) || crc32c(0, payload, frame->length) == frame->payload_crc);
-    link->intake.spoiled = false;
+    bool intact = !link->rx.spoiled && (!(frame->flags & FLAG_CHECKED) ||
+                                        crc32c(0, payload, frame->length) == frame->payload_crc);
+    link->rx.spoiled = false;
     if (frame->type >= FRAME_FIRST_STRIPE || frame->type == FRAME_ANSWER) {
         struct placement placement = {.status = RETRY_DAMAGED};
         if (intact)
@@ -175,45 +174,44 @@ static bool goes_direct(struct link *link, const struct frame *frame)
             (frame->type == FRAME_WRITE && !write_spans_parts(link->session, frame)));
 }
 
-static uint8_t *next_target(const struct intake *intake)
+static uint8_t *next_target(const struct link_rx *rx)
 {
-    uint8_t *target = intake->placement.status ? NULL : intake->placement.target;
-    return target ? target + (intake->frame.length - intake->remaining) : NULL;
+    uint8_t *target = rx->placement.status ? NULL : rx->placement.target;
+    return target ? target + (rx->frame.length - rx->remaining) : NULL;
 }
 
 static void advance_direct(struct link *link, size_t nbytes)
 {
-    struct intake *intake = &link->intake;
-    intake->remaining -= nbytes;
-    if (intake->remaining)
+    struct link_rx *rx = &link->rx;
+    rx->remaining -= nbytes;
+    if (rx->remaining)
         return;
-    bool checked = intake->frame.flags & FLAG_CHECKED;
-    if (!intake->placement.status &&
-        (intake->spoiled || (checked && intake->crc != intake->frame.payload_crc)))
-        intake->placement.status = RETRY_DAMAGED;
-    intake->spoiled = false;
-    finish(link, &intake->frame, &intake->placement, NULL);
+    bool checked = rx->frame.flags & FLAG_CHECKED;
+    if (!rx->placement.status && (rx->spoiled || (checked && rx->crc != rx->frame.payload_crc)))
+        rx->placement.status = RETRY_DAMAGED;
+    rx->spoiled = false;
+    finish(link, &rx->frame, &rx->placement, NULL);
 }
 
 static void begin_direct(struct link *link, const struct frame *frame)
 {
-    struct intake *intake = &link->intake;
-    intake->frame = *frame;
-    intake->remaining = frame->length;
-    intake->lookahead = LEAST_LOOKAHEAD;
-    intake->crc = 0;
-    place(link, frame, &intake->placement);
+    struct link_rx *rx = &link->rx;
+    rx->frame = *frame;
+    rx->remaining = frame->length;
+    rx->lookahead = LEAST_LOOKAHEAD;
+    rx->crc = 0;
+    place(link, frame, &rx->placement);
     /* Its region was mapped anew a moment ago. */
-    if (intake->placement.spans_parts)
-        intake_divert(link);
-    const uint8_t *early = intake->buffer + intake->start;
-    size_t nbytes = smaller(intake->end - intake->start, frame->length);
-    if (next_target(intake)) {
-        memcpy(next_target(intake), early, nbytes);
+    if (rx->placement.spans_parts)
+        link_rx_divert(link);
+    const uint8_t *early = rx->buffer + rx->start;
+    size_t nbytes = smaller(rx->end - rx->start, frame->length);
+    if (next_target(rx)) {
+        memcpy(next_target(rx), early, nbytes);
         if (frame->flags & FLAG_CHECKED)
-            intake->crc = crc32c(0, early, nbytes);
+            rx->crc = crc32c(0, early, nbytes);
     }
-    intake->start += nbytes;
+    rx->start += nbytes;
     advance_direct(link, nbytes);
 }
 
@@ -223,60 +221,60 @@ static bool is_header(const struct link *link, const struct frame *frame)
            frame->header_crc == frame_crc(frame, link->traits.options.salt_in);
 }
 
-static void skip_to_magic(struct intake *intake)
+static void skip_to_magic(struct link_rx *rx)
 {
-    const uint8_t *from = intake->buffer + intake->start + 1;
-    const uint8_t *found = memchr(from, FRAME_MAGIC & 0xff, intake->end - intake->start - 1);
-    intake->start = found ? (size_t)(found - intake->buffer) : intake->end;
-    intake->lookahead = BUFFER_BYTES;
+    const uint8_t *from = rx->buffer + rx->start + 1;
+    const uint8_t *found = memchr(from, FRAME_MAGIC & 0xff, rx->end - rx->start - 1);
+    rx->start = found ? (size_t)(found - rx->buffer) : rx->end;
+    rx->lookahead = BUFFER_BYTES;
 }
 
 /* A frame that has lost bytes would swallow all that follows, the sender's probes included. So a
  * probe at the very end of what has arrived ends the frame that it seems to be part of. */
 static void end_frame_at_probe(struct link *link, const uint8_t *arrived, size_t nbytes)
 {
-    struct intake *intake = &link->intake;
+    struct link_rx *rx = &link->rx;
     struct frame probe;
     if (!link->traits.lossy || !arrived || nbytes < sizeof probe)
         return;
     memcpy(&probe, arrived + nbytes - sizeof probe, sizeof probe);
     if (probe.length || probe.type >= FRAME_FIRST_STRIPE || !is_header(link, &probe))
         return;
-    if (intake->remaining) {
-        intake->spoiled = true;
-        advance_direct(link, intake->remaining);
+    if (rx->remaining) {
+        rx->spoiled = true;
+        advance_direct(link, rx->remaining);
     }
-    intake->start = intake->end;
-    intake->shortfall = 0;
+    rx->start = rx->end;
+    rx->shortfall = 0;
     take_whole(link, &probe, NULL);
 }
 
 /* Returns false when it needs more bytes. */
 static bool parse_frame(struct link *link)
 {
-    struct intake *intake = &link->intake;
-    size_t available = intake->end - intake->start;
+    struct link_rx *rx = &link->rx;
+    size_t available = rx->end - rx->start;
     struct frame frame;
-    intake->shortfall = 0;
+    rx->shortfall = 0;
     if (available < sizeof frame)
         return false;
-    memcpy(&frame, intake->buffer + intake->start, sizeof frame);
+    memcpy(&frame, rx->buffer + rx->start, sizeof frame);
     if (!is_header(link, &frame)) {
         if (link->traits.lossy)
-            skip_to_magic(intake);
+            skip_to_magic(rx);
         else
             link_fail(link, EBADMSG);
         return link->traits.lossy;
     }
     if (goes_direct(link, &frame)) {
-        intake->start += sizeof frame;
+        rx->start += sizeof frame;
         begin_direct(link, &frame);
     } else if (available < sizeof frame + frame.length) {
-        intake->shortfall = sizeof frame + frame.length - available;
+        rx->shortfall = sizeof frame + frame.length - available;
         return false;
     } else {
-        const uint8_t *payload = intake->buffer + intake->start + sizeof frame;
-        intake->start += sizeof frame + frame.length;
+        const uint8_t *payload = rx->buffer + rx->start + sizeof frame;
+        rx->start += sizeof frame + frame.length;
         take_whole(link, &frame, payload);
     }
     return true;
@@ -286,75 +284,75 @@ static bool parse_frame(struct link *link)
 
 static void make_room(struct link *link)
 {
-    struct intake *intake = &link->intake;
-    intake->end -= intake->start;
-    memmove(intake->buffer, intake->buffer + intake->start, intake->end);
-    intake->start = 0;
-    size_t needed = larger(intake->end + intake->shortfall + LEAST_LOOKAHEAD, BUFFER_BYTES);
-    if (needed > intake->capacity) {
-        uint8_t *buffer = realloc(intake->buffer, needed);
+    struct link_rx *rx = &link->rx;
+    rx->end -= rx->start;
+    memmove(rx->buffer, rx->buffer + rx->start, rx->end);
+    rx->start = 0;
+    size_t needed = larger(rx->end + rx->shortfall + LEAST_LOOKAHEAD, BUFFER_BYTES);
+    if (needed > rx->capacity) {
+        uint8_t *buffer = realloc(rx->buffer, needed);
         if (!buffer) {
             link_fail(link, ENOMEM);
             return;
         }
-        intake->buffer = buffer;
-        intake->capacity = needed;
+        rx->buffer = buffer;
+        rx->capacity = needed;
     }
 }
 
 unsigned link_expect(struct link *link, struct space spaces[2])
 {
-    struct intake *intake = &link->intake;
+    struct link_rx *rx = &link->rx;
     unsigned count = 0;
-    intake->busy = true;
-    intake->arriving = intake->remaining ? next_target(intake) : NULL;
+    rx->busy = true;
+    rx->arriving = rx->remaining ? next_target(rx) : NULL;
     /* Even what is discarded must be looked at, for end_frame_at_probe. */
-    if (intake->remaining && !intake->arriving && link->traits.lossy) {
-        intake->arriving = intake->buffer;
-        spaces[0] = (struct space){.data = intake->buffer,
-                                   .nbytes = smaller(intake->remaining, intake->capacity)};
+    if (rx->remaining && !rx->arriving && link->traits.lossy) {
+        rx->arriving = rx->buffer;
+        spaces[0] =
+            (struct space){.data = rx->buffer, .nbytes = smaller(rx->remaining, rx->capacity)};
         return 1;
     }
-    const struct placement *placement = &intake->placement;
+    const struct placement *placement = &rx->placement;
     const struct op *op = placement->message ? placement->message->receive : placement->read;
-    if (intake->remaining)
+    if (rx->remaining)
         spaces[count++] =
-            (struct space){intake->arriving, intake->remaining, extent_of(op, placement->region)};
-    size_t room = smaller(intake->capacity - intake->end, intake->shortfall + intake->lookahead);
-    spaces[count++] = (struct space){.data = intake->buffer + intake->end, .nbytes = room};
+            (struct space){rx->arriving, rx->remaining, extent_of(op, placement->region)};
+    size_t room = smaller(rx->capacity - rx->end, rx->shortfall + rx->lookahead);
+    spaces[count++] = (struct space){.data = rx->buffer + rx->end, .nbytes = room};
     return count;
 }
 
 void link_digest(struct link *link, size_t nbytes, bool spoiled)
 {
-    struct intake *intake = &link->intake;
-    intake->spoiled |= spoiled;
-    if (intake->remaining && (intake->frame.flags & FLAG_CHECKED) && next_target(intake))
-        intake->crc = crc32c(intake->crc, next_target(intake), smaller(nbytes, intake->remaining));
+    struct link_rx *rx = &link->rx;
+    rx->spoiled |= spoiled;
+    if (rx->remaining && (rx->frame.flags & FLAG_CHECKED) && next_target(rx))
+        rx->crc = crc32c(rx->crc, next_target(rx), smaller(nbytes, rx->remaining));
 }
 
 void link_received(struct link *link, size_t nbytes, uint64_t now)
 {
     struct session *session = link->session;
-    struct intake *intake = &link->intake;
-    intake->busy = false;
+    struct link_rx *rx = &link->rx;
+    rx->busy = false;
     if (!nbytes)
         return;
     session_enter(session, now);
     session->heard_at = session->now;
     link->probes = 0;
-    size_t direct = smaller(nbytes, intake->remaining);
-    intake->end += nbytes - direct;
+    size_t direct = smaller(nbytes, rx->remaining);
+    rx->end += nbytes - direct;
     if (direct)
         advance_direct(link, direct);
-    else if (nbytes >= intake->shortfall + intake->lookahead)
-        intake->lookahead = smaller(16 * intake->lookahead, BUFFER_BYTES);
-    if (intake->remaining)
-        end_frame_at_probe(link, intake->arriving, direct);
-    while (!intake->remaining && !link->failed && parse_frame(link)) {
+    else if (nbytes >= rx->shortfall + rx->lookahead)
+        rx->lookahead = smaller(16 * rx->lookahead, BUFFER_BYTES);
+    if (rx->remaining)
+        end_frame_at_probe(link, rx->arriving, direct);
+    while (!rx->remaining && !link->failed && parse_frame(link)) {
     }
-    if (intake->shortfall)
-        end_frame_at_probe(link, intake->buffer + intake->start, intake->end - intake->start);
+    if (rx->shortfall)
+        end_frame_at_probe(link, rx->buffer + rx->start, rx->end - rx->start);
     make_room(link);
     session_advance(session);
 }

@@ -14,22 +14,23 @@ uint32_t op_lane(const struct op *op)
     return (uint32_t)op->channel->number << 1 | kind_of(op);
 }
 
-static struct outlet *outlet_of(const struct op *op)
+static struct send_queue *send_queue_of(const struct op *op)
 {
-    return &op->channel->outlets[kind_of(op)];
+    return &op->channel->send_queues[kind_of(op)];
 }
 
 static bool has_credit(const struct op *op)
 {
     const struct credit *total = &op->channel->session->used[kind_of(op)];
-    return op->request.nbytes <= LANE_CREDIT_BYTES - outlet_of(op)->used.bytes &&
+    return op->request.nbytes <= LANE_CREDIT_BYTES - send_queue_of(op)->used.bytes &&
            op->request.nbytes <= SESSION_CREDIT_BYTES - total->bytes &&
            total->messages < SESSION_CREDIT_MESSAGES;
 }
 
 static void charge(struct op *op)
 {
-    struct credit *accounts[] = {&outlet_of(op)->used, &op->channel->session->used[kind_of(op)]};
+    struct credit *accounts[] = {&send_queue_of(op)->used,
+                                 &op->channel->session->used[kind_of(op)]};
     for (int at = 0; at < 2; at++) {
         accounts[at]->bytes += op->request.nbytes;
         accounts[at]->messages++;
@@ -40,7 +41,7 @@ static void charge(struct op *op)
 static void take_number(struct op *op)
 {
     list_remove(&op->queue_node);
-    op->number = outlet_of(op)->next_number++;
+    op->number = send_queue_of(op)->next_number++;
 }
 
 static void announce(struct op *op, enum frame_type type)
@@ -71,7 +72,7 @@ static enum start offer(struct op *op)
         return AWAITS_ROOM;
     take_number(op);
     op->state = OP_OFFERED;
-    outlet_of(op)->offered = op;
+    send_queue_of(op)->offered = op;
     announce(op, FRAME_OFFER);
     starve(channel);
     return STARTED;
@@ -83,7 +84,7 @@ static enum start pursue_offer(struct op *op)
         return AWAITS_ITS_CHANNEL;
     if (has_credit(op)) {
         charge(op);
-        outlet_of(op)->offered = NULL;
+        send_queue_of(op)->offered = NULL;
         cut_in_turn(op);
     } else if (op->channel->session->peer_closed) {
         op_abandon(op, TBR_CLOSED);
@@ -126,14 +127,14 @@ static enum start start_drop(struct op *op)
     return STARTED;
 }
 
-enum start outlet_start(struct channel *channel, enum lane_kind kind)
+enum start send_queue_start(struct channel *channel, enum lane_kind kind)
 {
-    struct outlet *outlet = &channel->outlets[kind];
-    struct op *op = LIST_FIRST(&outlet->waiting, struct op, queue_node);
+    struct send_queue *queue = &channel->send_queues[kind];
+    struct op *op = LIST_FIRST(&queue->waiting, struct op, queue_node);
     if (op && op->dropping)
         return start_drop(op);
-    if (outlet->offered)
-        return pursue_offer(outlet->offered);
+    if (queue->offered)
+        return pursue_offer(queue->offered);
     if (!op || channel_has_earlier(channel, op, false))
         return AWAITS_ITS_CHANNEL;
     bool follows_chain = channel_has_earlier(channel, op, true);
@@ -150,40 +151,40 @@ enum start outlet_start(struct channel *channel, enum lane_kind kind)
 }
 
 /* The message has no stripe in flight. */
-void outlet_message_settled(struct op *op)
+void send_queue_message_settled(struct op *op)
 {
-    struct outlet *outlet = outlet_of(op);
+    struct send_queue *queue = send_queue_of(op);
     if (op->state != OP_CUT)
         return;
     if (op->missing && !op->dropping && !op->channel->session->finished) {
         op->dropping = true;
-        list_append(outlet->waiting.next, &op->queue_node);
-        channel_stir(op->channel);
+        list_append(queue->waiting.next, &op->queue_node);
+        channel_schedule(op->channel);
         return;
     }
     if (op->dropping && !list_empty(&op->queue_node) && !op->channel->session->finished)
         return;
-    if (outlet->offered == op) {
+    if (queue->offered == op) {
         /* Without credit the peer keeps no trace of a dropped message, so its number is free. */
-        outlet->next_number -= op->dropping;
-        outlet->offered = NULL;
+        queue->next_number -= op->dropping;
+        queue->offered = NULL;
     }
     op_end(op);
 }
 
 /* These two return false if the peer broke the protocol. */
 
-bool outlet_take_grant(struct channel *channel, const struct frame *frame)
+bool send_queue_take_grant(struct channel *channel, const struct frame *frame)
 {
-    struct op *op = channel->outlets[frame->lane & 1].offered;
+    struct op *op = channel->send_queues[frame->lane & 1].offered;
     if (op && op->state == OP_OFFERED && op->index == frame->offset)
         cut_in_turn(op);
     return frame->offset < channel->next_index;
 }
 
-bool outlet_take_credit(struct channel *channel, const struct frame *frame)
+bool send_queue_take_credit(struct channel *channel, const struct frame *frame)
 {
-    struct credit *accounts[] = {&channel->outlets[frame->lane & 1].used,
+    struct credit *accounts[] = {&channel->send_queues[frame->lane & 1].used,
                                  &channel->session->used[frame->lane & 1]};
     if (frame->size > accounts[0]->bytes || frame->key > accounts[0]->messages)
         return false;
@@ -191,16 +192,16 @@ bool outlet_take_credit(struct channel *channel, const struct frame *frame)
         accounts[at]->bytes -= frame->size;
         accounts[at]->messages -= frame->key;
     }
-    outlets_feed(channel->session);
+    send_queues_feed(channel->session);
     return true;
 }
 
 /* Has every offered message look at its prospects again. */
-void outlets_feed(struct session *session)
+void send_queues_feed(struct session *session)
 {
     struct channel *channel;
     while ((channel = LIST_FIRST(&session->starved, struct channel, starved_node))) {
         list_remove(&channel->starved_node);
-        channel_stir(channel);
+        channel_schedule(channel);
     }
 }

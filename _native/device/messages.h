@@ -1,14 +1,14 @@
 /* What two devices say to each other, in the engine's messages. docs/protocol.md explains it. */
-#ifndef TBR_PARCEL_H
-#define TBR_PARCEL_H
+#ifndef TBR_MESSAGES_H
+#define TBR_MESSAGES_H
 
 #include "aiotbrdma_verbs.h"
 
-/* Line 0 carries notes. Each other one is lent to a queue pair, and has a second channel on which
- * that fetches large sends. */
-#define LINES (TBR_MAX_QP + 1)
-#define CHANNEL_OF(line) ((uint16_t)(49152 + 2 * (line)))
-#define FETCH_CHANNEL_OF(line) ((uint16_t)(CHANNEL_OF(line) + 1))
+/* Queue-pair channel 0 carries notes. Each other one is lent to a queue pair, and has a second
+ * channel on which that fetches large sends. */
+#define QP_CHANNELS (TBR_MAX_QP + 1)
+#define CHANNEL_OF(number) ((uint16_t)(49152 + 2 * (number)))
+#define FETCH_CHANNEL_OF(number) ((uint16_t)(CHANNEL_OF(number) + 1))
 
 enum note_type {
     NOTE_HELLO = 1,
@@ -19,26 +19,26 @@ enum note_type {
 
 enum hello_flag { WANTS_HELLO = 1, WANTS_ABSENT = 2 };
 
-/* A life is one stay of a queue pair in RTR and RTS. Its number is also that of its gate. */
+/* A generation is one stay of a queue pair in RTR and RTS. Its number is also that of its gate. */
 struct note {
     uint8_t type, flags;
     uint8_t status; /* an ack's refusal of the next request; why the sender is gone */
     uint8_t access;
-    uint32_t to_qp, from_qp, to_life, from_life;
-    uint32_t number; /* a hello's line; an ack's count of requests */
+    uint32_t to_qp, from_qp, to_generation, from_generation;
+    uint32_t number; /* a hello's channel; an ack's count of requests */
 };
 
 /* A request that the responder must see. Its last bytes follow, or all of them. */
 struct envelope {
-    uint32_t to_life, from_life;
+    uint32_t to_generation, from_generation;
     uint32_t nbytes, imm_data;
     uint64_t key;     /* where a send's other bytes can be read; a write's rkey */
     uint64_t address; /* where a write's last bytes belong */
     uint8_t opcode, is_solicited, rnr_retry, reserved[5];
 };
 
-#define PARCEL_BYTES TBR_ORDERED_BYTES
-#define MOST_CARRIED (PARCEL_BYTES - sizeof(struct envelope))
+#define MESSAGE_BYTES TBR_ORDERED_BYTES
+#define MOST_CARRIED (MESSAGE_BYTES - sizeof(struct envelope))
 _Static_assert(sizeof(struct note) == 24 && sizeof(struct envelope) == 40, "no padding");
 
 #endif

@@ -1,25 +1,29 @@
 /* Starting this process's engine, and putting it in the launcher's hands. */
+#include "host.h"
+
+#include <errno.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include "calls.h"
-#include "core/numbers.h"
-#include "library.h"
 #include "os/os.h"
+#include "util/numbers.h"
 
 #define LAUNCHER_VARIABLE "AIOTBRDMA_LAUNCHER"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct station *_Atomic current;
+static struct host *_Atomic current;
 /* On this we send a GID, and hear whether it was reached. */
 static int questions = -1;
 
-bool station_is_ours(const struct station *station)
+bool host_is_ours(const struct host *host)
 {
-    return station == atomic_load_explicit(&current, memory_order_relaxed);
+    return host == atomic_load_explicit(&current, memory_order_relaxed);
 }
 
 static void forget_in_child(void)
@@ -36,9 +40,9 @@ __attribute__((constructor)) static void guard_against_fork(void)
 /* A program may exit right after its last completion, while its peer still waits for an ack. */
 __attribute__((destructor)) static void say_farewell(void)
 {
-    struct station *station = current;
-    if (station)
-        tbr_device_farewell(station->device);
+    struct host *host = current;
+    if (host)
+        tbr_device_farewell(host->device);
 }
 
 /* So that a forked child closes it. */
@@ -78,7 +82,7 @@ static bool hear(void *answer, size_t nbytes)
 }
 
 /* The launcher answers with our GID once it listens. If it cannot, it says why and hangs up. */
-static bool introduce(struct callee *callee, struct station *station)
+static bool introduce(struct callee *callee, struct host *host)
 {
     int ends[2];
     pthread_t thread;
@@ -91,14 +95,14 @@ static bool introduce(struct callee *callee, struct station *station)
     close(ends[1]);
     if (!is_sent || !os_thread_start(&thread, calls_serve, callee))
         return false;
-    if (hear(station->gid.raw, sizeof station->gid.raw))
+    if (hear(host->gid, sizeof host->gid))
         return !pthread_detach(thread);
     shutdown(callee->socket, SHUT_RDWR);
     pthread_join(thread, NULL);
     return false;
 }
 
-static struct station *start(void)
+static struct host *start(void)
 {
     if ((questions = dial_launcher()) < 0) {
         fputs("aiotbrdma: no launcher answers. Start the program by `aiotbrdma run -- COMMAND`, as "
@@ -106,16 +110,14 @@ static struct station *start(void)
               stderr);
         return NULL;
     }
-    struct station *station = calloc(1, sizeof *station);
+    struct host *host = calloc(1, sizeof *host);
     struct callee *callee = calloc(1, sizeof *callee);
     if (callee)
         callee->socket = -1;
-    if (station && callee &&
-        (callee->engine = tbr_engine_new((unsigned)larger(os_core_count(), 2))) &&
+    if (host && callee && (callee->engine = tbr_engine_new((unsigned)larger(os_core_count(), 2))) &&
         (callee->queue = tbr_queue_new(callee->engine)) &&
-        (station->device = callee->device = tbr_device_new(callee->engine)) &&
-        introduce(callee, station))
-        return station;
+        (host->device = callee->device = tbr_device_new(callee->engine)) && introduce(callee, host))
+        return host;
     if (callee && callee->device)
         tbr_device_free(callee->device);
     if (callee && callee->engine)
@@ -123,27 +125,27 @@ static struct station *start(void)
     os_close(callee ? callee->socket : -1);
     os_close(questions);
     free(callee);
-    free(station);
+    free(host);
     return NULL;
 }
 
 /* It then stays until the process ends, so that the GID does. */
-struct station *station_open(void)
+struct host *host_open(void)
 {
     pthread_mutex_lock(&lock);
     if (!current)
         current = start();
-    struct station *station = current;
+    struct host *host = current;
     pthread_mutex_unlock(&lock);
-    return station;
+    return host;
 }
 
-int station_reach(const union ibv_gid *gid)
+int host_reach(const uint8_t *gid)
 {
     uint8_t is_reached;
     pthread_mutex_lock(&lock);
     bool is_answered =
-        send(questions, gid->raw, sizeof gid->raw, MSG_NOSIGNAL) > 0 && hear(&is_reached, 1);
+        send(questions, gid, TBR_GID_BYTES, MSG_NOSIGNAL) > 0 && hear(&is_reached, 1);
     pthread_mutex_unlock(&lock);
     return !is_answered ? EIO : is_reached ? 0 : ETIMEDOUT;
 }

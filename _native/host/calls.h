@@ -1,5 +1,5 @@
 /* The calls by which the launcher's Python sets up the engine in this process. Each is one packet
- * on a Unix socket, and is answered by one. aiotbrdma/_engine/remote.py is the other end. Both come
+ * on a Unix socket, and is answered by one. aiotbrdma/_engine/proxy.py is the other end. Both come
  * from one build, so the format has no version. */
 #ifndef TBR_CALLS_H
 #define TBR_CALLS_H
