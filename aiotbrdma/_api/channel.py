@@ -1,4 +1,4 @@
-"""A lane of a connection: messages, notifications, and finding the peer's regions."""
+"""A channel: messages, notifications, and finding the peer's regions."""
 
 import asyncio
 import operator
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from aiotbrdma._api import tokens
 from aiotbrdma._api.buffers import Buffer, check_writable, elements_of, in_c_order
-from aiotbrdma._api.inbox import Inbox
+from aiotbrdma._api.receive_queue import ReceiveQueue
 from aiotbrdma._api.region import Region, Registry
 from aiotbrdma._api.remote import RemoteRegion
-from aiotbrdma._engine.lane import Lane
+from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.native import READ, RECEIVE, RECEIVE_NOTIFICATION, SKIPPED_ROW, pin
 from aiotbrdma._errors import AccessError
 
@@ -31,19 +31,19 @@ class Notification:
 
 
 class Channel:
-    """An ordered lane of a connection. `Connection.channel` returns it."""
+    """An ordered channel of a connection. `Connection.channel` returns it."""
 
-    def __init__(self, lane: Lane, lookups: Lane, registry: Registry) -> None:
-        self._lane = lane
+    def __init__(self, channel: EngineChannel, lookups: EngineChannel, registry: Registry) -> None:
+        self._channel = channel
         self._lookups = lookups
         self._registry = registry
-        self._messages = Inbox(lane, RECEIVE)
-        self._notifications = Inbox(lane, RECEIVE_NOTIFICATION)
+        self._messages = ReceiveQueue(channel, RECEIVE)
+        self._notifications = ReceiveQueue(channel, RECEIVE_NOTIFICATION)
 
     @property
     def peer(self) -> str:
         """The name of the peer's endpoint."""
-        return self._lane.session.peer
+        return self._channel.session.peer
 
     async def region(self, name: str, timeout: float | None = 0) -> RemoteRegion:
         """The peer's region of this name. Waits up to `timeout` seconds for it to be registered."""
@@ -75,7 +75,7 @@ class Channel:
 
     def attach(self, token: bytes) -> RemoteRegion:
         """The peer's region with this token. The peer checks it at the first operation."""
-        return RemoteRegion(self._lane, tokens.decode(bytes(memoryview(token))))
+        return RemoteRegion(self._channel, tokens.decode(bytes(memoryview(token))))
 
     def send(self, buffer: Buffer) -> asyncio.Future[None]:
         """Sends one message. Done when the peer holds all of it.
@@ -84,7 +84,7 @@ class Channel:
         """
         kind = type(buffer)
         is_plain = kind is bytes or kind is bytearray
-        return self._lane.post_send(
+        return self._channel.post_send(
             pin(buffer if is_plain else in_c_order(elements_of(buffer).array))
         )
 
@@ -109,7 +109,7 @@ class Channel:
 
     async def flush(self) -> None:
         """Waits for all that was posted here, and raises the first failure that no one awaited."""
-        await self._lane.flush()
+        await self._channel.flush()
 
     def __repr__(self) -> str:
-        return f"<Channel {self._lane.number} to {self.peer!r}>"
+        return f"<Channel {self._channel.number} to {self.peer!r}>"

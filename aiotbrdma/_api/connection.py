@@ -9,7 +9,7 @@ from aiotbrdma._api.channel import Channel
 from aiotbrdma._api.region import Registry
 from aiotbrdma._control.policy import RailStats
 from aiotbrdma._control.scheduler import Scheduler
-from aiotbrdma._engine.lane import Lane
+from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._rails import url as rail_url
 
 _FIRST_RESERVED_CHANNEL = 32768
@@ -21,12 +21,14 @@ class Connection(Channel):
 
     def __init__(self, scheduler: Scheduler, registry: Registry) -> None:
         self._session = session = scheduler.session
-        super().__init__(Lane(session, 0), Lane(session, _LOOKUP_CHANNEL), registry)
+        super().__init__(
+            EngineChannel(session, 0), EngineChannel(session, _LOOKUP_CHANNEL), registry
+        )
         self._scheduler = scheduler
         self._channels: dict[int, Channel] = {}
 
     def channel(self, n: int) -> Channel:
-        """Lane `n`, with an order of its own. Both ends just use the same number."""
+        """EngineChannel `n`, with an order of its own. Both ends just use the same number."""
         if not 0 <= operator.index(n) < _FIRST_RESERVED_CHANNEL:
             raise ValueError(f"a channel is 0 to {_FIRST_RESERVED_CHANNEL - 1}, not {n}")
         return self._any_channel(int(n))
@@ -35,8 +37,8 @@ class Connection(Channel):
         if not number:
             return self
         if number not in self._channels:
-            lane = Lane(self._session, number)
-            self._channels[number] = Channel(lane, self._lookups, self._registry)
+            channel = EngineChannel(self._session, number)
+            self._channels[number] = Channel(channel, self._lookups, self._registry)
         return self._channels[number]
 
     @property

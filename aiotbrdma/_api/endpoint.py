@@ -20,7 +20,7 @@ from aiotbrdma._control.discovery.interfaces import InterfaceFilter
 from aiotbrdma._control.handshake import MAX_TEXT_LETTERS, Identity, new_id
 from aiotbrdma._control.policy import DefaultPolicy, Policy
 from aiotbrdma._control.secret import Secret
-from aiotbrdma._control.table import Switchboard
+from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._errors import ConnectError
@@ -75,7 +75,7 @@ class Endpoint:
         wanted = InterfaceFilter(interfaces)
         self._engine = self._new_engine()
         site = Site(identity, wanted, finds_verbs=self._engine.rails.pid is None)
-        self._switchboard = Switchboard(site, min(peer_timeout, 1e9), policy, self._engine)
+        self._table = ConnectionTable(site, min(peer_timeout, 1e9), policy, self._engine)
         self._listeners: list[Listener] = []
 
     def _new_engine(self) -> Engine:
@@ -83,7 +83,7 @@ class Endpoint:
 
     @property
     def name(self) -> str:
-        return self._switchboard.identity.name
+        return self._table.identity.name
 
     def register(
         self,
@@ -104,7 +104,7 @@ class Endpoint:
                 raise ValueError("peer must be a connection of this endpoint")
             peer._check_open()
         only = None if peer is None else peer._session.native
-        return self._switchboard.registry.register(buffer, name, access, only)
+        return self._table.registry.register(buffer, name, access, only)
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> Array:
         """An ordinary uninitialised array, in the memory that rails move fastest."""
@@ -134,7 +134,7 @@ class Endpoint:
 
     def _new_listener(self) -> Listener:
         self._enter_loop()
-        listener = Listener(self._switchboard)
+        listener = Listener(self._table)
         self._listeners = [*(old for old in self._listeners if not old._is_closed), listener]
         return listener
 
@@ -155,7 +155,7 @@ class Endpoint:
                 "?peer_open=1 on a tb:// URL"
             )
         self._enter_loop()
-        connection = self._switchboard.new_connection(new_id(), founder=True)
+        connection = self._table.new_connection(new_id(), founder=True)
         try:
             scheduler = connection._scheduler
             await scheduler.dial(parsed, timeout)
@@ -169,7 +169,7 @@ class Endpoint:
 
     def _enter_loop(self) -> None:
         self._engine.bind_to_running_loop()
-        if self._switchboard.is_closing:
+        if self._table.is_closing:
             raise RuntimeError("the endpoint is closed")
 
     async def close(self) -> None:
@@ -180,8 +180,8 @@ class Endpoint:
         if self._engine.forked:
             return
         self._engine.check_caller()
-        self._switchboard.is_closing = True
-        connections = list(self._switchboard.connections.values())
+        self._table.is_closing = True
+        connections = list(self._table.connections.values())
         tasks = [connection._scheduler.task for connection in connections]
         try:
             # The listeners outlast this, since a connection may need a rail redialled to finish.
@@ -193,8 +193,8 @@ class Endpoint:
             for connection in connections:
                 connection.abort()
             self._engine.close()
-            self._switchboard.registry.clear()
-        await self._switchboard.site.devices.close()
+            self._table.registry.clear()
+        await self._table.site.devices.close()
         if unfinished := [task for task in tasks if not task.done()]:
             await asyncio.wait(unfinished)
 

@@ -9,12 +9,12 @@ from typing import Self
 from aiotbrdma._api.connection import Connection
 from aiotbrdma._control.discovery.offers import hardware_urls
 from aiotbrdma._control.handshake import Reception
-from aiotbrdma._control.table import Switchboard
+from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._errors import AuthenticationError, ConnectionClosedError, explain
 from aiotbrdma._rails.kinds import KINDS
 from aiotbrdma._rails.tcp import any_address
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Door, Refusal, Wire
+from aiotbrdma._rails.wire import Acceptor, Refusal, Wire
 
 logger = logging.getLogger("aiotbrdma")
 
@@ -27,15 +27,15 @@ _KEPT_ENDED = 128
 _SECONDS_BETWEEN_WARNINGS = 10.0
 
 
-class _Lobby:
+class _Backlog:
     """Wires that have not yet proved the secret, and connections that wait for `accept`."""
 
-    def __init__(self, switchboard: Switchboard) -> None:
+    def __init__(self, table: ConnectionTable) -> None:
         self.waiting: deque[Connection] = deque()
         self.changed = asyncio.Event()
         self.handshakes: dict[asyncio.Task[None], Reception] = {}
-        self.devices = switchboard.site.devices
-        self._switchboard = switchboard
+        self.devices = table.site.devices
+        self._table = table
         self._capacity = MAX_HANDSHAKES
         self._live = 0
         self._quiet_until = 0.0
@@ -44,7 +44,7 @@ class _Lobby:
         if not self.handshakes:
             self._capacity = MAX_HANDSHAKES
         self._evict_down_to(self._capacity - 1)
-        reception = Reception(wire, self._switchboard.identity)
+        reception = Reception(wire, self._table.identity)
         task = asyncio.create_task(self._admit(wire, reception), name="aiotbrdma handshake")
         self.handshakes[task] = reception
 
@@ -71,7 +71,7 @@ class _Lobby:
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 request = await reception.hear()
-            connection = self._switchboard.admit(wire, reception, request, self._no_room)
+            connection = self._table.admit(wire, reception, request, self._no_room)
         except (OSError, AuthenticationError) as error:
             self._log_refusal(wire, error)
             return
@@ -103,37 +103,39 @@ class _Lobby:
 class Listener:
     """`Endpoint.listen` makes it. Peers are served whether or not they are accepted."""
 
-    def __init__(self, switchboard: Switchboard) -> None:
-        self._engine = switchboard.engine
-        self._all_doors = switchboard.site.doors
-        self._refreshers = switchboard.site.refreshers
-        self._finds_verbs = switchboard.site.finds_verbs
-        self._lobby = _Lobby(switchboard)
-        self._doors: list[Door] = []
+    def __init__(self, table: ConnectionTable) -> None:
+        self._engine = table.engine
+        self._all_acceptors = table.site.acceptors
+        self._refreshers = table.site.refreshers
+        self._finds_verbs = table.site.finds_verbs
+        self._backlog = _Backlog(table)
+        self._acceptors: list[Acceptor] = []
         self._turn, self._opening = asyncio.Lock(), asyncio.Lock()
         self._is_closed = False
 
     async def _open(self, urls: Sequence[RailUrl]) -> None:
         for url in urls:
-            if url.port != 0 and any(door.url == url for door in self._doors):
+            if url.port != 0 and any(acceptor.url == url for acceptor in self._acceptors):
                 continue
             try:
-                self._doors.append(await KINDS[url.kind].listen(url, self._lobby))
+                self._acceptors.append(await KINDS[url.kind].listen(url, self._backlog))
             except OSError as error:
                 raise OSError(error.errno, f"cannot listen on {url}: {explain(error)}") from None
-            self._all_doors.append(self._doors[-1])
+            self._all_acceptors.append(self._acceptors[-1])
 
     async def _open_all(self, port: int) -> None:
         """Streams and verbs devices are opened when a peer asks for them, at the latest."""
         await self._open([RailUrl("tcp", any_address(), port)])
-        await self._open([RailUrl("shm", f"port-{self._doors[0].url.port}")])
+        await self._open([RailUrl("shm", f"port-{self._acceptors[0].url.port}")])
         self._refreshers.append(self._open_hardware)
 
     async def _open_hardware(self) -> list[str]:
         troubles = []
         async with self._opening:
             for url in await asyncio.to_thread(hardware_urls, with_verbs=self._finds_verbs):
-                if not self._is_closed and all(door.url != url for door in self._all_doors):
+                if not self._is_closed and all(
+                    acceptor.url != url for acceptor in self._all_acceptors
+                ):
                     try:
                         await self._open([url])
                     except OSError as error:
@@ -145,18 +147,18 @@ class Listener:
     @property
     def urls(self) -> list[str]:
         """What a peer passes to `connect`, with port 0 resolved."""
-        return [str(door.url) for door in self._doors]
+        return [str(acceptor.url) for acceptor in self._acceptors]
 
     async def accept(self) -> Connection:
         """The next connection. Raises ConnectionClosedError once the listener is closed."""
-        lobby = self._lobby
+        backlog = self._backlog
         async with self._turn:
-            while not lobby.waiting:
+            while not backlog.waiting:
                 if self._is_closed:
                     raise ConnectionClosedError("the listener is closed")
-                lobby.changed.clear()
-                await lobby.changed.wait()
-            return lobby.waiting.popleft()
+                backlog.changed.clear()
+                await backlog.changed.wait()
+            return backlog.waiting.popleft()
 
     def __aiter__(self) -> Self:
         return self
@@ -169,16 +171,16 @@ class Listener:
 
     def _shut(self) -> list[asyncio.Task[None]]:
         self._is_closed = True
-        self._lobby.changed.set()
+        self._backlog.changed.set()
         if self._open_hardware in self._refreshers:
             self._refreshers.remove(self._open_hardware)
-        for door in self._doors:
-            door.close()
-            if door in self._all_doors:
-                self._all_doors.remove(door)
-        for task in self._lobby.handshakes:
+        for acceptor in self._acceptors:
+            acceptor.close()
+            if acceptor in self._all_acceptors:
+                self._all_acceptors.remove(acceptor)
+        for task in self._backlog.handshakes:
             task.cancel()
-        return list(self._lobby.handshakes)
+        return list(self._backlog.handshakes)
 
     async def close(self) -> None:
         """Stops listening. Connections go on, but their rails can no longer be redialled here."""

@@ -22,7 +22,7 @@ from aiotbrdma._api.buffers import (
     refuse_objects,
 )
 from aiotbrdma._api.tokens import Descriptor
-from aiotbrdma._engine.lane import Lane, Operation
+from aiotbrdma._engine.channel import EngineChannel, Operation
 from aiotbrdma._engine.native import (
     ACCUMULATE_BY_OPERATOR,
     COMPARE_SWAP,
@@ -51,10 +51,10 @@ class RemoteRegion:
     """
 
     __slots__ = (
+        "_channel",
         "_dtype",
         "_foreign",
         "_key",
-        "_lane",
         "_name",
         "_nbytes",
         "_offset",
@@ -62,8 +62,8 @@ class RemoteRegion:
         "_shape",
     )
 
-    def __init__(self, lane: Lane, descriptor: Descriptor) -> None:
-        self._lane = lane
+    def __init__(self, channel: EngineChannel, descriptor: Descriptor) -> None:
+        self._channel = channel
         self._key, self._name, self._shape, self._dtype, self._foreign = descriptor
         self._nbytes = math.prod(self._shape) * self._dtype.itemsize
         self._offset = 0
@@ -97,7 +97,7 @@ class RemoteRegion:
         return True
 
     def __repr__(self) -> str:
-        peer = self._lane.session.peer
+        peer = self._channel.session.peer
         return f"<RemoteRegion {self._name!r} {self.dtype_name}{list(self._shape)} of {peer!r}>"
 
     # ---- Views ----
@@ -106,7 +106,7 @@ class RemoteRegion:
         self, shape: tuple[int, ...], nbytes: int, offset: int, rows: Array | None = None
     ) -> RemoteRegion:
         view = object.__new__(RemoteRegion)
-        view._lane, view._key, view._name = self._lane, self._key, self._name
+        view._channel, view._key, view._name = self._channel, self._key, self._name
         view._dtype, view._foreign = self._dtype, self._foreign
         view._shape, view._nbytes, view._offset, view._rows = shape, nbytes, offset, rows
         return view
@@ -199,7 +199,7 @@ class RemoteRegion:
         more = None
         if rows is not None:
             more = {"rows": pin("uint64_t[]", rows), "row_bytes": self._nbytes // max(len(rows), 1)}
-        return self._lane.post(
+        return self._channel.post(
             command, memory, self._nbytes, self._key, self._offset, operand, self._name, more
         )
 
@@ -224,7 +224,7 @@ class RemoteRegion:
             memory = self._pin_source(source)
         if self._rows is not None:
             return self._post(command, memory, operand, _last_of_each(self._rows))
-        return self._lane.post(
+        return self._channel.post(
             command, memory, nbytes, self._key, self._offset, operand, self._name, None
         )
 
@@ -245,7 +245,7 @@ class RemoteRegion:
             check_writable(array)
         staged = array if flags.c_contiguous else np.empty(array.shape, array.dtype)
         if self._rows is None:
-            done = self._lane.post(
+            done = self._channel.post(
                 READ, pin(staged), self._nbytes, self._key, self._offset, 0, self._name, None
             )
         else:
@@ -296,7 +296,7 @@ class RemoteRegion:
         if self._nbytes != 8:
             raise ValueError(f"atomics work on one integer, not shape {self._shape}; use remote[i]")
         offset = self._offset if self._rows is None else int(self._rows[0])
-        done = self._lane.post(command, NULL, 0, self._key, offset, operand, self._name, more)
+        done = self._channel.post(command, NULL, 0, self._key, offset, operand, self._name, more)
         done.finish = _signed if self._dtype.kind == "i" else int
         return done
 

@@ -18,7 +18,7 @@ from aiotbrdma._rails import kinds, tcp
 from aiotbrdma._rails.rail import Rail
 from aiotbrdma._rails.stream_device import Devices
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Door, Fields, FinalRefusal, Refusal, Wire
+from aiotbrdma._rails.wire import Acceptor, Fields, FinalRefusal, Refusal, Wire
 
 # The refusals that a dialler acts on. Any other is only shown.
 UNKNOWN_CONNECTION = "the endpoint there is not this connection's peer"
@@ -49,7 +49,7 @@ class Site:
     # Of listeners that offer all rails: each opens those that have appeared, and says what failed.
     refreshers: list[Callable[[], Awaitable[list[str]]]] = field(default_factory=list)
     devices: Devices = field(default_factory=Devices)
-    doors: list[Door] = field(default_factory=list)
+    acceptors: list[Acceptor] = field(default_factory=list)
 
 
 class Dialler:
@@ -81,8 +81,8 @@ class Dialler:
             return self.site.topics[topic]((self.id, self.founder), fields)
         if topic == offers.TOPIC:
             troubles = [text for refresh in list(self.site.refreshers) for text in await refresh()]
-            return await offers.make(self.site.doors, self.site.interfaces, troubles)
-        return await kinds.answer(topic, list(self.site.doors), fields, self._drop_peers_rail)
+            return await offers.make(self.site.acceptors, self.site.interfaces, troubles)
+        return await kinds.answer(topic, list(self.site.acceptors), fields, self._drop_peers_rail)
 
     def _drop_peers_rail(self, rail_id: str) -> None:
         for rail in self.rails:
@@ -118,7 +118,9 @@ class Dialler:
                 pause = min(2 * pause, _LONGEST_PAUSE)
 
     async def _dial(self, rail: Rail) -> None:
-        with contextlib.closing(await kinds.KINDS[rail.url.kind].dial(_Call(self, rail))) as wire:
+        with contextlib.closing(
+            await kinds.KINDS[rail.url.kind].dial(_DialAttempt(self, rail))
+        ) as wire:
             agreement = await self._introduce(rail, wire)
             if refusal := agreement.verdict.refusal:
                 raise (ConnectionError if refusal.startswith(PEERS_TROUBLE) else Refusal)(refusal)
@@ -173,7 +175,7 @@ class Dialler:
         return None
 
 
-class _Call:
+class _DialAttempt:
     def __init__(self, dialler: Dialler, rail: Rail) -> None:
         self.url = rail.url
         self.rail_id = rail.id

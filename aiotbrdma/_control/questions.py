@@ -6,8 +6,8 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiotbrdma._api.inbox import Inbox
-from aiotbrdma._engine.lane import Lane
+from aiotbrdma._api.receive_queue import ReceiveQueue
+from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.native import RECEIVE, Status, pin
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import RdmaError, explain, printable
@@ -24,13 +24,13 @@ class Control:
         self, session: Session, answer: Callable[[str, Fields], Awaitable[Fields]]
     ) -> None:
         self._session = session
-        self._lane = Lane(session, _CHANNEL)
+        self._channel = EngineChannel(session, _CHANNEL)
         self._answer = answer
         self._numbers = itertools.count()
         self._awaited: dict[int, asyncio.Future[Fields]] = {}
 
     async def _send(self, **message: Any) -> None:
-        await self._lane.post_send(pin(json.dumps(message).encode()))
+        await self._channel.post_send(pin(json.dumps(message).encode()))
 
     async def ask(self, topic: str, **fields: Any) -> Fields:
         """Waits as long as the connection lives. The peer's objection is a ConnectionError."""
@@ -46,7 +46,7 @@ class Control:
         return dict(message["fields"])
 
     async def serve(self) -> None:
-        inbox = Inbox(self._lane, RECEIVE)
+        inbox = ReceiveQueue(self._channel, RECEIVE)
         self._session.engine.standing_receives += 1
         try:
             while True:

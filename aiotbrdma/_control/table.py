@@ -25,7 +25,7 @@ from aiotbrdma._rails.wire import Wire
 _REMEMBERED_ENDINGS = 4096
 
 
-class Switchboard:
+class ConnectionTable:
     def __init__(self, site: Site, peer_timeout: float, policy: Policy, engine: Engine) -> None:
         self.identity = site.identity
         self.site = site

@@ -1,13 +1,13 @@
-"""A lane for any thread but the loop's. Its operations look like futures, but awaiting one blocks
+"""A channel for threads but the loop's. Its operations look like futures, but awaiting one blocks
 on the engine, so a coroutine that awaits nothing else runs to its end in one step."""
 
 import time
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar, cast
 
+from aiotbrdma._engine.channel import EngineChannel, Operation
 from aiotbrdma._engine.failures import failure
-from aiotbrdma._engine.guests import Guest
-from aiotbrdma._engine.lane import Lane, Operation
+from aiotbrdma._engine.guests import ThreadQueue
 from aiotbrdma._engine.native import NULL, PROMPT, Handle, Status, lib, submit
 from aiotbrdma._engine.session import Session
 
@@ -37,7 +37,7 @@ class BlockingOperation:
         "status",
     )
 
-    guest: Guest
+    guest: ThreadQueue
     session: Session
     handle: int
     memory: Handle
@@ -88,7 +88,7 @@ class BlockingOperation:
         return True
 
 
-class BlockingLane(Lane):
+class BlockingChannel(EngineChannel):
     __slots__ = ()
 
     def __init__(self, session: Session, number: int) -> None:

@@ -11,12 +11,12 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from aiotbrdma._engine.guests import Guests
+from aiotbrdma._engine.guests import ThreadQueues
 from aiotbrdma._engine.native import NULL, RING_MASK, Handle, Library, checked, completion_ring, lib
 from aiotbrdma._engine.rails import RailMaker
 
 if TYPE_CHECKING:
-    from aiotbrdma._engine.lane import Operation
+    from aiotbrdma._engine.channel import Operation
     from aiotbrdma._engine.session import Session
 
 # How many awaits in a row may finish without a turn of the loop.
@@ -56,7 +56,7 @@ class Engine:
         self.inline_awaits = _INLINE_AWAITS
         self.turn_is_due = False
         self.last_used: Handle = NULL
-        self.guests = Guests()
+        self.guests = ThreadQueues()
         self._exposed: dict[int, Handle] = {}
         self._head = 0
         self.native = checked(self.lib.tbr_engine_new(max(2, len(os.sched_getaffinity(0)))))

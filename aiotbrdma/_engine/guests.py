@@ -13,7 +13,7 @@ class Pending(Protocol):
     def complete(self, status: int, value: int) -> None: ...
 
 
-class Guest:
+class ThreadQueue:
     """The engine is freed only while `lock` is not held, and `queue` is None from then on."""
 
     def __init__(self, queue: Handle) -> None:
@@ -47,32 +47,32 @@ class Guest:
 class _Stay:
     """Ends with its thread. The guest may still have operations, so it goes to the next thread."""
 
-    def __init__(self, guest: Guest, vacant: list[Guest]) -> None:
+    def __init__(self, guest: ThreadQueue, vacant: list[ThreadQueue]) -> None:
         self._guest, self._vacant = guest, vacant
 
     def __del__(self) -> None:
         self._vacant.append(self._guest)
 
 
-class Guests:
+class ThreadQueues:
     def __init__(self) -> None:
         self._engine: Handle = None
         self._lock = threading.Lock()
-        self._all: list[Guest] = []
-        self._vacant: list[Guest] = []
+        self._all: list[ThreadQueue] = []
+        self._vacant: list[ThreadQueue] = []
         self._local = threading.local()
 
     def open(self, engine: Handle) -> None:
         self._engine = engine
 
-    def current(self) -> Guest:
+    def current(self) -> ThreadQueue:
         try:
-            guest: Guest = self._local.guest
+            guest: ThreadQueue = self._local.guest
         except AttributeError:
             with self._lock:
                 if not self._vacant:
                     self._all.append(
-                        Guest(self._engine and checked(lib.tbr_queue_new(self._engine)))
+                        ThreadQueue(self._engine and checked(lib.tbr_queue_new(self._engine)))
                     )
                     self._vacant.append(self._all[-1])
                 guest = self._local.guest = self._vacant.pop()

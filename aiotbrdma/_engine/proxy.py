@@ -20,7 +20,7 @@ _MOST_BYTES = _ANSWER.size + _COMPLETION.size + 65536
 _THE_ONE = 1
 
 
-class RemoteLibrary:
+class LibraryProxy:
     """Once the program is gone, every connection has been aborted, and nothing new can be made."""
 
     def __init__(self, calls: socket.socket, wake_fd: int, pid: int) -> None:

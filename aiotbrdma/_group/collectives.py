@@ -13,7 +13,7 @@ from aiotbrdma._engine.native import Handle, copy, pin, reduce
 from aiotbrdma._group import routes
 from aiotbrdma._group.numbers import Reduction, divide, reduction_of
 from aiotbrdma._group.team import Team, label_of
-from aiotbrdma._group.traffic import Lanes
+from aiotbrdma._group.traffic import Channels
 
 # What a rank copies or divides between two turns of its loop.
 _STEP_BYTES = 4 << 20
@@ -99,13 +99,13 @@ class Collective:
             )
         return out
 
-    async def run(self, lanes: Lanes) -> None:
+    async def run(self, channels: Channels) -> None:
         source, out = self.source, self.out
         flags = out.flags
         staged = out if flags.c_contiguous and flags.aligned else out.copy()
         if self.is_small:
             payload = self.contribution(source if source.flags.c_contiguous else source.copy())
-            self.combine(pin(staged), await self.team.exchange(lanes, self.label, payload))
+            self.combine(pin(staged), await self.team.exchange(channels, self.label, payload))
             if self.reduction.averaged:
                 divide(bytes_of(staged), self.reduction.averaged, self.team.size)
         else:
@@ -176,8 +176,8 @@ class Barrier(Collective):
     def __init__(self, team: Team) -> None:
         self.team, self.label, self.is_small = team, label_of("barrier()", team.members), True
 
-    async def run(self, lanes: Lanes) -> None:
-        await self.team.exchange(lanes, self.label, b"")
+    async def run(self, channels: Channels) -> None:
+        await self.team.exchange(channels, self.label, b"")
 
 
 class AllGather(Collective):

@@ -124,10 +124,10 @@ class Group:
 
     def connection(self, rank: int) -> Connection:
         """The connection to a neighbour. Its channels below 32768 are free for any use."""
-        if rank not in self._team.lanes:
+        if rank not in self._team.channels:
             raise ValueError(
                 f"rank {self.rank} has no connection to rank {rank}, "
-                f"only to {sorted(self._team.lanes)}"
+                f"only to {sorted(self._team.channels)}"
             )
         return self._world.joining.connections[self._team.members[rank]]
 
@@ -177,7 +177,7 @@ class Group:
         async with self._turn:
             team = self._team
             try:
-                await collective.run(team.lanes)
+                await collective.run(team.channels)
             except MismatchError:
                 raise
             except Exception as error:

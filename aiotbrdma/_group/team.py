@@ -16,8 +16,8 @@ from aiotbrdma._api.buffers import BYTE, Array, Buffer
 from aiotbrdma._api.connection import Connection
 from aiotbrdma._api.endpoint import Endpoint
 from aiotbrdma._api.tokens import decode
-from aiotbrdma._engine.blocking import BlockingLane
-from aiotbrdma._engine.lane import Lane, Operation
+from aiotbrdma._engine.blocking import BlockingChannel
+from aiotbrdma._engine.channel import EngineChannel, Operation
 from aiotbrdma._engine.native import (
     PATIENT,
     PROMPT,
@@ -35,7 +35,7 @@ from aiotbrdma._errors import (
 )
 from aiotbrdma._group.layout import Layout, relays_at
 from aiotbrdma._group.routes import Plan
-from aiotbrdma._group.traffic import Lanes, Traffic, all_or_none
+from aiotbrdma._group.traffic import Channels, Traffic, all_or_none
 
 LABEL_BYTES = 128
 # What one rank receives from all others together, if the data travels with the labels.
@@ -68,9 +68,11 @@ class Team:
         self.size = len(members)
         self.small_bytes = max(_SMALL_BYTES // max(self.size - 1, 1), _LEAST_PAYLOAD)
         self.failure: Exception | None = None
-        self.lanes = {r: Lane(link._session, number) for r, (link, number) in links.items()}
-        for lane in self.lanes.values():
-            lane.is_quiet = True
+        self.channels = {
+            r: EngineChannel(link._session, number) for r, (link, number) in links.items()
+        }
+        for channel in self.channels.values():
+            channel.is_quiet = True
         self._first_hops = [path[1] for path in layout.paths_from(rank)]
         self._relays = relays_at(layout, rank)
         self._slots = [bytearray(LABEL_BYTES + self.small_bytes) for _ in members]
@@ -80,8 +82,11 @@ class Team:
         self._goodbyes: list[Operation] = []
         self._scratch: Array = np.empty(0, BYTE)
 
-    def blocking_lanes(self) -> Lanes:
-        return {r: BlockingLane(lane.session, lane.number) for r, lane in self.lanes.items()}
+    def blocking_channels(self) -> Channels:
+        return {
+            r: BlockingChannel(channel.session, channel.number)
+            for r, channel in self.channels.items()
+        }
 
     def scratch(self, nbytes: int) -> Array:
         """Kept until the group closes, since fresh pages cost more than the copy into them."""
@@ -95,7 +100,7 @@ class Team:
 
     # ---- Agreeing ----
 
-    async def exchange(self, lanes: Lanes, label: bytes, payload: Buffer) -> list[Handle]:
+    async def exchange(self, channels: Channels, label: bytes, payload: Buffer) -> list[Handle]:
         """Returns pointers to all ranks' payloads, which hold until the next call."""
         if self.failure:
             raise self.failure.with_traceback(None)
@@ -103,22 +108,22 @@ class Team:
         self._pinned[self.rank] = message = pin(b"".join((label, payload)))
         self._payloads[self.rank] = message + LABEL_BYTES
         for rank in self._first_hops:
-            lanes[rank].post(_TELL, message, len(message), 0, 0, 0, None, None)
+            channels[rank].post(_TELL, message, len(message), 0, 0, 0, None, None)
         agrees = True
         for source, origin, onward in self._relays:
-            size = self._sizes[origin] = await self._hear(lanes[source], source, origin)
+            size = self._sizes[origin] = await self._hear(channels[source], source, origin)
             agrees &= self._slots[origin].startswith(label)
             if onward is not None:
-                lanes[onward].post(
+                channels[onward].post(
                     _TELL, pin(self._slots[origin][:size]), size, 0, 0, 0, None, None
                 )
         if not agrees:
             raise self._mismatch(label)
         return self._payloads
 
-    async def _hear(self, lane: Lane, source: int, slot: int) -> int:
+    async def _hear(self, channel: EngineChannel, source: int, slot: int) -> int:
         try:
-            size: int = await lane.post_receive(RECEIVE, self._pinned[slot])
+            size: int = await channel.post_receive(RECEIVE, self._pinned[slot])
         except RdmaError as error:
             raise self._blame(source, error) from None
         if not LABEL_BYTES <= size <= len(self._slots[slot]) or self._slots[slot][0] < ord("a"):
@@ -161,9 +166,13 @@ class Team:
         """Both arrays are flat bytes. `adding` is the command of the hops that accumulate."""
         exposed = working if plan.arrivals else bytearray()
         async with self.endpoint.register(exposed, access="wa") as region:
-            await self.exchange(self.lanes, label, region.token)
-            traffic = Traffic(self.lanes, plan, {r: self._key_of(r) for r in plan.partners}, adding)
-            words = {r: asyncio.create_task(self._hear(self.lanes[r], r, r)) for r in plan.partners}
+            await self.exchange(self.channels, label, region.token)
+            traffic = Traffic(
+                self.channels, plan, {r: self._key_of(r) for r in plan.partners}, adding
+            )
+            words = {
+                r: asyncio.create_task(self._hear(self.channels[r], r, r)) for r in plan.partners
+            }
             try:
                 await all_or_none(
                     [self._do_our_part(traffic, source, working, words), *words.values()]
@@ -182,13 +191,13 @@ class Team:
             await traffic.move(source, working)
         except RdmaError:
             for rank in traffic.plan.partners:
-                if (session := self.lanes[rank].session).has_ended():
+                if (session := self.channels[rank].session).has_ended():
                     await words[rank]  # it may have said why
                     raise self._blame(rank, session.failure()) from None
             await asyncio.gather(*words.values())  # one of them has refused us, and says why
             raise
         for rank in traffic.plan.partners:
-            self.lanes[rank].post_send(pin(_DONE))
+            self.channels[rank].post_send(pin(_DONE))
 
     def _key_of(self, rank: int) -> int:
         return decode(bytes(self._slots[rank][LABEL_BYTES : self._sizes[rank]])).key
@@ -213,7 +222,7 @@ class Team:
             )
         kind = _LOST if isinstance(self.failure, PeerLostError) else _LEFT
         news = pin(kind + str(self.failure).encode()[:_LEAST_PAYLOAD])
-        self._goodbyes = [lane.post_send(news) for lane in self.lanes.values()]
+        self._goodbyes = [channel.post_send(news) for channel in self.channels.values()]
 
     async def fail_and_say_so(self, cause: BaseException) -> None:
         """If the process exited before the news had left, the others would blame this rank."""

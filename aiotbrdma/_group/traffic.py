@@ -5,20 +5,22 @@ from collections.abc import Awaitable, Iterable, Mapping
 from typing import TypeAlias
 
 from aiotbrdma._api.buffers import Array
-from aiotbrdma._engine.lane import Lane, Operation
+from aiotbrdma._engine.channel import EngineChannel, Operation
 from aiotbrdma._engine.native import NOTIFY, RECEIVE_NOTIFICATION, WRITE, pin
 from aiotbrdma._group.routes import Hop, Plan
 
 # By rank.
-Lanes: TypeAlias = Mapping[int, Lane]
+Channels: TypeAlias = Mapping[int, EngineChannel]
 
 _NOTIFICATION_BYTES = 32
 
 
 class Traffic:
-    def __init__(self, lanes: Lanes, plan: Plan, keys: Mapping[int, int], adding: int) -> None:
+    def __init__(
+        self, channels: Channels, plan: Plan, keys: Mapping[int, int], adding: int
+    ) -> None:
         self.plan = plan
-        self._lanes, self._keys, self._adding = lanes, keys, adding
+        self._channels, self._keys, self._adding = channels, keys, adding
         self._posted: list[Operation] = []
 
     async def move(self, source: Array, working: Array) -> None:
@@ -31,15 +33,15 @@ class Traffic:
     def _post(self, hop: Hop, memory: Array) -> None:
         part = pin(memory[hop.source_start : hop.source_start + hop.nbytes])
         command, key = (self._adding if hop.adds else WRITE) | NOTIFY, self._keys[hop.to]
-        lane = self._lanes[hop.to]
+        channel = self._channels[hop.to]
         self._posted.append(
-            lane.post(command, part, hop.nbytes, key, hop.target_start, hop.number, None, None)
+            channel.post(command, part, hop.nbytes, key, hop.target_start, hop.number, None, None)
         )
 
     async def _forward(self, rank: int, working: Array) -> None:
         notice = pin(body := bytearray(_NOTIFICATION_BYTES))
         for _ in range(self.plan.arrivals[rank]):
-            await self._lanes[rank].post_receive(RECEIVE_NOTIFICATION, notice)
+            await self._channels[rank].post_receive(RECEIVE_NOTIFICATION, notice)
             if hop := self.plan.onward.get(int.from_bytes(body[:8], "little")):
                 self._post(hop, working)
 

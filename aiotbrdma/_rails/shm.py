@@ -11,7 +11,7 @@ from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._errors import AuthenticationError
 from aiotbrdma._rails import sockets
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Call, Door, Doorman, Wire
+from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, DialAttempt, Wire
 
 
 def _address(url: RailUrl) -> str:
@@ -77,8 +77,8 @@ class _ShmWire(sockets.SocketWire):
             self._memory_fd = -1
 
 
-async def dial(call: Call) -> Wire:
-    url = call.url
+async def dial(attempt: DialAttempt) -> Wire:
+    url = attempt.url
     sock = sockets.adopt(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     try:
         await sockets.connect(sock, _address(url))
@@ -91,7 +91,7 @@ async def dial(call: Call) -> Wire:
     return wire
 
 
-async def listen(url: RailUrl, doorman: Doorman) -> Door:
+async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
     def make_wire(accepted: socket.socket) -> Wire:
         wire = _ShmWire(accepted, url, dialler=False)
         if wire.peer_uid != os.geteuid():
@@ -101,7 +101,7 @@ async def listen(url: RailUrl, doorman: Doorman) -> Door:
     sock = sockets.adopt(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     try:
         sock.bind(_address(url))
-        return sockets.SocketDoor(sock, url, doorman, make_wire)
+        return sockets.SocketAcceptor(sock, url, owner, make_wire)
     except BaseException:
         sock.close()
         raise

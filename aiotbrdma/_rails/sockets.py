@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Doorman, Wire
+from aiotbrdma._rails.wire import AcceptorOwner, Wire
 
 _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 32
@@ -90,18 +90,18 @@ class SocketWire(Wire):
         self.socket.close()
 
 
-class SocketDoor:
+class SocketAcceptor:
     def __init__(
         self,
         sock: socket.socket,
         url: RailUrl,
-        doorman: Doorman,
+        owner: AcceptorOwner,
         make_wire: Callable[[socket.socket], Wire],
     ) -> None:
         sock.listen(_BACKLOG)
         self.url = url
         self._socket = sock
-        self._doorman = doorman
+        self._owner = owner
         self._make_wire = make_wire
         self._loop = asyncio.get_running_loop()
         self._watch()
@@ -116,12 +116,12 @@ class SocketDoor:
                 sock = adopt(self._socket.accept()[0])
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
-                    self._doorman.make_room()
+                    self._owner.make_room()
                     self._loop.remove_reader(self._socket.fileno())
                     self._loop.call_later(_PAUSE_WITHOUT_DESCRIPTORS, self._watch)
                 return
             try:
-                self._doorman.greet(self._make_wire(sock))
+                self._owner.greet(self._make_wire(sock))
             except OSError:
                 sock.close()
 

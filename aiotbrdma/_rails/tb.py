@@ -14,7 +14,16 @@ from aiotbrdma._errors import explain
 from aiotbrdma._rails.packets import HELLO, AcceptedWire, DialledWire, Scanner
 from aiotbrdma._rails.stream_device import Device, Place
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Call, Door, Doorman, DropRail, Fields, FinalRefusal, Refusal, Wire
+from aiotbrdma._rails.wire import (
+    Acceptor,
+    AcceptorOwner,
+    DialAttempt,
+    DropRail,
+    Fields,
+    FinalRefusal,
+    Refusal,
+    Wire,
+)
 
 logger = logging.getLogger("aiotbrdma")
 
@@ -28,27 +37,29 @@ def stands_alone(url: RailUrl) -> bool:
     return url.switch("peer_open", False)
 
 
-async def dial(call: Call) -> Wire:
-    device = call.devices.get(call.url.place)
-    if stands_alone(call.url) and (call.was_up or call.has_spoken):
+async def dial(attempt: DialAttempt) -> Wire:
+    device = attempt.devices.get(attempt.url.place)
+    if stands_alone(attempt.url) and (attempt.was_up or attempt.has_spoken):
         raise FinalRefusal(
-            "a rail with ?peer_open=1 is not redialled" if call.was_up else call.trouble
+            "a rail with ?peer_open=1 is not redialled" if attempt.was_up else attempt.trouble
         )
-    if call.was_up:
-        await call.ask("ping")
-        call.drop_silent_wire()
+    if attempt.was_up:
+        await attempt.ask("ping")
+        attempt.drop_silent_wire()
     await device.until_returned(_RETURN_SECONDS)
-    if device.is_lent or device.is_claimed or (device.on_bytes and stands_alone(call.url)):
+    if device.is_lent or device.is_claimed or (device.on_bytes and stands_alone(attempt.url)):
         raise ConnectionError("this endpoint already uses the stream")
     device.is_claimed = True
     try:
         await (
-            _open_on_trust(device) if stands_alone(call.url) else _open_and_confirm(device, call)
+            _open_on_trust(device)
+            if stands_alone(attempt.url)
+            else _open_and_confirm(device, attempt)
         )
     except BaseException:
         device.is_claimed = False
         raise
-    return DialledWire(device, call.url)
+    return DialledWire(device, attempt.url)
 
 
 async def _open_on_trust(device: Device) -> None:
@@ -61,21 +72,26 @@ async def _open_on_trust(device: Device) -> None:
         device.drain()
 
 
-async def _open_and_confirm(device: Device, call: Call) -> None:
+async def _open_and_confirm(device: Device, attempt: DialAttempt) -> None:
     # Confirmed, and yet silent: the cable was replugged unnoticed, and both descriptors are dead.
-    reopen = call.silent_handshakes == 1
+    reopen = attempt.silent_handshakes == 1
     if reopen:
         device.start_closing(OSError(errno.ETIMEDOUT, "nothing answers on the stream"))
-    await call.ask("ping")  # opens nothing before there is a peer
+    await attempt.ask("ping")  # opens nothing before there is a peer
     await device.open()
     device.drain()
     epoch = (device.openings, device.hang_ups)
-    siblings = {call.devices.get(url.place) for url in call.siblings if url.kind == "tb"}
+    siblings = {attempt.devices.get(url.place) for url in attempt.siblings if url.kind == "tb"}
     await asyncio.gather(*(sibling.open() for sibling in siblings), return_exceptions=True)
     alike = sum(d.is_open and d.place[1:] == device.place[1:] for d in siblings)
     hopids, controllers = device.place[1:]
-    await call.ask(
-        "tb", rail=call.rail_id, hopids=hopids, controllers=controllers, count=alike, reopen=reopen
+    await attempt.ask(
+        "tb",
+        rail=attempt.rail_id,
+        hopids=hopids,
+        controllers=controllers,
+        count=alike,
+        reopen=reopen,
     )
     device.drain()
     if not device.is_open or epoch != (device.openings, device.hang_ups):
@@ -87,13 +103,13 @@ def _may_be_other_end(place: Place, fields: Fields) -> bool:
     return all(not ours or not theirs or list(ours) == theirs[::-1] for ours, theirs in pairs)
 
 
-async def answer(doors: Sequence[Door], fields: Fields, drop_rail: DropRail) -> Fields:
+async def answer(acceptors: Sequence[Acceptor], fields: Fields, drop_rail: DropRail) -> Fields:
     """Raises unless the other end of the peer's stream is open here.
 
     Where configfs cannot tell streams apart, at least as many must be open here as there.
     """
     drop_rail(fields["rail"])
-    devices = [door.device for door in doors if isinstance(door, _StreamDoor)]
+    devices = [acceptor.device for acceptor in acceptors if isinstance(acceptor, _StreamAcceptor)]
     for device in devices:
         if (
             not (device.is_lent or device.is_claimed)
@@ -117,11 +133,11 @@ async def answer(doors: Sequence[Door], fields: Fields, drop_rail: DropRail) -> 
     return {}
 
 
-class _StreamDoor:
-    def __init__(self, url: RailUrl, device: Device, doorman: Doorman) -> None:
+class _StreamAcceptor:
+    def __init__(self, url: RailUrl, device: Device, owner: AcceptorOwner) -> None:
         self.url = url
         self.device = device
-        self._doorman = doorman
+        self._owner = owner
         self._scanner = Scanner()
         self._wire: AcceptedWire | None = None
         device.on_bytes = self._take
@@ -132,7 +148,7 @@ class _StreamDoor:
                 if self._wire:
                     self._wire.is_superseded = True
                 self._wire = AcceptedWire(self.device, self.url, packet.attempt)
-                self._doorman.greet(self._wire)
+                self._owner.greet(self._wire)
             if self._wire and self._wire.attempt == packet.attempt and not self._wire.is_closed:
                 self._wire.take(packet)
 
@@ -141,17 +157,23 @@ class _StreamDoor:
             self.device.on_bytes = None
 
 
-def places_of(doors: Sequence[Door]) -> list[Place]:
-    return [door.device.place for door in doors if isinstance(door, _StreamDoor)]
+def places_of(acceptors: Sequence[Acceptor]) -> list[Place]:
+    return [
+        acceptor.device.place for acceptor in acceptors if isinstance(acceptor, _StreamAcceptor)
+    ]
 
 
-def unpairable(doors: Sequence[Door]) -> list[RailUrl]:
+def unpairable(acceptors: Sequence[Acceptor]) -> list[RailUrl]:
     """The streams that configfs does not know, so that no search finds them."""
-    return [d.url for d in doors if isinstance(d, _StreamDoor) and not d.device.place.controllers]
+    return [
+        d.url
+        for d in acceptors
+        if isinstance(d, _StreamAcceptor) and not d.device.place.controllers
+    ]
 
 
-async def listen(url: RailUrl, doorman: Doorman) -> Door:
-    device = doorman.devices.get(url.place)
+async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
+    device = owner.devices.get(url.place)
     if device.on_bytes:
         raise Refusal(errno.EBUSY, "this endpoint already uses the stream")
     try:
@@ -160,4 +182,4 @@ async def listen(url: RailUrl, doorman: Doorman) -> Door:
         if error.errno != errno.ENXIO:
             raise
         logger.warning("%s is not open yet: %s", url, explain(error))
-    return _StreamDoor(url, device, doorman)
+    return _StreamAcceptor(url, device, owner)

@@ -10,7 +10,7 @@ from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._rails import sockets
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Call, Door, Doorman, Wire
+from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, DialAttempt, Wire
 
 # The kernel would repeat a lost SYN only after 1, 3 and 7 seconds. A fresh socket is sooner.
 _CONNECT_SECONDS = 0.75
@@ -69,8 +69,8 @@ async def _connect(family: socket.AddressFamily, address: Any, url: RailUrl) -> 
     return sock
 
 
-async def dial(call: Call) -> Wire:
-    return await open_wire(call.url)
+async def dial(attempt: DialAttempt) -> Wire:
+    return await open_wire(attempt.url)
 
 
 async def open_wire(url: RailUrl) -> Wire:
@@ -96,12 +96,12 @@ def any_address() -> str:
     return "::"
 
 
-class TcpDoor:
+class TcpAcceptor:
     def __init__(
-        self, family: socket.AddressFamily, address: Any, url: RailUrl, doorman: Doorman
+        self, family: socket.AddressFamily, address: Any, url: RailUrl, owner: AcceptorOwner
     ) -> None:
-        self._family, self._address, self._doorman = family, address, doorman
-        self._sockets: dict[int, sockets.SocketDoor] = {}
+        self._family, self._address, self._owner = family, address, owner
+        self._sockets: dict[int, sockets.SocketAcceptor] = {}
         self._main = self._open(url, 0)
         self._address = self._main.getsockname()
         self.url = url.at(url.place, self._address[1])
@@ -118,10 +118,10 @@ class TcpDoor:
             if self._family == socket.AF_INET6:
                 sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
             sock.bind(self._address)
-            self._sockets[index] = sockets.SocketDoor(
+            self._sockets[index] = sockets.SocketAcceptor(
                 sock,
                 url,
-                self._doorman,
+                self._owner,
                 lambda accepted: TcpWire(accepted, _local_url(accepted, url)),
             )
         except BaseException:
@@ -148,5 +148,5 @@ class TcpDoor:
             self._sockets.popitem()[1].close()
 
 
-async def listen(url: RailUrl, doorman: Doorman) -> Door:
-    return TcpDoor(*(await _resolve(url))[0], url, doorman)
+async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
+    return TcpAcceptor(*(await _resolve(url))[0], url, owner)

@@ -12,7 +12,16 @@ from aiotbrdma._engine.native import VERBS_POOL_BYTES, Handle
 from aiotbrdma._errors import explain
 from aiotbrdma._rails import tcp, verbs_ports
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Call, Door, Doorman, DropRail, Fields, MessageWire, Refusal, Wire
+from aiotbrdma._rails.wire import (
+    Acceptor,
+    AcceptorOwner,
+    DialAttempt,
+    DropRail,
+    Fields,
+    MessageWire,
+    Refusal,
+    Wire,
+)
 
 MISSING = {
     errno.ELIBACC: "libibverbs is not installed (on Debian: apt install ibverbs-providers)",
@@ -96,21 +105,21 @@ def _explain_opening(error: OSError) -> str:
 class _DialledTunnel(MessageWire):
     """A handshake whose messages are questions and answers on the connection."""
 
-    def __init__(self, call: Call) -> None:
-        self.url = call.url
-        alike = [url for url in call.siblings if url.kind == "verbs" and not stands_alone(url)]
-        self._call = call
+    def __init__(self, attempt: DialAttempt) -> None:
+        self.url = attempt.url
+        alike = [url for url in attempt.siblings if url.kind == "verbs" and not stands_alone(url)]
+        self._attempt = attempt
         self._fields = {
             "tunnel": secrets.token_hex(8),
-            "device": call.url.option("peer_device") or call.url.option("device"),
-            "position": alike.index(call.url),
+            "device": attempt.url.option("peer_device") or attempt.url.option("device"),
+            "position": alike.index(attempt.url),
         }
 
     def send(self, data: bytes) -> None:
         self._fields["data"] = data.hex()
 
     async def next_message(self) -> bytes:
-        reply = await self._call.ask("verbs", **self._fields)
+        reply = await self._attempt.ask("verbs", **self._fields)
         try:
             return bytes.fromhex(reply["data"])
         except (KeyError, TypeError, ValueError):
@@ -139,49 +148,55 @@ class _AcceptedTunnel(MessageWire):
         self.send(b"")
 
 
-class _VerbsDoor:
+class _VerbsAcceptor:
     """Without an address, wires arrive through `answer`."""
 
-    def __init__(self, url: RailUrl, doorman: Doorman) -> None:
+    def __init__(self, url: RailUrl, owner: AcceptorOwner) -> None:
         self.url = url
-        self.devices = doorman.devices
-        self.make_room = doorman.make_room
-        self.socket_door: Door | None = None
+        self.devices = owner.devices
+        self.make_room = owner.make_room
+        self.socket_acceptor: Acceptor | None = None
         self.tunnels: dict[str, _AcceptedTunnel] = {}
-        self._doorman = doorman
+        self._owner = owner
 
     def greet(self, wire: Wire) -> None:
         url = replace(self.url, place=wire.url.place, port=wire.url.port)
-        self._doorman.greet(_VerbsWire(wire, url, dialler=False))
+        self._owner.greet(_VerbsWire(wire, url, dialler=False))
 
     def close(self) -> None:
-        if self.socket_door:
-            self.socket_door.close()
+        if self.socket_acceptor:
+            self.socket_acceptor.close()
 
 
-async def dial(call: Call) -> Wire:
-    _check_usable(call.url)
-    carrier = await tcp.dial(call) if stands_alone(call.url) else _DialledTunnel(call)
-    return _VerbsWire(carrier, call.url, dialler=True)
+async def dial(attempt: DialAttempt) -> Wire:
+    _check_usable(attempt.url)
+    carrier = await tcp.dial(attempt) if stands_alone(attempt.url) else _DialledTunnel(attempt)
+    return _VerbsWire(carrier, attempt.url, dialler=True)
 
 
-async def listen(url: RailUrl, doorman: Doorman) -> Door:
+async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
     _check_usable(url)
-    door = _VerbsDoor(url, doorman)
+    acceptor = _VerbsAcceptor(url, owner)
     if stands_alone(url):
-        door.socket_door = await tcp.listen(url, door)
-        door.url = door.socket_door.url
-    return door
+        acceptor.socket_acceptor = await tcp.listen(url, acceptor)
+        acceptor.url = acceptor.socket_acceptor.url
+    return acceptor
 
 
-async def answer(doors: Sequence[Door], fields: Fields, _: DropRail) -> Fields:
+async def answer(acceptors: Sequence[Acceptor], fields: Fields, _: DropRail) -> Fields:
     """Pairs devices by name where the hosts share one, and else in the order given."""
-    ours = [door for door in doors if isinstance(door, _VerbsDoor) and not door.socket_door]
+    ours = [
+        acceptor
+        for acceptor in acceptors
+        if isinstance(acceptor, _VerbsAcceptor) and not acceptor.socket_acceptor
+    ]
     if not ours:
         raise ConnectionError("the peer does not listen on verbs://?device=NAME")
-    named = [door for door in ours if door.url.option("device") == fields["device"]] or ours
-    door = named[fields["position"] % len(named)]
-    if not (tunnel := door.tunnels.get(fields["tunnel"])):
-        door.greet(tunnel := _AcceptedTunnel(door.url, door.tunnels, fields["tunnel"]))
+    named = [
+        acceptor for acceptor in ours if acceptor.url.option("device") == fields["device"]
+    ] or ours
+    acceptor = named[fields["position"] % len(named)]
+    if not (tunnel := acceptor.tunnels.get(fields["tunnel"])):
+        acceptor.greet(tunnel := _AcceptedTunnel(acceptor.url, acceptor.tunnels, fields["tunnel"]))
     tunnel.inbound.put_nowait(bytes.fromhex(fields["data"]))
     return {"data": (await asyncio.wait_for(tunnel.outbound.get(), _HANDSHAKE_SECONDS)).hex()}

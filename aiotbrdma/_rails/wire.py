@@ -78,7 +78,7 @@ class MessageWire(Wire):
         return data
 
 
-class Door(Protocol):
+class Acceptor(Protocol):
     """Where wires arrive for one URL of a listener."""
 
     url: RailUrl
@@ -86,7 +86,7 @@ class Door(Protocol):
     def close(self) -> None: ...
 
 
-class Doorman(Protocol):
+class AcceptorOwner(Protocol):
     devices: Devices
 
     def greet(self, wire: Wire) -> None: ...
@@ -95,7 +95,7 @@ class Doorman(Protocol):
         """Descriptors have run out."""
 
 
-class Call(Protocol):
+class DialAttempt(Protocol):
     """One attempt to bring one rail of a connection up."""
 
     url: RailUrl
@@ -117,9 +117,9 @@ class Call(Protocol):
 
 
 class Kind(Protocol):
-    async def dial(self, call: Call) -> Wire: ...
+    async def dial(self, attempt: DialAttempt) -> Wire: ...
 
-    async def listen(self, url: RailUrl, doorman: Doorman) -> Door: ...
+    async def listen(self, url: RailUrl, owner: AcceptorOwner) -> Acceptor: ...
 
 
 DropRail: TypeAlias = Callable[[str], None]

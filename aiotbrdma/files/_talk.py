@@ -19,7 +19,7 @@ from aiotbrdma.files._pieces import BATCH_BYTES, Piece, checked_batch
 from aiotbrdma.files._source import Source
 from aiotbrdma.files._staging import Staging
 
-_LANES = range(1, 5)
+_CHANNELS = range(1, 5)
 _MAX_TEXT_BYTES = 8 << 20
 
 on_thread = aiofiles.os.wrap
@@ -60,17 +60,17 @@ async def hear(channel: rdma.Channel) -> dict[str, Any]:
     return message
 
 
-async def _run_lanes(
+async def _run_channels(
     connection: rdma.Connection,
-    lane: Callable[[rdma.Channel], Coroutine[Any, Any, None]],
+    worker: Callable[[rdma.Channel], Coroutine[Any, Any, None]],
     then: Callable[[], Awaitable[None]],
 ) -> None:
     """Meanwhile listens for the peer's outcome, which may be an error at any time."""
 
     async def our_part() -> None:
-        async with asyncio.TaskGroup() as lanes:
-            for number in _LANES:
-                lanes.create_task(lane(connection.channel(number)))
+        async with asyncio.TaskGroup() as workers:
+            for number in _CHANNELS:
+                workers.create_task(worker(connection.channel(number)))
         await then()
         await say(connection, done=True)
 
@@ -97,7 +97,7 @@ async def send(connection: rdma.Connection, source: Source, progress: Progress) 
         source.read(batch, data)
         return xxh3_128_hexdigest(data)
 
-    async def lane(channel: rdma.Channel) -> None:
+    async def worker(channel: rdma.Channel) -> None:
         buffer = memoryview(bytearray(BATCH_BYTES))
         while True:
             async with walking:
@@ -112,7 +112,7 @@ async def send(connection: rdma.Connection, source: Source, progress: Progress) 
                 progress.sent_bytes += len(data)
             progress.done_bytes += len(data)
 
-    await _run_lanes(connection, lane, lambda: asyncio.sleep(0))
+    await _run_channels(connection, worker, lambda: asyncio.sleep(0))
 
 
 async def receive(connection: rdma.Connection, target: Path, progress: Progress) -> None:
@@ -135,7 +135,7 @@ async def receive(connection: rdma.Connection, target: Path, progress: Progress)
                 raise OSError(errno.EBADMSG, "a part arrived damaged; copy again", str(target))
             staging.write(batch, data)
 
-        async def lane(channel: rdma.Channel) -> None:
+        async def worker(channel: rdma.Channel) -> None:
             buffer = memoryview(bytearray(BATCH_BYTES))
             while notice := await hear(channel):
                 batch, digest = checked_batch(notice.get("pieces")), notice.get("digest")
@@ -149,4 +149,4 @@ async def receive(connection: rdma.Connection, target: Path, progress: Progress)
                     await on_thread(store)(batch, data, digest)
                 progress.done_bytes += len(data)
 
-        await _run_lanes(connection, lane, on_thread(staging.publish))
+        await _run_channels(connection, worker, on_thread(staging.publish))

@@ -14,7 +14,7 @@ import numpy.typing as npt
 
 import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Array, Buffer
-from aiotbrdma._engine.blocking import BlockingLane, run_blocking
+from aiotbrdma._engine.blocking import BlockingChannel, run_blocking
 from aiotbrdma.sync._thread import LoopThread
 
 _Result = TypeVar("_Result")
@@ -107,8 +107,8 @@ class RemoteRegion:
 class Channel:
     def __init__(self, on_loop: rdma.Channel, thread: LoopThread) -> None:
         self._on_loop, self._thread = on_loop, thread
-        self._lane = BlockingLane(on_loop._lane.session, on_loop._lane.number)
-        self._direct = rdma.Channel(self._lane, self._lane, on_loop._registry)
+        self._channel = BlockingChannel(on_loop._channel.session, on_loop._channel.number)
+        self._direct = rdma.Channel(self._channel, self._channel, on_loop._registry)
         self._message_turn, self._notification_turn = threading.Lock(), threading.Lock()
 
     @property
@@ -117,20 +117,20 @@ class Channel:
 
     def region(self, name: str, timeout: float | None = 0) -> RemoteRegion:
         remote = self._thread.start(lambda: self._on_loop.region(name, timeout)).wait()
-        remote._lane = self._lane
+        remote._channel = self._channel
         return RemoteRegion(remote)
 
     def attach(self, token: bytes) -> RemoteRegion:
         return RemoteRegion(self._direct.attach(token))
 
     def send(self, buffer: Buffer, *, timeout: float | None = None) -> None:
-        with self._lane.engine.guests.current().within(timeout):
+        with self._channel.engine.guests.current().within(timeout):
             self._direct.send(buffer).result()
 
     def _receive(
         self, turn: threading.Lock, call: Coroutine[Any, Any, _Result], timeout: float | None
     ) -> _Result:
-        with contextlib.closing(call), self._lane.engine.guests.current().within(timeout):
+        with contextlib.closing(call), self._channel.engine.guests.current().within(timeout):
             if not turn.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
                 raise TimeoutError("another thread was receiving all the while")
             try:

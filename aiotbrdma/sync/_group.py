@@ -15,7 +15,7 @@ from aiotbrdma._group import collectives
 from aiotbrdma._group.collectives import Collective
 from aiotbrdma.sync._connection import Connection
 from aiotbrdma.sync._endpoint import Endpoint
-from aiotbrdma.sync._thread import Call, LoopThread
+from aiotbrdma.sync._thread import LoopFuture, LoopThread
 
 
 class Group:
@@ -32,10 +32,10 @@ class Group:
         self.rank, self.size = inner.rank, inner.size
         self._inner, self._team, self._thread = inner, inner._team, thread
         self._connections = shared
-        self._lanes = self._team.blocking_lanes()
+        self._channels = self._team.blocking_channels()
         self._guests = self._team.endpoint._engine.guests
         self._turn = threading.Lock()
-        self._last_on_loop: Call[None] | None = None
+        self._last_on_loop: LoopFuture[None] | None = None
 
     @classmethod
     def join(
@@ -106,7 +106,7 @@ class Group:
         guest = self._guests.current()
         try:
             guest.deadline = self.timeout and time.monotonic() + self.timeout
-            run_blocking(collective.run(self._lanes))
+            run_blocking(collective.run(self._channels))
         except rdma.MismatchError:
             raise
         except BaseException as error:

@@ -16,7 +16,7 @@ from aiotbrdma._errors import ConnectionClosedError
 _Result = TypeVar("_Result")
 
 
-class Call(concurrent.futures.Future[_Result]):
+class LoopFuture(concurrent.futures.Future[_Result]):
     """Done only when the work has let go of its buffers, even if it was interrupted."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -68,14 +68,14 @@ class LoopThread:
             runner.run(self._stopping.wait())
 
     @overload
-    def start(self, work: Callable[[], Awaitable[_Result]]) -> Call[_Result]: ...
+    def start(self, work: Callable[[], Awaitable[_Result]]) -> LoopFuture[_Result]: ...
 
     @overload
-    def start(self, work: Callable[[], _Result]) -> Call[_Result]: ...
+    def start(self, work: Callable[[], _Result]) -> LoopFuture[_Result]: ...
 
-    def start(self, work: Callable[[], Any]) -> Call[Any]:
+    def start(self, work: Callable[[], Any]) -> LoopFuture[Any]:
         """Calls `work` there, in the order of these calls, and awaits what it returns."""
-        call: Call[Any] = Call(self._loop)
+        call: LoopFuture[Any] = LoopFuture(self._loop)
 
         async def run() -> Any:
             outcome = work()

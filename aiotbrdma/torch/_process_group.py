@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from aiotbrdma import sync
-from aiotbrdma.torch._mail import Topic
+from aiotbrdma.torch._point_to_point import Topic
 from aiotbrdma.torch._work import EndedWork, Step, Work
 from aiotbrdma.torch._world import World
 
@@ -53,7 +53,7 @@ def _op_of(options: Any, tensor: torch.Tensor) -> str:
     return name
 
 
-class _Call:
+class _Steps:
     """One call of torch's: its steps, and the copies to make when they have ended."""
 
     def __init__(self, options: Any) -> None:
@@ -104,7 +104,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._name = self._description = ""
         self._ended = EndedWork()
 
-    def _work(self, call: _Call, outputs: Tensors) -> Work:
+    def _work(self, call: _Steps, outputs: Tensors) -> Work:
         return Work(call.steps, outputs, call.finish, self._group.timeout)
 
     # ---- Collectives ----
@@ -113,7 +113,7 @@ class ProcessGroup(dist.ProcessGroup):
         if opts and not opts.asyncOp and len(tensors) == 1 and (tensor := tensors[0]).is_cpu:
             self._group.all_reduce(tensor, _op_of(opts, tensor))
             return self._ended
-        call = _Call(opts)
+        call = _Steps(opts)
         for tensor in tensors:
             call.steps.append(
                 self._group.all_reduce(call.staged(tensor), _op_of(opts, tensor), wait=call.waits)
@@ -125,7 +125,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self.allreduce(tensors if is_root else [t.detach().clone() for t in tensors], opts)
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        call = _Call(opts)
+        call = _Steps(opts)
         for tensor in tensors:
             call.steps.append(
                 self._group.broadcast(call.staged(tensor), opts.rootRank, wait=call.waits)
@@ -133,14 +133,14 @@ class ProcessGroup(dist.ProcessGroup):
         return self._work(call, tensors)
 
     def barrier(self, opts: Any = None) -> Work:
-        call = _Call(opts)
+        call = _Steps(opts)
         call.steps.append(self._group.barrier(wait=call.waits))
         return self._work(call, [])
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        call = _Call(opts)
+        call = _Steps(opts)
         for output, input in zip(outputs, inputs, strict=True):
             call.steps.append(
                 self._group.all_gather(call.staged(output), input.cpu(), wait=call.waits)
@@ -153,7 +153,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def allgather(self, lists: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        call = _Call(opts)
+        call = _Steps(opts)
         for outputs, input in zip(lists, inputs, strict=True):
             if _is_even(outputs):
                 call.steps.append(
@@ -171,7 +171,7 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        call = _Call(opts)
+        call = _Steps(opts)
         for output, input in zip(outputs, inputs, strict=True):
             op = _op_of(opts, input)
             call.steps.append(
@@ -189,7 +189,7 @@ class ProcessGroup(dist.ProcessGroup):
             return self.reduce_scatter_single_coalesced(
                 outputs, [_flat(inputs) for inputs in lists], opts
             )
-        call = _Call(opts)
+        call = _Steps(opts)
         for output, inputs in zip(outputs, lists, strict=True):
             flat = _flat(inputs)
             call.steps.append(self._group.all_reduce(flat, _op_of(opts, flat), wait=call.waits))
@@ -214,50 +214,58 @@ class ProcessGroup(dist.ProcessGroup):
                 for tensor, rows in ((output, output_rows), (input, input_rows))
             )
             return self.alltoall(outputs, inputs, opts)
-        call = _Call(opts)
+        call = _Steps(opts)
         call.steps.append(self._group.all_to_all(call.staged(output), input.cpu(), wait=call.waits))
         return self._work(call, [output])
 
     # ---- Collectives in which each pair of ranks has a size of its own ----
 
     def _swap(
-        self, call: _Call, outputs: dict[int, torch.Tensor], inputs: dict[int, torch.Tensor]
+        self, call: _Steps, outputs: dict[int, torch.Tensor], inputs: dict[int, torch.Tensor]
     ) -> None:
-        mail, topic, own = self._world.mail, Topic(self._number, _COLLECTIVE_TAG), self._group.rank
+        p2p, topic, own = (
+            self._world.point_to_point,
+            Topic(self._number, _COLLECTIVE_TAG),
+            self._group.rank,
+        )
         call.steps.append(self._group.barrier(wait=call.waits))  # shows a rank that called another
         for rank, output in outputs.items():
             if rank == own:
                 call.copies.append((output, inputs[own]))
             else:
-                call.steps.append(mail.receive(call.staged(output), [self._ranks[rank]], topic))
+                call.steps.append(p2p.receive(call.staged(output), [self._ranks[rank]], topic))
         call.steps += [
-            mail.send(t.cpu(), self._ranks[r], topic) for r, t in inputs.items() if r != own
+            p2p.send(t.cpu(), self._ranks[r], topic) for r, t in inputs.items() if r != own
         ]
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        self._swap(call := _Call(opts), dict(enumerate(outputs)), dict(enumerate(inputs)))
+        self._swap(call := _Steps(opts), dict(enumerate(outputs)), dict(enumerate(inputs)))
         return self._work(call, outputs)
 
     def gather(self, lists: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         outputs = lists[0] if lists else []
-        self._swap(call := _Call(opts), dict(enumerate(outputs)), {opts.rootRank: inputs[0]})
+        self._swap(call := _Steps(opts), dict(enumerate(outputs)), {opts.rootRank: inputs[0]})
         return self._work(call, outputs)
 
     def scatter(self, outputs: Tensors, lists: list[Tensors], opts: Any) -> Work:
         inputs = lists[0] if lists else []
-        self._swap(call := _Call(opts), {opts.rootRank: outputs[0]}, dict(enumerate(inputs)))
+        self._swap(call := _Steps(opts), {opts.rootRank: outputs[0]}, dict(enumerate(inputs)))
         return self._work(call, outputs)
 
     # ---- Send and receive ----
 
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
-        call, topic = _Call(None), Topic(self._number, tag)
-        call.steps += [self._world.mail.send(t.cpu(), self._ranks[rank], topic) for t in tensors]
+        call, topic = _Steps(None), Topic(self._number, tag)
+        call.steps += [
+            self._world.point_to_point.send(t.cpu(), self._ranks[rank], topic) for t in tensors
+        ]
         return self._work(call, tensors)
 
     def _receive(self, tensors: Tensors, sources: Sequence[int], tag: int) -> Work:
-        call, topic = _Call(None), Topic(self._number, tag)
-        call.steps += [self._world.mail.receive(call.staged(t), sources, topic) for t in tensors]
+        call, topic = _Steps(None), Topic(self._number, tag)
+        call.steps += [
+            self._world.point_to_point.receive(call.staged(t), sources, topic) for t in tensors
+        ]
         return self._work(call, tensors)
 
     def recv(self, tensors: Tensors, rank: int, tag: int) -> Work:

@@ -8,7 +8,7 @@ import socket
 from typing import Any
 
 from aiotbrdma import sync
-from aiotbrdma.torch._mail import Mail
+from aiotbrdma.torch._point_to_point import PointToPoint
 
 _KEY = "aiotbrdma/rendezvous"
 
@@ -44,7 +44,7 @@ class World:
         except BaseException:
             self.endpoint.close()
             raise
-        self.mail = Mail(self.group)
+        self.point_to_point = PointToPoint(self.group)
 
 
 def _shm_url() -> str:

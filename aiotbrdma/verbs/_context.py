@@ -11,7 +11,7 @@ from aiotbrdma.verbs._attributes import GID, DeviceAttr, PortAttr
 from aiotbrdma.verbs._events import Events
 from aiotbrdma.verbs._resource import Resource
 from aiotbrdma.verbs._setup.directory import Directory, directory_of
-from aiotbrdma.verbs._setup.resolver import open_station
+from aiotbrdma.verbs._setup.resolver import open_resolver
 
 _NAME = "aiotbrdma0"
 
@@ -70,7 +70,7 @@ class Context(Resource):
     def _open(self, rails: Sequence[str], options: dict[str, Any]) -> Directory:
         self._own_endpoint = endpoint = sync.Endpoint(**options)
         try:
-            return endpoint._thread.start(lambda: open_station(endpoint._inner, rails)).wait()
+            return endpoint._thread.start(lambda: open_resolver(endpoint._inner, rails)).wait()
         except BaseException:
             endpoint.close()
             raise

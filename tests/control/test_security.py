@@ -30,7 +30,7 @@ async def server():
         endpoint.register(b"served", "proof")
         yield endpoint
         await is_serving(endpoint.url)
-        for connection in endpoint._switchboard.connections.values():
+        for connection in endpoint._table.connections.values():
             connection.abort()
 
 

@@ -101,7 +101,9 @@ def test_the_simulator_catches_a_planted_fault(fault, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["frames", "records", "shared_memory", "device_messages", "handshake"])
+@pytest.mark.parametrize(
+    "target", ["frames", "records", "shared_memory", "device_messages", "handshake"]
+)
 def test_a_short_fuzz_finds_nothing(target):
     need("clang")
     if target == "handshake" and not importlib.util.find_spec("atheris"):

@@ -253,7 +253,7 @@ async def test_an_rkey_opens_only_its_gate_and_guessing_bars_that(pair):
     """The guesser is the client's plain connection, which forges the keys of queue pairs."""
 
     def read(key):
-        return pair.to_server._lane.post(
+        return pair.to_server._channel.post(
             native.READ, native.pin(bytearray(8)), 8, key, b.mr.buf, 0, None, None
         )
 
@@ -322,7 +322,7 @@ async def test_bad_input_is_refused_with_its_remedy(pair):
 
 
 def connections_of(context):
-    return list(context._own_endpoint._inner._switchboard.connections.values())
+    return list(context._own_endpoint._inner._table.connections.values())
 
 
 @pytest.mark.parametrize("kind", ["shm", "tcp"])

@@ -14,9 +14,9 @@ from aiotbrdma._engine.rails import verbs_support
 from aiotbrdma._errors import printable
 from aiotbrdma._rails import tb, verbs_ports
 from aiotbrdma._rails import url as rail_url
-from aiotbrdma._rails.tcp import TcpDoor
+from aiotbrdma._rails.tcp import TcpAcceptor
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Door, Fields
+from aiotbrdma._rails.wire import Acceptor, Fields
 
 TOPIC = "rails"
 # Of each kind. More would not fit a connection anyway.
@@ -70,30 +70,33 @@ def hardware_urls(*, with_verbs: bool) -> list[RailUrl]:
     ]
 
 
-async def make(doors: Sequence[Door], wanted: InterfaceFilter, troubles: list[str]) -> Fields:
+async def make(
+    acceptors: Sequence[Acceptor], wanted: InterfaceFilter, troubles: list[str]
+) -> Fields:
     interfaces = [i for i in await asyncio.to_thread(read_interfaces, wanted) if i.is_usable]
     topology = await asyncio.to_thread(thunderbolt.read_topology)
     entrances = []
-    for door in doors:
-        if isinstance(door, TcpDoor):
+    for acceptor in acceptors:
+        if isinstance(acceptor, TcpAcceptor):
             served = [
-                (interface.name, str(address), door.url.port)
+                (interface.name, str(address), acceptor.url.port)
                 for interface in interfaces
                 for address in interface.addresses
-                if door.url.option("interface") in (None, interface.name)
-                and door.host in ("::", str(address.ip), "0.0.0.0" if address.version == 4 else "")
+                if acceptor.url.option("interface") in (None, interface.name)
+                and acceptor.host
+                in ("::", str(address.ip), "0.0.0.0" if address.version == 4 else "")
             ]
-            door.answer_on({name for name, _, _ in served})
+            acceptor.answer_on({name for name, _, _ in served})
             entrances += served
     devices = [
-        d.url.option("device") for d in doors if d.url.kind == "verbs" and d.url.port is None
+        d.url.option("device") for d in acceptors if d.url.kind == "verbs" and d.url.port is None
     ]
     return {
         "place": this_place(),
-        "shm": [str(door.url) for door in doors if door.url.kind == "shm"][:1],
+        "shm": [str(acceptor.url) for acceptor in acceptors if acceptor.url.kind == "shm"][:1],
         "entrances": entrances[:_MOST_ENTRIES],
         "controllers": [controller.id for controller in topology.controllers],
-        "streams": [place[1:] for place in tb.places_of(doors)][:_MOST_ENTRIES],
+        "streams": [place[1:] for place in tb.places_of(acceptors)][:_MOST_ENTRIES],
         "verbs": {device: verbs_ports.interface_of(device) for device in devices if device},
         "troubles": troubles[:8],
     }

@@ -11,7 +11,7 @@ from typing import Any
 from aiotbrdma._control.discovery.interfaces import InterfaceFilter, read_interfaces
 from aiotbrdma._errors import explain
 from aiotbrdma._rails import sockets
-from aiotbrdma._rails.tcp import TcpDoor, any_address
+from aiotbrdma._rails.tcp import TcpAcceptor, any_address
 from aiotbrdma._rails.url import DEFAULT_PORT, RailUrl
 
 logger = logging.getLogger("aiotbrdma")
@@ -36,8 +36,8 @@ def _plain_host(address: Any) -> str:
 class Beacon:
     """Answers whoever knows this GID. All devices of a host share the port."""
 
-    def __init__(self, gid: bytes, doors: Sequence[TcpDoor]) -> None:
-        self._gid, self._doors = gid, doors
+    def __init__(self, gid: bytes, acceptors: Sequence[TcpAcceptor]) -> None:
+        self._gid, self._acceptors = gid, acceptors
         self._loop = asyncio.get_running_loop()
         everywhere = any_address()
         self._socket = _new_socket(socket.AF_INET6 if ":" in everywhere else socket.AF_INET)
@@ -63,7 +63,9 @@ class Beacon:
             route.connect(asker)
             ours = _plain_host(route.getsockname())
         fitting = (ours, "::", "0.0.0.0" if "." in ours else "")
-        return next((door.url.port for door in self._doors if door.host in fitting), None)
+        return next(
+            (acceptor.url.port for acceptor in self._acceptors if acceptor.host in fitting), None
+        )
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket.fileno())

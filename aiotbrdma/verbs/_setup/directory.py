@@ -34,14 +34,14 @@ class Directory:
         self.gid = gid
         self.device = Device(endpoint._engine)
         self.loop = asyncio.get_running_loop()
-        self._endpoint, self._switchboard = endpoint, endpoint._switchboard
+        self._endpoint, self._table = endpoint, endpoint._table
         self._peers: dict[bytes, tuple[Connection, Connection]] = {}
         self._searches: dict[bytes, asyncio.Task[bool]] = {}
         self._arrivals: dict[bytes, asyncio.Event] = {}
         self._introducing: Counter[bytes] = Counter()
         self._own_far_end: Connection | None = None
         self._is_closed = False
-        self._switchboard.site.topics[_TOPIC] = self._answer
+        self._table.site.topics[_TOPIC] = self._answer
         endpoint._engine.close_device = self.close
         _directories[id(endpoint)] = self
 
@@ -70,7 +70,7 @@ class Directory:
                 looking.add_done_callback(lambda _: arrival.set())
                 try:
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(arrival.wait(), self._switchboard.peer_timeout)
+                        await asyncio.wait_for(arrival.wait(), self._table.peer_timeout)
                 finally:
                     looking.cancel()
             if self._is_attached(gid):
@@ -100,7 +100,7 @@ class Directory:
         pause = _FIRST_PAUSE
         async with asyncio.TaskGroup() as tasks:
             while True:
-                for connection in self._switchboard.connections.values():
+                for connection in self._table.connections.values():
                     is_idle = connection not in asked or asked[connection].done()
                     if is_idle and not self._is_used(connection):
                         asked[connection] = tasks.create_task(self._introduce(connection, gid))
@@ -135,7 +135,7 @@ class Directory:
         return connection in self._peers.get(gid, ())
 
     def _answer(self, key: tuple[str, bool], fields: Fields) -> Fields:
-        connection, theirs = self._switchboard.connections[key], bytes.fromhex(fields["own"])
+        connection, theirs = self._table.connections[key], bytes.fromhex(fields["own"])
         if fields["wanted"] != self.gid.hex() or len(theirs) != len(self.gid):
             raise ConnectionError("it has another GID")
         if theirs == self.gid:

@@ -13,11 +13,11 @@ from typing import Any, cast
 from aiotbrdma._api.endpoint import Endpoint, run
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.native import Library, lib
-from aiotbrdma._engine.proxy import RemoteLibrary
+from aiotbrdma._engine.proxy import LibraryProxy
 from aiotbrdma._errors import RdmaError, explain
 from aiotbrdma._rails.sockets import peer_of
 from aiotbrdma.verbs._setup.directory import Directory
-from aiotbrdma.verbs._setup.resolver import open_station
+from aiotbrdma.verbs._setup.resolver import open_resolver
 
 logger = logging.getLogger("aiotbrdma")
 
@@ -25,7 +25,7 @@ _LOOK_SECONDS = 0.02
 
 
 class _ProgramsEndpoint(Endpoint):
-    def __init__(self, library: RemoteLibrary, **options: Any) -> None:
+    def __init__(self, library: LibraryProxy, **options: Any) -> None:
         self._library = library
         super().__init__(name=f"{socket.gethostname()}:{library.pid}", **options)
 
@@ -34,7 +34,7 @@ class _ProgramsEndpoint(Endpoint):
 
 
 def serve(
-    door: socket.socket, command_fd: int, rails: Sequence[str], options: dict[str, Any]
+    server: socket.socket, command_fd: int, rails: Sequence[str], options: dict[str, Any]
 ) -> None:
     """Until the command has ended, and with it every process that had opened the device."""
     threads: list[threading.Thread] = []
@@ -43,13 +43,13 @@ def serve(
         threads = [thread for thread in threads if thread.is_alive()]
         if not (is_running or threads):
             return
-        watched = [door.fileno()] + [command_fd] * is_running
+        watched = [server.fileno()] + [command_fd] * is_running
         if (
-            door.fileno()
+            server.fileno()
             in select.select(watched, [], [], None if is_running else _LOOK_SECONDS)[0]
         ):
             threads.append(
-                threading.Thread(target=_attend, args=(door.accept()[0], rails, options))
+                threading.Thread(target=_attend, args=(server.accept()[0], rails, options))
             )
             threads[-1].start()
 
@@ -62,16 +62,16 @@ def _attend(questions: socket.socket, rails: Sequence[str], options: dict[str, A
             stack.callback(os.close, fd)
         if len(fds) == 2:
             calls = stack.enter_context(socket.socket(fileno=os.dup(fds[0])))
-            run(_run_station(questions, RemoteLibrary(calls, fds[1], pid), rails, options))
+            run(_run_resolver(questions, LibraryProxy(calls, fds[1], pid), rails, options))
 
 
-async def _run_station(
-    questions: socket.socket, library: RemoteLibrary, rails: Sequence[str], options: dict[str, Any]
+async def _run_resolver(
+    questions: socket.socket, library: LibraryProxy, rails: Sequence[str], options: dict[str, Any]
 ) -> None:
     questions.setblocking(False)
     endpoint = _ProgramsEndpoint(library, **options)
     try:
-        await _answer(questions, await open_station(endpoint, rails))
+        await _answer(questions, await open_resolver(endpoint, rails))
     except (RdmaError, OSError) as error:
         if not isinstance(error, BrokenPipeError | ConnectionResetError):
             logger.error("cannot open the device: %s", explain(error))

@@ -26,17 +26,17 @@ NOT_BUILT = (
 def launch(command: Sequence[str], rails: Sequence[str], **options: Any) -> NoReturn:
     """`options` are the endpoints'. Raises OSError if the command cannot be started."""
     name = f"aiotbrdma/launcher/{secrets.token_hex(8)}"
-    door = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    door.bind(f"\0{name}")
-    door.listen(socket.SOMAXCONN)
+    server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    server.bind(f"\0{name}")
+    server.listen(socket.SOMAXCONN)
     command_fd = os.pidfd_open(os.getpid())
     # Twice, so that the command has no child that it does not know.
     if not (child := os.fork()):
         try:
             os.setsid()
             if not os.fork():
-                _keep_only(door.fileno(), command_fd)
-                helper.serve(door, command_fd, rails, options)
+                _keep_only(server.fileno(), command_fd)
+                helper.serve(server, command_fd, rails, options)
         except BaseException:
             traceback.print_exc()
         finally:

@@ -13,7 +13,7 @@ from aiotbrdma._control.discovery.interfaces import read_interfaces
 from aiotbrdma._errors import AuthenticationError, RdmaError, explain
 from aiotbrdma._rails import tb
 from aiotbrdma._rails import url as rail_url
-from aiotbrdma._rails.tcp import TcpDoor
+from aiotbrdma._rails.tcp import TcpAcceptor
 from aiotbrdma._rails.url import RailUrl
 from aiotbrdma.verbs._setup import beacon, gids
 from aiotbrdma.verbs._setup.directory import Directory
@@ -26,7 +26,7 @@ _MOST_ADDRESSES = 16
 _SOMEONE_ELSES = (errno.EADDRNOTAVAIL, errno.EADDRINUSE)
 
 
-async def open_station(endpoint: Endpoint, rails: Sequence[str]) -> "Station":
+async def open_resolver(endpoint: Endpoint, rails: Sequence[str]) -> "GidResolver":
     """It listens on each rail that it can, and dials the others. Without any, all are found."""
     urls = [rail_url.parse_either(rail) for rail in rails]
     listener, to_dial = endpoint._new_listener(), []
@@ -37,11 +37,11 @@ async def open_station(endpoint: Endpoint, rails: Sequence[str]) -> "Station":
         if url.kind != "shm" and not await _try_listening(listener, rail, url):
             to_dial.append(rail)
     uses_shm = offers_all or any(url.kind == "shm" for url in urls)
-    doors = [door for door in listener._doors if isinstance(door, TcpDoor)]
-    gid = gids.new(*_hint(endpoint, doors))
+    acceptors = [acceptor for acceptor in listener._acceptors if isinstance(acceptor, TcpAcceptor)]
+    gid = gids.new(*_hint(endpoint, acceptors))
     if uses_shm:
         await listener._open([gids.shm_url(gid)])
-    return Station(endpoint, gid, listener, to_dial, uses_shm=uses_shm)
+    return GidResolver(endpoint, gid, listener, to_dial, uses_shm=uses_shm)
 
 
 async def _try_listening(listener: Listener, rail: str, url: RailUrl) -> bool:
@@ -61,19 +61,21 @@ async def _try_listening(listener: Listener, rail: str, url: RailUrl) -> bool:
     return True
 
 
-def _hint(endpoint: Endpoint, doors: Sequence[TcpDoor]) -> tuple[ipaddress.IPv4Address | None, int]:
+def _hint(
+    endpoint: Endpoint, acceptors: Sequence[TcpAcceptor]
+) -> tuple[ipaddress.IPv4Address | None, int]:
     """For a peer that is behind a router, and so hears no question."""
-    interfaces = [i for i in read_interfaces(endpoint._switchboard.site.interfaces) if i.is_up]
+    interfaces = [i for i in read_interfaces(endpoint._table.site.interfaces) if i.is_up]
     interfaces.sort(key=lambda interface: (interface.name == "lo", not interface.is_usable))
     own = [a.ip for i in interfaces for a in i.addresses]
-    for door in doors:
-        for address in own if door.url.is_wildcard else [ipaddress.ip_address(door.host)]:
+    for acceptor in acceptors:
+        for address in own if acceptor.url.is_wildcard else [ipaddress.ip_address(acceptor.host)]:
             if isinstance(address, ipaddress.IPv4Address):
-                return address, door.url.port or 0
+                return address, acceptor.url.port or 0
     return None, 0
 
 
-class Station(Directory):
+class GidResolver(Directory):
     def __init__(
         self,
         endpoint: Endpoint,
@@ -85,10 +87,14 @@ class Station(Directory):
     ) -> None:
         super().__init__(endpoint, gid)
         self._to_dial, self._uses_shm = to_dial, uses_shm
-        doors = [door for door in listener._doors if isinstance(door, TcpDoor)]
-        is_on_links = any(not ipaddress.ip_address(door.host).is_loopback for door in doors)
-        self._has_tcp = bool(doors)
-        self._beacon = beacon.Beacon(gid, doors) if is_on_links else None
+        acceptors = [
+            acceptor for acceptor in listener._acceptors if isinstance(acceptor, TcpAcceptor)
+        ]
+        is_on_links = any(
+            not ipaddress.ip_address(acceptor.host).is_loopback for acceptor in acceptors
+        )
+        self._has_tcp = bool(acceptors)
+        self._beacon = beacon.Beacon(gid, acceptors) if is_on_links else None
         self._attempts: set[asyncio.Task[Exception | None]] = set()
         self._joinings: set[asyncio.Task[None]] = set()
         self._accepting = asyncio.create_task(self._accept(listener))
@@ -127,7 +133,7 @@ class Station(Directory):
             if self._has_tcp and (hint := gids.hint(gid)):
                 try_address(hint)
             if self._beacon:
-                await beacon.search(gid, self._switchboard.site.interfaces, try_address)
+                await beacon.search(gid, self._table.site.interfaces, try_address)
             await asyncio.Event().wait()  # the peer may dial us
 
     async def _keep_trying(
@@ -164,7 +170,7 @@ class Station(Directory):
         elif all(rail.kind != "shm" for rail in connection.rails):
             scheduler = connection._scheduler
             seeds = list(scheduler.rails)
-            scheduler.add(tb.unpairable(self._switchboard.site.doors))
+            scheduler.add(tb.unpairable(self._table.site.acceptors))
             if finds:
                 await Finder(scheduler, seeds).start()
 

@@ -22,9 +22,9 @@ _set_result = asyncio.Future.set_result
 class Operation(asyncio.Future[Any]):
     """A future whose cancellation takes its buffer back from the engine."""
 
-    __slots__ = ("finish", "handle", "lane", "memory", "outcome", "region_name")
+    __slots__ = ("channel", "finish", "handle", "memory", "outcome", "region_name")
 
-    lane: Lane
+    channel: EngineChannel
     handle: int
     memory: Handle
     # The result is `finish(value)`, or without it, `outcome`.
@@ -35,15 +35,15 @@ class Operation(asyncio.Future[Any]):
     late_value = -1
 
     def __await__(self) -> Generator[Any, None, Any]:
-        lane = self.lane
-        engine = lane.engine
+        channel = self.channel
+        engine = channel.engine
         if engine.inline_awaits and not self.done():
-            session = lane.session
+            session = channel.session
             if session.owner == get_ident():
                 engine.inline_awaits -= 1
                 engine.reap(session.native)
-        if lane.failures:
-            lane.failures.pop(id(self), None)
+        if channel.failures:
+            channel.failures.pop(id(self), None)
         return _await_future(self)
 
     __iter__ = __await__
@@ -55,7 +55,7 @@ class Operation(asyncio.Future[Any]):
         if status == Status.CANCELLED:  # a signal handler raised halfway through `cancel`
             super().cancel()
         elif status and status != _TOO_BIG:
-            self.fail(failure(status, self.lane.session.peer, self.region_name))
+            self.fail(failure(status, self.channel.session.peer, self.region_name))
         elif self.finish is None:
             _set_result(self, self.outcome)
         else:
@@ -69,16 +69,20 @@ class Operation(asyncio.Future[Any]):
         self.finish = self.outcome = None
         self.set_exception(error)
         # asyncio logs each failure that no one retrieves. One is enough, and none after `abort`.
-        if self.lane.failures or self.lane.is_quiet or self.lane.session.status == Status.ABORTED:
+        if (
+            self.channel.failures
+            or self.channel.is_quiet
+            or self.channel.session.status == Status.ABORTED
+        ):
             super().exception()
-        if len(self.lane.failures) < _REMEMBERED_FAILURES:
-            self.lane.failures[id(self)] = self
+        if len(self.channel.failures) < _REMEMBERED_FAILURES:
+            self.channel.failures[id(self)] = self
 
     def cancel(self, msg: Any = None) -> bool:
         if not self.done():
-            if self.lane.engine.native and self.handle:
-                self.lane.engine.check_caller()
-                self.late_value = self.lane.engine.lib.tbr_cancel(self.handle)
+            if self.channel.engine.native and self.handle:
+                self.channel.engine.check_caller()
+                self.late_value = self.channel.engine.lib.tbr_cancel(self.handle)
             self.memory = self.finish = self.outcome = None
         return super().cancel(msg)
 
@@ -88,15 +92,15 @@ class Operation(asyncio.Future[Any]):
         return self.late_value if self.cancelled() or self.exception() else int(self.result())
 
     def result(self) -> Any:
-        self.lane.failures.pop(id(self), None)
+        self.channel.failures.pop(id(self), None)
         return super().result()
 
     def exception(self) -> BaseException | None:
-        self.lane.failures.pop(id(self), None)
+        self.channel.failures.pop(id(self), None)
         return super().exception()
 
 
-class Lane:
+class EngineChannel:
     """One channel of a session."""
 
     __slots__ = (
@@ -136,7 +140,7 @@ class Lane:
         """`more` holds any other fields of a request. Defaults would slow the call."""
         engine, session = self.engine, self.session
         operation = Operation(loop=engine.loop)
-        operation.lane = self
+        operation.channel = self
         operation.handle = 0
         operation.finish = operation.outcome = None
         operation.region_name = region_name

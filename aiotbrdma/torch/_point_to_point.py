@@ -37,7 +37,7 @@ class _Claim(NamedTuple):
     outcome: Future[int]
 
 
-class Mail:
+class PointToPoint:
     """Ranks are those of the whole world."""
 
     def __init__(self, group: sync.Group) -> None:

@@ -12,16 +12,16 @@ from aiotbrdma._api.buffers import (
     store_prefix,
     uninitialised_bytearray,
 )
-from aiotbrdma._engine.lane import Lane
+from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.native import pin
 
 _LEAST_GUESS = 256
 _LARGEST_GUESS = 4 << 20
 
 
-class Inbox:
-    def __init__(self, lane: Lane, command: int) -> None:
-        self._lane = lane
+class ReceiveQueue:
+    def __init__(self, channel: EngineChannel, command: int) -> None:
+        self._channel = channel
         self._command = command
         self._turn = asyncio.Lock()
         # A message that arrived just as its receiver was cancelled.
@@ -30,7 +30,7 @@ class Inbox:
 
     async def _fill(self, buffer: Buffer) -> int:
         """Returns the next message's size. If that exceeds the buffer's, the message stays."""
-        done = self._lane.post_receive(self._command, pin(buffer))
+        done = self._channel.post_receive(self._command, pin(buffer))
         try:
             size: int = await done
         except (asyncio.CancelledError, KeyboardInterrupt, TimeoutError):
