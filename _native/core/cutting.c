@@ -78,6 +78,7 @@ void cut_in_turn(struct op *op)
     struct channel *channel = op->channel;
     enum direction direction = op_direction(op);
     op->state = OP_CUTTING;
+    list_remove(&op->queue_node);
     list_append(&channel->bulk[direction], &op->queue_node);
     list_append_once(&channel->session->bulk[direction], &channel->bulk_nodes[direction]);
     channel->session->backlog[direction] += weight(op);
@@ -100,6 +101,7 @@ void cut_no_more(struct op *op)
         return;
     if (op->state == OP_CUTTING)
         leave_turn(op);
+    list_remove(&op->queue_node);
     op->state = OP_CUT;
     op->missing++;
 }

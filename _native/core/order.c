@@ -14,7 +14,6 @@ void channel_init(struct channel *channel, struct session *session, uint16_t num
     list_init(&channel->chained);
     list_init(&channel->loose);
     list_init(&channel->runnable_node);
-    list_init(&channel->starved_node);
     for (int direction = 0; direction < DIRECTIONS; direction++) {
         list_init(&channel->bulk[direction]);
         list_init(&channel->bulk_nodes[direction]);

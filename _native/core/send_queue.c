@@ -19,11 +19,15 @@ static struct send_queue *send_queue_of(const struct op *op)
     return &op->channel->send_queues[kind_of(op)];
 }
 
+static bool has_lane_credit(const struct op *op)
+{
+    return op->request.nbytes <= LANE_CREDIT_BYTES - send_queue_of(op)->used.bytes;
+}
+
 static bool has_credit(const struct op *op)
 {
     const struct credit *total = &op->channel->session->used[kind_of(op)];
-    return op->request.nbytes <= LANE_CREDIT_BYTES - send_queue_of(op)->used.bytes &&
-           op->request.nbytes <= SESSION_CREDIT_BYTES - total->bytes &&
+    return has_lane_credit(op) && op->request.nbytes <= SESSION_CREDIT_BYTES - total->bytes &&
            total->messages < SESSION_CREDIT_MESSAGES;
 }
 
@@ -56,11 +60,6 @@ static void announce(struct op *op, enum frame_type type)
     stripe_dispatch(session, stripe);
 }
 
-static void starve(struct channel *channel)
-{
-    list_append_once(&channel->session->starved, &channel->starved_node);
-}
-
 static enum start offer(struct op *op)
 {
     struct channel *channel = op->channel;
@@ -74,7 +73,6 @@ static enum start offer(struct op *op)
     op->state = OP_OFFERED;
     send_queue_of(op)->offered = op;
     announce(op, FRAME_OFFER);
-    starve(channel);
     return STARTED;
 }
 
@@ -89,7 +87,11 @@ static enum start pursue_offer(struct op *op)
     } else if (op->channel->session->peer_closed) {
         op_abandon(op, TBR_CLOSED);
     } else {
-        starve(op->channel);
+        /* One that lacks its lane's credit is looked at again when that returns. */
+        int size_class = 63 - __builtin_clzll(op->request.nbytes | 1);
+        if (has_lane_credit(op))
+            list_append_once(&op->channel->session->starved[kind_of(op)][size_class],
+                             &op->queue_node);
         return AWAITS_ITS_CHANNEL;
     }
     return STARTED;
@@ -172,6 +174,18 @@ void send_queue_message_settled(struct op *op)
     op_end(op);
 }
 
+/* Only the first message of each size class is looked at, however many wait. */
+static void spend_session_credit(struct list starved[SIZE_CLASSES])
+{
+    for (struct list *waiting = starved; waiting < starved + SIZE_CLASSES; waiting++) {
+        struct op *op;
+        while ((op = LIST_FIRST(waiting, struct op, queue_node)) && has_credit(op)) {
+            pursue_offer(op);
+            channel_schedule(op->channel);
+        }
+    }
+}
+
 /* These two return false if the peer broke the protocol. */
 
 bool send_queue_take_grant(struct channel *channel, const struct frame *frame)
@@ -192,16 +206,7 @@ bool send_queue_take_credit(struct channel *channel, const struct frame *frame)
         accounts[at]->bytes -= frame->size;
         accounts[at]->messages -= frame->key;
     }
-    send_queues_feed(channel->session);
+    spend_session_credit(channel->session->starved[frame->lane & 1]);
+    channel_schedule(channel);
     return true;
-}
-
-/* Has every offered message look at its prospects again. */
-void send_queues_feed(struct session *session)
-{
-    struct channel *channel;
-    while ((channel = LIST_FIRST(&session->starved, struct channel, starved_node))) {
-        list_remove(&channel->starved_node);
-        channel_schedule(channel);
-    }
 }

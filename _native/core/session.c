@@ -15,9 +15,11 @@ struct session *session_new(const struct session_host *host, uint64_t timeout_ns
     session->now = session->heard_at = session->deadline = now;
     session->oldest_sequence = session->next_sequence = 1;
     session->best_standing = GONE;
-    struct list *lists[] = {&session->live,       &session->runnable,  &session->starved,
-                            &session->owing,      &session->due,       &session->unassigned,
-                            &session->bulk[PUSH], &session->bulk[PULL]};
+    struct list *lists[] = {&session->live,      &session->runnable,   &session->owing,
+                            &session->due,       &session->unassigned, &session->bulk[PUSH],
+                            &session->bulk[PULL]};
+    for (size_t at = 0; at < LANE_KINDS * SIZE_CLASSES; at++)
+        list_init(&session->starved[at / SIZE_CLASSES][at % SIZE_CLASSES]);
     for (size_t at = 0; at < sizeof lists / sizeof *lists; at++)
         list_init(lists[at]);
     return session;

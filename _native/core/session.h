@@ -22,6 +22,10 @@
 /* Twice the window, so that a stripe's predecessor is remembered as long as the stripe is. */
 #define RECEIPTS (2 * STRIPE_WINDOW)
 
+/* By powers of two, for all the messages that credit can cover. */
+#define SIZE_CLASSES 23
+_Static_assert(LANE_CREDIT_BYTES >> SIZE_CLASSES == 0, "each has a class");
+
 /* A stripe of ours that the peer has not finally answered. */
 struct stripe {
     struct frame frame; /* its sequence is 0 when the entry is free */
@@ -88,7 +92,7 @@ struct channel {
     unsigned active, loose_writers;
     uint64_t chain_end; /* the sequence of the last chained stripe */
     struct list bulk[DIRECTIONS];
-    struct list bulk_nodes[DIRECTIONS], runnable_node, starved_node;
+    struct list bulk_nodes[DIRECTIONS], runnable_node;
     struct send_queue send_queues[LANE_KINDS];
     struct receive_queue receive_queues[LANE_KINDS];
 };
@@ -112,7 +116,6 @@ struct session {
     unsigned recent_rights;
     struct list live;             /* operations that have not ended, receives excepted */
     struct list runnable;         /* channels that may be able to start something */
-    struct list starved;          /* channels that wait for credit */
     struct list owing;            /* receive queues with credit to return */
     struct list due;              /* receive queues that must tell the peer something now */
     struct list unassigned;       /* stripes that wait for a link */
@@ -120,6 +123,7 @@ struct session {
     uint64_t backlog[DIRECTIONS]; /* their bytes */
     struct credit used[LANE_KINDS], held[LANE_KINDS];
     uint64_t open_offers;
+    struct list starved[LANE_KINDS][SIZE_CLASSES]; /* offers that lack only the session's credit */
 
     uint64_t oldest_sequence, next_sequence;
     struct stripe stripes[STRIPE_WINDOW];
@@ -161,7 +165,6 @@ enum start send_queue_start(struct channel *channel, enum lane_kind kind);
 void send_queue_message_settled(struct op *op);
 bool send_queue_take_grant(struct channel *channel, const struct frame *frame);
 bool send_queue_take_credit(struct channel *channel, const struct frame *frame);
-void send_queues_feed(struct session *session);
 uint32_t op_lane(const struct op *op);
 
 /* receive_queue.c */

@@ -168,7 +168,9 @@ static void take_close(struct session *session)
 {
     session->peer_closed = session->closing = true;
     receive_queues_wake(session);
-    send_queues_feed(session);
+    /* No credit will come for the messages that are offered. */
+    for (struct list *node = session->live.next; node != &session->live; node = node->next)
+        channel_schedule(CONTAINER_OF(node, struct op, live_node)->channel);
 }
 
 static bool take_lane_control(struct session *session, const struct frame *frame)
