@@ -6,7 +6,7 @@ from aiotbrdma._api.endpoint import Endpoint, run
 from aiotbrdma._api.listener import Listener
 from aiotbrdma._api.region import Region
 from aiotbrdma._api.remote import RemoteRegion
-from aiotbrdma._control.policy import DefaultPolicy, Policy, RailPlan, RailStats
+from aiotbrdma._control.policy import DefaultPolicy, Policy
 from aiotbrdma._errors import (
     AccessError,
     AuthenticationError,
@@ -18,6 +18,7 @@ from aiotbrdma._errors import (
     TokenError,
 )
 from aiotbrdma._group.group import Group
+from aiotbrdma._rails.rail import RailPlan, RailStats
 
 __all__ = [
     "AccessError",

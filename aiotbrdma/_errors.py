@@ -10,6 +10,13 @@ RdmaError
 └── PeerLostError          also a ConnectionError
 """
 
+import functools
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 
 class RdmaError(Exception):
     """The root of all errors that a peer or a rail causes."""
@@ -53,3 +60,21 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     return str(error) or ("no answer" if isinstance(error, TimeoutError) else repr(error))
+
+
+def release_frames(error: BaseException) -> None:
+    """Drops the variables of the calls that it has just ended. A view of the caller's buffer among
+    them would keep that from being closed or resized while the error is handled."""
+    traceback.clear_frames(error.__traceback__)
+
+
+def releasing_frames(function: _Function) -> _Function:
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except BaseException as error:
+            release_frames(error)
+            raise
+
+    return cast(_Function, call)

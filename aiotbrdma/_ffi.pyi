@@ -12,15 +12,19 @@ class _Library:
     TBR_BEHIND_GATES: int
     TBR_BFLOAT16: int
     TBR_CANCELLED: int
+    TBR_CHANNELS: int
     TBR_CLOSED: int
     TBR_COMPARE_SWAP: int
+    TBR_DETACHED: int
     TBR_EVENT_COMPLETION: int
     TBR_EVENT_CQ_ERR: int
     TBR_EVENT_QP_ACCESS_ERR: int
     TBR_EVENT_QP_FATAL: int
     TBR_EVENT_QP_REQ_ERR: int
+    TBR_FAULT: int
     TBR_FENCE: int
     TBR_FETCH_ADD: int
+    TBR_FIRST_DEVICE_CHANNEL: int
     TBR_FLOAT16: int
     TBR_FLOAT32: int
     TBR_FLOAT64: int
@@ -30,8 +34,10 @@ class _Library:
     TBR_INT32: int
     TBR_INT64: int
     TBR_INT8: int
+    TBR_INTO_A_FILE: int
     TBR_INVALID: int
     TBR_IN_PARTS: int
+    TBR_MAPS_A_FILE: int
     TBR_MAXIMUM: int
     TBR_MAX_CQE: int
     TBR_MAX_INLINE: int
@@ -202,8 +208,10 @@ class _Library:
         offset: int,
         operand: int,
         user_data: int,
+        more: Any,
         /,
     ) -> int: ...
+    def tbr_last_posted(self, queue: Any, user_data: int, /) -> int: ...
     def tbr_completions(self, queue: Any, /) -> Any: ...
     def tbr_poll(self, queue: Any, head: int, drive: Any, flags: int, /) -> int: ...
     def tbr_cancel(self, operation: int, /) -> int: ...

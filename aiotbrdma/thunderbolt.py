@@ -11,6 +11,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from aiotbrdma import _settings
+
 __all__ = [
     "Cable",
     "Controller",
@@ -95,12 +97,12 @@ class Topology:
         return tuple(cable for controller in self.controllers for cable in controller.cables)
 
 
-def _root(given: _Root, variable: str, default: str) -> Path:
-    return Path(given or os.environ.get(f"AIOTBRDMA_{variable}") or default)
+def _root(given: _Root, name: str) -> Path:
+    return Path(given or _settings.directory(name))
 
 
 def _streams_directory(configfs: _Root) -> Path:
-    return _root(configfs, "CONFIGFS", "/sys/kernel/config") / "thunderbolt" / "stream"
+    return _root(configfs, "CONFIGFS") / "thunderbolt" / "stream"
 
 
 def _text(path: Path) -> str:
@@ -129,7 +131,7 @@ def read_topology(*, sysfs: _Root = None, configfs: _Root = None, dev: _Root = N
     streams = tuple(
         _read_stream(entry, dev) for service in _children(directory) for entry in _children(service)
     )
-    devices = _children(_root(sysfs, "SYSFS", "/sys") / "bus" / "thunderbolt" / "devices")
+    devices = _children(_root(sysfs, "SYSFS") / "bus" / "thunderbolt" / "devices")
     controllers = tuple(
         _read_controller(domain, devices, streams) for domain in _of_type(devices, "domain")
     )
@@ -190,7 +192,7 @@ def _read_stream(entry: Path, dev: _Root) -> Stream:
     return Stream(
         name=entry.name,
         service=entry.parent.name,
-        device=_root(dev, "DEV", "/dev") / f"tbstream{_text(entry / 'index')}",
+        device=_root(dev, "DEV") / f"tbstream{_text(entry / 'index')}",
         in_hopid=int(_number(entry / "in_hopid")),
         out_hopid=int(_number(entry / "out_hopid")),
         ring_size=int(_number(entry / "ring_size")),

@@ -80,6 +80,17 @@ void session_forget_region(struct session *session, const struct region *region)
     }
 }
 
+/* A file's mapping can refuse an access. The kernel then fails a call, but our own copy would die.
+ */
+bool memory_refuses(struct session *session, bool is_suspect, uint8_t *memory, size_t nbytes,
+                    bool for_storing)
+{
+    bool refuses = (is_suspect || session->has_met_fault) && memory &&
+                   !session->host.is_usable(memory, nbytes, for_storing);
+    session->has_met_fault |= refuses;
+    return refuses;
+}
+
 /* ---- Gates ---- */
 
 bool session_open_gate(struct session *session, uint32_t number, uint32_t domain, unsigned rights)
@@ -113,6 +124,7 @@ void gate_bar(struct session *session, uint64_t key)
 
 void session_remove_gate(struct session *session, uint32_t number)
 {
+    assert(session_is_quiet(session));
     free(table_remove(&session->gates, number));
     session->recent_region = NULL;
     for (unsigned at = 0; at < session->link_count; at++) {

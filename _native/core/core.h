@@ -7,6 +7,7 @@
 #ifndef TBR_CORE_H
 #define TBR_CORE_H
 
+#include <assert.h>
 #include <stdatomic.h>
 
 #include "aiotbrdma.h"
@@ -67,6 +68,8 @@ struct session_host {
     void (*report)(void *context, struct op *op);
     /* Keeps other sessions from modifying the GUARD_BYTES around an address, or lets them again. */
     void (*guard)(void *context, const void *address, bool held);
+    /* Whether the memory allows this now. It may take a system call. */
+    bool (*is_usable)(void *memory, size_t nbytes, bool for_storing);
 };
 
 struct link_traits {
@@ -146,6 +149,8 @@ bool link_sent(struct link *link, size_t nbytes, uint64_t now);
 unsigned link_expect(struct link *link, struct space spaces[2]);
 /* Unlocked. Checksums the bytes that were read. `spoiled` ones are not what the peer meant. */
 void link_digest(struct link *link, size_t nbytes, bool spoiled);
+/* The kernel could not store what link_expect asked for, or load what link_seal returned. */
+void link_meet_fault(struct link *link, bool in_storing);
 void link_received(struct link *link, size_t nbytes, uint64_t now);
 
 #endif

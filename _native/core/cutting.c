@@ -22,6 +22,7 @@ enum direction op_direction(const struct op *op)
 
 static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes)
 {
+    assert(nbytes <= TBR_MAX_STRIPE && op->cursor + nbytes <= op->request.nbytes);
     static const enum frame_type types[] = {
         [TBR_WRITE] = FRAME_WRITE,         [TBR_READ] = FRAME_READ,
         [TBR_FETCH_ADD] = FRAME_FETCH_ADD, [TBR_COMPARE_SWAP] = FRAME_COMPARE_SWAP,
@@ -75,6 +76,7 @@ static uint64_t weight(const struct op *op)
 
 void cut_in_turn(struct op *op)
 {
+    assert(op->state == OP_WAITING || op->state == OP_OFFERED);
     struct channel *channel = op->channel;
     enum direction direction = op_direction(op);
     op->state = OP_CUTTING;
@@ -86,6 +88,8 @@ void cut_in_turn(struct op *op)
 
 static void leave_turn(struct op *op)
 {
+    assert(op->state == OP_CUTTING &&
+           op->channel->session->backlog[op_direction(op)] >= weight(op));
     struct channel *channel = op->channel;
     enum direction direction = op_direction(op);
     list_remove(&op->queue_node);
@@ -124,6 +128,7 @@ static uint64_t locate_rows(struct op *op, uint64_t *nbytes)
 /* The session must have a backlog in this direction, and room for a stripe. */
 struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes)
 {
+    assert(link->session->backlog[direction] && !list_empty(&link->session->bulk[direction]));
     struct session *session = link->session;
     struct list *turn = session->bulk[direction].next;
     struct channel *channel = CONTAINER_OF(turn - direction, struct channel, bulk_nodes);

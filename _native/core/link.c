@@ -54,11 +54,13 @@ struct link *link_new(struct session *session, const struct link_traits *traits,
 
 void link_free(struct link *link, uint64_t now)
 {
+    assert(!link->tx.busy && !link->rx.busy);
     struct session *session = link->session;
     session_enter(session, now);
     link_fail(link, 0);
     link_rx_divert(link);
     stripes_evacuate(link);
+    assert(!link->flows[PUSH].bytes && !link->flows[PULL].bytes && !link->queued_count);
     link_tx_destroy(link);
     unsigned at = 0;
     while (session->links[at] != link)

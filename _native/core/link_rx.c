@@ -24,6 +24,7 @@ bool link_rx_init(struct link_rx *rx)
 
 void placement_release(struct placement *placement)
 {
+    assert(!placement->message || placement->message->writers);
     if (placement->claim)
         *placement->claim = NULL;
     if (placement->message)
@@ -35,6 +36,7 @@ void placement_release(struct placement *placement)
  * The link must not be reading now. */
 void link_rx_divert(struct link *link)
 {
+    assert(!link->rx.busy);
     placement_release(&link->rx.placement);
     link->rx.placement.status = RETRY_BUSY;
 }
@@ -121,6 +123,28 @@ static void take_acks(struct link *link, const struct frame *frame, const uint8_
 
 /* ---- Frames ---- */
 
+/* The read or the receive whose buffer is the target, if any is. */
+static const struct op *op_of(const struct placement *placement)
+{
+    return placement->message ? placement->message->receive : placement->read;
+}
+
+/* The sender drops a message that is refused, and its receive fails then. */
+static void refuse_store(struct placement *placement)
+{
+    placement->status = TBR_FAULT;
+    if (placement->message && placement->message->receive)
+        placement->message->receive->status = TBR_FAULT;
+}
+
+/* A stripe that came damaged may be one that a shm rail could not store. */
+static bool is_suspect(const struct frame *frame, const struct placement *placement)
+{
+    const struct op *op = op_of(placement);
+    return (frame->flags & FLAG_CAREFUL) || (op && (op->request.flags & TBR_INTO_A_FILE)) ||
+           (placement->region && (placement->region->rights & TBR_MAPS_A_FILE));
+}
+
 static void place(struct link *link, const struct frame *frame, struct placement *placement)
 {
     *placement = (struct placement){0};
@@ -130,6 +154,10 @@ static void place(struct link *link, const struct frame *frame, struct placement
         place_answer(link, frame, placement);
     else
         target_place(link, frame, placement);
+    size_t nbytes = frame->type == FRAME_COMPARE_SWAP ? sizeof(uint64_t) : frame->length;
+    if (!placement->status && memory_refuses(link->session, is_suspect(frame, placement),
+                                             placement->target, nbytes, true))
+        refuse_store(placement);
 }
 
 /* Without `payload`, it is in its place already. */
@@ -182,6 +210,7 @@ static uint8_t *next_target(const struct link_rx *rx)
 
 static void advance_direct(struct link *link, size_t nbytes)
 {
+    assert(nbytes <= link->rx.remaining);
     struct link_rx *rx = &link->rx;
     rx->remaining -= nbytes;
     if (rx->remaining)
@@ -302,6 +331,7 @@ static void make_room(struct link *link)
 
 unsigned link_expect(struct link *link, struct space spaces[2])
 {
+    assert(!link->rx.busy && link->rx.start <= link->rx.end && link->rx.end <= link->rx.capacity);
     struct link_rx *rx = &link->rx;
     unsigned count = 0;
     rx->busy = true;
@@ -314,10 +344,9 @@ unsigned link_expect(struct link *link, struct space spaces[2])
         return 1;
     }
     const struct placement *placement = &rx->placement;
-    const struct op *op = placement->message ? placement->message->receive : placement->read;
     if (rx->remaining)
-        spaces[count++] =
-            (struct space){rx->arriving, rx->remaining, extent_of(op, placement->region)};
+        spaces[count++] = (struct space){rx->arriving, rx->remaining,
+                                         extent_of(op_of(placement), placement->region)};
     size_t room = smaller(rx->capacity - rx->end, rx->shortfall + rx->lookahead);
     spaces[count++] = (struct space){.data = rx->buffer + rx->end, .nbytes = room};
     return count;
@@ -329,6 +358,16 @@ void link_digest(struct link *link, size_t nbytes, bool spoiled)
     rx->spoiled |= spoiled;
     if (rx->remaining && (rx->frame.flags & FLAG_CHECKED) && next_target(rx))
         rx->crc = crc32c(rx->crc, next_target(rx), smaller(nbytes, rx->remaining));
+}
+
+/* A rail that could not load is left in the middle of a frame, and must be dialled again. */
+void link_meet_fault(struct link *link, bool in_storing)
+{
+    link->session->has_met_fault = true;
+    if (in_storing)
+        refuse_store(&link->rx.placement);
+    else
+        link_fail(link, EFAULT);
 }
 
 void link_received(struct link *link, size_t nbytes, uint64_t now)
@@ -343,6 +382,7 @@ void link_received(struct link *link, size_t nbytes, uint64_t now)
     link->probes = 0;
     size_t direct = smaller(nbytes, rx->remaining);
     rx->end += nbytes - direct;
+    assert(rx->end <= rx->capacity);
     if (direct)
         advance_direct(link, direct);
     else if (nbytes >= rx->shortfall + rx->lookahead)

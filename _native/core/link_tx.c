@@ -25,6 +25,7 @@ bool link_tx_has_room(const struct link *link)
 
 static void add_piece(struct link_tx *tx, struct piece piece, struct piece_owner owner)
 {
+    assert(tx->count < MAX_PIECES);
     tx->pieces[tx->count] = piece;
     tx->owners[tx->count++] = owner;
     tx->nbytes += piece.nbytes;
@@ -32,6 +33,7 @@ static void add_piece(struct link_tx *tx, struct piece piece, struct piece_owner
 
 static uint8_t *reserve(struct link_tx *tx, size_t nbytes)
 {
+    assert(tx->used + nbytes <= BUFFER_BYTES);
     uint8_t *start = tx->buffer + tx->used;
     struct piece *last = tx->count ? &tx->pieces[tx->count - 1] : NULL;
     tx->used += nbytes;
@@ -65,6 +67,7 @@ static void release_owner(struct link *link, struct piece_owner *owner)
 
 static void privatise(struct link *link, unsigned at)
 {
+    assert(!link->tx.busy);
     struct piece *piece = &link->tx.pieces[at];
     uint8_t *copy = malloc(piece->nbytes);
     if (copy)
@@ -118,6 +121,7 @@ const struct piece *link_seal(struct link *link, unsigned *count)
 
 bool link_sent(struct link *link, size_t nbytes, uint64_t now)
 {
+    assert(link->tx.busy && nbytes <= link->tx.nbytes);
     struct link_tx *tx = &link->tx;
     session_enter(link->session, now);
     tx->busy = false;

@@ -39,8 +39,8 @@ static bool prepare(struct op *op)
     }
     bool accumulates = request->opcode == TBR_ACCUMULATE;
     bool stores = accumulates || request->opcode == TBR_WRITE;
-    if (request->opcode > TBR_WRITE_PACKED || (request->nbytes && !request->local) ||
-        (!stores && (request->flags & TBR_NOTIFY)) ||
+    if (request->opcode > TBR_WRITE_PACKED || request->channel >= TBR_CHANNELS ||
+        (request->nbytes && !request->local) || (!stores && (request->flags & TBR_NOTIFY)) ||
         (!stores && request->opcode != TBR_READ && request->rows))
         return false;
     size_t element_bytes = accumulates ? reduction_element_bytes(request->reduction) : 1;
@@ -87,6 +87,7 @@ struct op *op_renew(struct op *op, const struct tbr_request *request)
 
 void op_release(struct op *op)
 {
+    assert(op->owners == 1 || op->owners == 2);
     if (atomic_fetch_sub_explicit(&op->owners, 1, memory_order_acq_rel) == 1)
         free(op);
 }
@@ -101,6 +102,7 @@ void op_report(struct session *session, struct op *op)
 
 void op_enlist(struct op *op, struct channel *channel, struct list *queue)
 {
+    assert(op->state == OP_NEW && list_empty(&op->queue_node));
     atomic_store_explicit(&op->owners, 2, memory_order_relaxed);
     op->state = OP_WAITING;
     op->channel = channel;
@@ -113,6 +115,7 @@ void op_enlist(struct op *op, struct channel *channel, struct list *queue)
 /* Drops one hold. May free the operation. */
 void op_let_go(struct session *session, struct op *op)
 {
+    assert(op->holds);
     if (--op->holds == 0 && op->state == OP_ENDED) {
         op_report(session, op);
         op_release(op);
@@ -139,6 +142,7 @@ static void leave_write(struct op *notification)
 
 void op_end(struct op *op)
 {
+    assert(op->state != OP_NEW && op->state != OP_ENDED && !op->unsettled);
     struct channel *channel = op->channel;
     op->state = OP_ENDED;
     op->holds++;
@@ -167,6 +171,7 @@ static void end_if_settled(struct op *op)
 
 void op_stripe_settled(struct op *op, const struct frame *frame, int status, uint64_t value)
 {
+    assert(op->unsettled && op->state != OP_ENDED);
     op->unsettled--;
     if (frame->type == FRAME_MESSAGE && !status)
         op->missing--;
@@ -193,6 +198,7 @@ static void forget_reads(struct session *session, struct op *op)
 /* Gives up the operation and reports it now. If it is moving, the session must be quiet. */
 void op_abandon(struct op *op, int status)
 {
+    assert(status != TBR_OK);
     struct session *session = op->channel->session;
     op->holds++;
     if (!op->status)

@@ -6,7 +6,7 @@
  * and wait here until the operations that they conflict with have ended. */
 #include "session.h"
 
-void channel_init(struct channel *channel, struct session *session, uint16_t number)
+void channel_init(struct channel *channel, struct session *session, uint32_t number)
 {
     channel->session = session;
     channel->number = number;
@@ -20,7 +20,7 @@ void channel_init(struct channel *channel, struct session *session, uint16_t num
     }
     for (unsigned kind = 0; kind < LANE_KINDS; kind++) {
         struct receive_queue *queue = &channel->receive_queues[kind];
-        queue->lane = (uint32_t)number << 1 | kind;
+        queue->lane = number << 1 | kind;
         list_init(&queue->receives);
         list_init(&queue->owing_node);
         list_init(&queue->due_node);
@@ -60,6 +60,8 @@ static bool must_follow_loose(const struct channel *channel, const struct op *op
 
 static void activate(struct channel *channel, struct op *op, bool chained)
 {
+    assert(op->state == OP_WAITING && channel->active < ACTIVE_LIMIT);
+    assert(!chained || modifies(op));
     list_remove(&op->queue_node);
     list_append(chained ? &channel->chained : &channel->loose, &op->active_node);
     op->chained = chained;
@@ -69,6 +71,7 @@ static void activate(struct channel *channel, struct op *op, bool chained)
 
 void channel_retire(struct channel *channel, struct op *op)
 {
+    assert(channel->loose_writers <= channel->active);
     if (!list_empty(&op->active_node)) {
         list_remove(&op->active_node);
         channel->active--;

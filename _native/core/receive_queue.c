@@ -63,6 +63,7 @@ static struct message *message_new(struct session *session, struct receive_queue
 
 static void bind(struct message *message, struct op *receive)
 {
+    assert(!message->data && message->size <= receive->request.nbytes);
     message->receive = receive;
     message->data = receive->request.local;
 }
@@ -100,6 +101,7 @@ static void owe(struct session *session, struct receive_queue *queue, uint64_t s
 
 static void return_credit(struct session *session, struct receive_queue *queue)
 {
+    assert(queue->owed.bytes <= queue->held.bytes && queue->owed.messages <= queue->held.messages);
     struct stripe *stripe = stripe_new(session, NULL, FRAME_CREDIT);
     stripe->frame.lane = queue->lane;
     stripe->frame.key = queue->owed.messages;
@@ -149,6 +151,7 @@ static void close_offer(struct session *session, struct receive_queue *queue, ui
 
 static void conclude(struct session *session, struct op *receive, int status, uint64_t size)
 {
+    assert(!receive->reported && !list_empty(&receive->queue_node));
     list_remove(&receive->queue_node);
     receive->status = status;
     receive->value = size;
@@ -157,6 +160,7 @@ static void conclude(struct session *session, struct op *receive, int status, ui
 
 static void consume(struct session *session, struct receive_queue *queue, struct message *message)
 {
+    assert(message->number == queue->next_number && !message->writers);
     table_remove(&session->messages, message_key(queue, queue->next_number++));
     if (message->charged)
         owe(session, queue, message->size);
@@ -190,8 +194,14 @@ static bool deliver_one(struct session *session, struct receive_queue *queue)
         if (message)
             release_data(message);
         conclude(session, receive, session->finished ? session->verdict : TBR_CLOSED, 0);
+    } else if (receive->status && !(message && message->receive)) {
+        conclude(session, receive, receive->status, 0);
     } else if ((message || offered) && size > receive->request.nbytes) {
         conclude(session, receive, TBR_TOO_BIG, size);
+    } else if (message && message->whole && !message->receive &&
+               memory_refuses(session, receive->request.flags & TBR_INTO_A_FILE,
+                              receive->request.local, size, true)) {
+        conclude(session, receive, TBR_FAULT, 0);
     } else if (message && message->whole) {
         if (!message->receive && size)
             memcpy(receive->request.local, message->data, size);
@@ -243,10 +253,10 @@ bool receive_queue_is_filling(const struct op *op)
 /* The message goes on into private memory, and the next receive finds it there. */
 static void unbind(struct session *session, struct message *message)
 {
-    uint8_t *copy = malloc(message->size + 1);
+    uint8_t *copy = calloc(1, message->size + 1);
     if (!copy)
         session_fail(session, TBR_NO_MEMORY);
-    else if (message->landed || message->writers)
+    else if ((message->landed || message->writers) && !message->receive->status)
         memcpy(copy, message->data, message->size);
     for (unsigned at = 0; at < session->link_count; at++) {
         struct link *link = session->links[at];

@@ -11,7 +11,7 @@ static enum lane_kind kind_of(const struct op *op)
 
 uint32_t op_lane(const struct op *op)
 {
-    return (uint32_t)op->channel->number << 1 | kind_of(op);
+    return op->channel->number << 1 | kind_of(op);
 }
 
 static struct send_queue *send_queue_of(const struct op *op)
@@ -33,6 +33,7 @@ static bool has_credit(const struct op *op)
 
 static void charge(struct op *op)
 {
+    assert(!op->charged && has_credit(op));
     struct credit *accounts[] = {&send_queue_of(op)->used,
                                  &op->channel->session->used[kind_of(op)]};
     for (int at = 0; at < 2; at++) {
@@ -62,6 +63,7 @@ static void announce(struct op *op, enum frame_type type)
 
 static enum start offer(struct op *op)
 {
+    assert(op->state == OP_WAITING && !send_queue_of(op)->offered);
     struct channel *channel = op->channel;
     if (channel->session->peer_closed) {
         op_abandon(op, TBR_CLOSED);
@@ -155,6 +157,7 @@ enum start send_queue_start(struct channel *channel, enum lane_kind kind)
 /* The message has no stripe in flight. */
 void send_queue_message_settled(struct op *op)
 {
+    assert(!op->unsettled);
     struct send_queue *queue = send_queue_of(op);
     if (op->state != OP_CUT)
         return;
@@ -180,6 +183,7 @@ static void spend_session_credit(struct list starved[SIZE_CLASSES])
     for (struct list *waiting = starved; waiting < starved + SIZE_CLASSES; waiting++) {
         struct op *op;
         while ((op = LIST_FIRST(waiting, struct op, queue_node)) && has_credit(op)) {
+            assert(op->state == OP_OFFERED);
             pursue_offer(op);
             channel_schedule(op->channel);
         }

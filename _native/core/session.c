@@ -27,6 +27,8 @@ struct session *session_new(const struct session_host *host, uint64_t timeout_ns
 
 void session_free(struct session *session)
 {
+    assert(session->finished && !session->link_count);
+    assert(list_empty(&session->live) && !session->backlog[PUSH] && !session->backlog[PULL]);
     table_clear(&session->messages, message_free);
     table_clear(&session->channels, free);
     table_clear(&session->gates, free);
@@ -34,7 +36,7 @@ void session_free(struct session *session)
 }
 
 /* Returns NULL, and ends the session, if memory ran out. */
-struct channel *session_channel(struct session *session, uint16_t number)
+struct channel *session_channel(struct session *session, uint32_t number)
 {
     struct channel *channel = session->recent_channel;
     if (channel && channel->number == number)
@@ -120,6 +122,7 @@ static int refusal(const struct session *session, const struct op *op)
 
 void session_post(struct session *session, struct op *op, uint64_t now)
 {
+    assert(op->state == OP_NEW && !op->reported);
     session_enter(session, now);
     struct channel *channel = session_channel(session, op->request.channel);
     op->status = channel ? refusal(session, op) : TBR_NO_MEMORY;
@@ -146,6 +149,7 @@ bool op_is_moving(const struct op *op)
 
 void session_cancel(struct session *session, struct op *op, uint64_t now)
 {
+    assert(!op_is_moving(op) || session_is_quiet(session));
     if (op->reported)
         return;
     session_enter(session, now);
@@ -159,6 +163,7 @@ void session_cancel(struct session *session, struct op *op, uint64_t now)
 /* The latest go first, so that none starts because an earlier one has ended. */
 void session_cancel_group(struct session *session, uint32_t group, uint64_t now)
 {
+    assert(group && session_is_quiet(session));
     session_enter(session, now);
     for (struct list *node = session->live.previous; node != &session->live;) {
         struct op *op = CONTAINER_OF(node, struct op, live_node);
@@ -180,6 +185,7 @@ void session_close(struct session *session, uint64_t now)
 
 void session_fail(struct session *session, int status)
 {
+    assert(status != TBR_OK);
     /* Once the peer has closed and all our work is done, nothing can be lost any more. */
     if (!session->verdict)
         session->verdict = session->peer_closed && session->close_sent ? TBR_CLOSED : status;
@@ -197,6 +203,7 @@ static enum bye_reason bye_reason_of(int verdict)
 
 void session_finish(struct session *session, uint64_t now)
 {
+    assert(session->verdict && !session->finished && session_is_quiet(session));
     session_enter(session, now);
     session->finished = session->news = true;
     for (unsigned at = 0; at < session->link_count; at++) {

@@ -84,7 +84,7 @@ struct receive_queue {
 
 struct channel {
     struct session *session;
-    uint16_t number;
+    uint32_t number;
     uint64_t next_index;
     struct list waiting; /* memory operations that have not started */
     /* Started memory operations. The peer itself keeps the chained ones in order. */
@@ -103,7 +103,8 @@ struct session {
     uint64_t heard_at, progress_at, deadline, news_at;
     int verdict;
     bool closing, close_sent, close_acknowledged, peer_closed, finished, news, measured;
-    bool excused; /* the last tick came late, and judged nothing */
+    bool excused;       /* the last tick came late, and judged nothing */
+    bool has_met_fault; /* so all memory is checked before it is used */
 
     struct link *links[TBR_MAX_RAILS];
     unsigned link_count;
@@ -140,8 +141,17 @@ static inline struct extent extent_of(const struct op *op, const struct region *
     return op ? (struct extent){op, op->request.local, op->request.nbytes} : (struct extent){0};
 }
 
+/* For assertions. */
+static inline bool session_is_quiet(const struct session *session)
+{
+    for (unsigned at = 0; at < session->link_count; at++)
+        if (session->links[at]->tx.busy || session->links[at]->rx.busy)
+            return false;
+    return true;
+}
+
 /* session.c */
-struct channel *session_channel(struct session *session, uint16_t number);
+struct channel *session_channel(struct session *session, uint32_t number);
 void session_enter(struct session *session, uint64_t now);
 void session_advance(struct session *session);
 
@@ -154,7 +164,7 @@ void op_abandon(struct op *op, int status);
 void op_end(struct op *op);
 
 /* order.c */
-void channel_init(struct channel *channel, struct session *session, uint16_t number);
+void channel_init(struct channel *channel, struct session *session, uint32_t number);
 void channel_schedule(struct channel *channel);
 bool channel_advance(struct channel *channel);
 void channel_retire(struct channel *channel, struct op *op);
@@ -207,6 +217,8 @@ void cut_no_more(struct op *op);
 struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes);
 
 /* access.c */
+bool memory_refuses(struct session *session, bool is_suspect, uint8_t *memory, size_t nbytes,
+                    bool for_storing);
 int region_locate(struct session *session, uint64_t key, uint64_t offset, uint64_t nbytes,
                   uint64_t reach, unsigned right, struct placement *placement);
 bool write_spans_parts(struct session *session, const struct frame *frame);

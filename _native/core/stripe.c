@@ -16,6 +16,8 @@ struct stripe *stripe_find(struct session *session, uint64_t sequence)
 
 struct stripe *stripe_new(struct session *session, struct op *op, enum frame_type type)
 {
+    assert(stripes_have_room(session, false));
+    assert(!session->stripes[session->next_sequence % STRIPE_WINDOW].frame.sequence);
     uint64_t sequence = session->next_sequence++;
     struct stripe *stripe = &session->stripes[sequence % STRIPE_WINDOW];
     *stripe = (struct stripe){
@@ -39,6 +41,7 @@ static uint64_t cost(const struct stripe *stripe)
 
 void stripe_assign(struct stripe *stripe, struct link *link)
 {
+    assert(!stripe->link && list_empty(&stripe->node) && link->standing != GONE);
     struct flow *flow = &link->flows[stripe_direction(stripe)];
     stripe->link = link;
     stripe->since = link->session->now;
@@ -58,6 +61,7 @@ static void unassign(struct stripe *stripe)
     if (!link)
         return;
     struct flow *flow = &link->flows[stripe_direction(stripe)];
+    assert(flow->bytes >= cost(stripe) && flow->small_bytes <= flow->bytes);
     flow->bytes -= cost(stripe);
     flow->small_bytes -= stripe->is_small ? cost(stripe) : 0;
     if (!stripe->position) {
@@ -94,6 +98,7 @@ static void resend(struct session *session, struct stripe *stripe)
 
 void stripe_settle(struct session *session, struct stripe *stripe, int status, uint64_t value)
 {
+    assert(stripe == stripe_find(session, stripe->frame.sequence));
     struct frame frame = stripe->frame;
     if (stripe->writer)
         link_rx_divert(stripe->writer);
@@ -146,6 +151,7 @@ static void resend_all(struct session *session, struct list *stripes)
 /* The link must not be usable. */
 void stripes_evacuate(struct link *link)
 {
+    assert(!link_is_usable(link));
     resend_all(link->session, &link->flows[PUSH].in_flight);
     resend_all(link->session, &link->flows[PULL].in_flight);
     resend_all(link->session, &link->queued);

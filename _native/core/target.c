@@ -19,7 +19,7 @@ static const struct receipt *predecessor(struct session *session, const struct f
 
 static struct channel *channel_of(struct session *session, const struct frame *frame)
 {
-    return frame->lane >> LANE_BITS ? NULL : session_channel(session, (uint16_t)(frame->lane >> 1));
+    return frame->lane >> 1 < TBR_CHANNELS ? session_channel(session, frame->lane >> 1) : NULL;
 }
 
 static int faulty(struct session *session)
@@ -193,6 +193,7 @@ static bool take_lane_control(struct session *session, const struct frame *frame
 static void store(const struct placement *placement, uint64_t offset, const uint8_t *bytes,
                   size_t nbytes)
 {
+    assert(placement->target || placement->spans_parts || !nbytes);
     if (placement->spans_parts)
         parts_scatter(placement->region, offset, bytes, nbytes);
     else

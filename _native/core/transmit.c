@@ -115,6 +115,11 @@ static bool send_answer(struct link *link)
     if (answer->type == FRAME_ANSWER && !frame.status)
         frame.status = (uint8_t)region_locate(link->session, answer->key, answer->offset,
                                               answer->nbytes, 0, TBR_MAY_READ, &source);
+    bool maps_a_file = source.region && (source.region->rights & TBR_MAPS_A_FILE);
+    if (memory_refuses(link->session, maps_a_file, source.target, answer->nbytes, false)) {
+        frame.status = TBR_FAULT;
+        source.target = NULL;
+    }
     struct piece_owner owner = {.region = source.region};
     if (source.spans_parts) {
         source.target = parts_gather(source.region, answer->offset, answer->nbytes);
@@ -129,12 +134,18 @@ static bool send_answer(struct link *link)
 
 static void send_stripe(struct link *link, struct stripe *stripe)
 {
+    assert(stripe->link == link && !stripe->position);
     struct frame frame = stripe->frame;
     list_remove(&stripe->node);
     list_append(&link->flows[stripe_direction(stripe)].in_flight, &stripe->node);
     link->queued_count--;
     link->queued_bytes -= stripe->nbytes;
     stripe->position = ++link->stripes_sent;
+    if (frame.length && !stripe->op->status &&
+        memory_refuses(link->session, false, stripe->data, frame.length, false)) {
+        stripe->op->status = TBR_FAULT;
+        cut_no_more(stripe->op);
+    }
     /* The buffer may be gone. The void uses up the number, so that no earlier copy can land. */
     if (frame.length && stripe->op->status) {
         frame.type = FRAME_VOID;
@@ -201,6 +212,7 @@ static void compose(struct link *link)
 
 bool link_fill(struct link *link, uint64_t now)
 {
+    assert(!link->tx.busy);
     session_enter(link->session, now);
     if (!link->tx.nbytes)
         compose(link);

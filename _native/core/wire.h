@@ -1,4 +1,4 @@
-/* The wire format, version 1. docs/protocol.md explains it. */
+/* The wire format, version 2. docs/protocol.md explains it. */
 #ifndef TBR_WIRE_H
 #define TBR_WIRE_H
 
@@ -68,7 +68,8 @@ enum bye_reason { BYE_RAIL = 0, BYE_CLOSED = 1, BYE_ABORTED = 2, BYE_LOST = 3 };
 
 /* A lane is a channel's messages or its notifications: channel << 1 | kind. */
 enum lane_kind { MESSAGES = 0, NOTIFICATIONS = 1, LANE_KINDS = 2 };
-#define LANE_BITS 17
+#define LANE_BITS 18
+_Static_assert(2 * TBR_CHANNELS <= 1 << LANE_BITS, "every channel has its lanes");
 
 struct frame {
     uint16_t magic;

@@ -105,6 +105,7 @@ int tbr_cq_free(tbr_cq *cq)
 
 void cq_add(tbr_cq *cq, tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
 {
+    assert(cq->count <= cq->capacity && cq->first < cq->capacity);
     uint32_t count = cq->count;
     if (count == cq->capacity && !cq->has_overflowed) {
         cq->has_overflowed = true;

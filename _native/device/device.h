@@ -5,6 +5,7 @@
 #ifndef TBR_DEVICE_H
 #define TBR_DEVICE_H
 
+#include <assert.h>
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdlib.h>

@@ -94,6 +94,7 @@ void events_join(tbr_events *events)
 
 void events_leave(tbr_events *events, uint64_t tag)
 {
+    assert(!events || events->users);
     if (!events)
         return;
     events->users--;

@@ -12,6 +12,7 @@ static uint8_t *local_of(const tbr_qp *qp, const struct send *send, uint32_t at)
 static struct tbr_request *add_operation(tbr_qp *qp, struct send *send, uint32_t index,
                                          uint8_t opcode)
 {
+    assert(qp->channel && qp->generation >= FIRST_GENERATION && send->operations < UINT8_MAX);
     struct tbr_request *request =
         device_request(qp->device, qp->channel->peer->outgoing, opcode,
                        CHANNEL_OF(qp->partner.channel), (uint64_t)qp->generation << 32 | index);

@@ -7,7 +7,7 @@
 /* Queue-pair channel 0 carries notes. Each other one is lent to a queue pair, and has a second
  * channel on which that fetches large sends. */
 #define QP_CHANNELS (TBR_MAX_QP + 1)
-#define CHANNEL_OF(number) ((uint16_t)(49152 + 2 * (number)))
+#define CHANNEL_OF(number) ((uint16_t)(TBR_FIRST_DEVICE_CHANNEL + 2 * (number)))
 #define FETCH_CHANNEL_OF(number) ((uint16_t)(CHANNEL_OF(number) + 1))
 
 enum note_type {

@@ -92,6 +92,7 @@ static void post_receive(struct qp_channel *channel, uint32_t index)
 
 static struct qp_channel *add_channel(struct peer *peer)
 {
+    assert(peer->channel_count < QP_CHANNELS);
     struct qp_channel *channel = malloc(sizeof *channel);
     if (!channel)
         return NULL;
@@ -130,6 +131,8 @@ void qp_channel_advance(struct qp_channel *channel)
 
 void peer_take_arrival(struct qp_channel *channel, uint64_t status, uint64_t nbytes)
 {
+    assert(channel->peer->receives_pending);
+    assert(channel->arrived - channel->taken < STANDING_RECEIVES);
     channel->peer->receives_pending--;
     if (status == TBR_TOO_BIG) {
         peer_abort(channel->peer, TBR_PEER_FAULTY);
@@ -149,6 +152,7 @@ void peer_take_arrival(struct qp_channel *channel, uint64_t status, uint64_t nby
 
 void peers_lend_channel(tbr_qp *qp)
 {
+    assert(qp->generation && !qp->channel);
     struct peer *peer = find_peer(qp->device, qp->attr.dgid);
     if (!peer || peer->is_lost)
         return;

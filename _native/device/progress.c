@@ -41,6 +41,7 @@ void device_submit(tbr_device *device)
 
 void device_advance(tbr_device *device)
 {
+    assert(pthread_mutex_trylock(&device->lock) == EBUSY);
     tbr_qp *qp;
     while ((qp = LIST_FIRST(&device->runnable, tbr_qp, runnable_node))) {
         list_remove(&qp->runnable_node);

@@ -8,6 +8,7 @@
 
 static void complete(tbr_qp *qp, uint8_t status, bool reports)
 {
+    assert(qp->requester.head != qp->requester.tail && qp->device->sends_pending);
     static const uint8_t opcodes[] = {
         [TBR_WR_RDMA_WRITE] = TBR_WC_RDMA_WRITE,
         [TBR_WR_RDMA_WRITE_WITH_IMM] = TBR_WC_RDMA_WRITE,
@@ -79,13 +80,15 @@ static uint8_t status_of(const tbr_qp *qp, const struct send *send, uint64_t sta
 {
     if (status == TBR_MISALIGNED || (access_needed(send->wr.opcode) & ~qp->partner.access))
         return status == TBR_NO_REGION ? TBR_WC_RETRY_EXC_ERR : TBR_WC_REM_INV_REQ_ERR;
-    return status == TBR_NO_RIGHT || status == TBR_OUT_OF_RANGE || status == TBR_INVALID
+    return status == TBR_NO_RIGHT || status == TBR_OUT_OF_RANGE || status == TBR_INVALID ||
+                   status == TBR_FAULT
                ? TBR_WC_REM_ACCESS_ERR
                : TBR_WC_RETRY_EXC_ERR;
 }
 
 void requester_take_completion(tbr_qp *qp, uint32_t index, uint64_t status, uint64_t value)
 {
+    assert(send_at(qp, index)->operations && qp->requester.operations);
     struct send *send = send_at(qp, index);
     send->operations--;
     qp->requester.operations--;
@@ -221,6 +224,8 @@ static bool must_wait(const struct requester *requester, const struct send *send
 void requester_advance(tbr_qp *qp)
 {
     struct requester *requester = &qp->requester;
+    assert(requester->next - requester->head <= requester->tail - requester->head);
+    assert(requester->tail - requester->head <= qp->cap.max_send_wr);
     complete_in_order(qp);
     while (requester->next != requester->tail && !requester->is_halted) {
         struct send *send = send_at(qp, requester->next);

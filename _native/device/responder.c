@@ -15,6 +15,7 @@ static struct tbr_sge *list_at(const tbr_qp *qp, uint32_t count)
 
 static void complete(tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
 {
+    assert(qp->responder.head != qp->responder.tail && qp->device->receives_pending);
     completion.wr_id = oldest(qp)->wr_id;
     qp->responder.head++;
     qp->device->receives_pending--;
@@ -138,6 +139,7 @@ static void fetch(tbr_qp *qp, const struct tbr_sge *sges, uint64_t key, uint64_t
 
 void responder_take_completion(tbr_qp *qp, uint64_t status)
 {
+    assert(qp->responder.abandoned || qp->responder.fetches);
     struct responder *responder = &qp->responder;
     if (responder->abandoned) {
         responder->abandoned--;

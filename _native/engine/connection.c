@@ -43,6 +43,7 @@ void connection_forget(tbr_connection *connection, const void *owner)
 /* The connection must be quiet. */
 void connection_recall(tbr_connection *connection, const void *memory, size_t nbytes)
 {
+    assert(!connection->busy);
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
         tbr_rail *rail = connection->ports[slot].rail;
         if (rail && rail->kind->recall)
@@ -75,6 +76,7 @@ static bool close_spent_ports(tbr_connection *connection)
 
 static void retire(tbr_connection *connection)
 {
+    assert(!connection->busy && connection->released);
     session_free(connection->session);
     connection->session = NULL;
     connection->deadline = NEVER;
@@ -94,6 +96,7 @@ static void schedule_tick(tbr_connection *connection)
 
 void connection_settle(tbr_connection *connection, const struct port *tending)
 {
+    assert(pthread_mutex_trylock(&connection->lock) == EBUSY);
     if (!connection->session)
         return;
     finish_if_failed(connection);
@@ -135,6 +138,7 @@ void connection_tick(tbr_connection *connection, uint64_t now)
 
 static void collect_report(void *connection, struct op *op)
 {
+    assert(op->reported && op->queue);
     if (op->request.nbytes > TBR_MIN_STRIPE)
         connection_forget(connection, op);
     list_append(&((tbr_connection *)connection)->reported, &op->report_node);
@@ -167,7 +171,8 @@ tbr_connection *tbr_connection_new(tbr_queue *queue, uint64_t tag, uint64_t time
     tbr_connection *connection = find_unused(queue);
     if (!connection)
         return NULL;
-    struct session_host host = {connection, regions_find, collect_report, regions_guard};
+    struct session_host host = {connection, regions_find, collect_report, regions_guard,
+                                os_memory_is_usable};
     struct session *session = session_new(&host, timeout_ns, os_random(), os_now());
     if (!session)
         return NULL;
@@ -215,6 +220,7 @@ void tbr_connection_abort(tbr_connection *connection, int status)
 void tbr_connection_free(tbr_connection *connection)
 {
     connection_lock(connection);
+    assert(connection->in_use && !connection->released);
     abort_locked(connection, TBR_ABORTED);
     connection->released = true;
     settle_and_unlock(connection);

@@ -31,6 +31,7 @@ static void write_light(tbr_connection *connection)
 /* Returns false if the queue drives too many connections to take on this one. */
 static bool note_driven(tbr_queue *queue, tbr_connection *connection)
 {
+    assert(queue->driven_count <= MOST_DRIVEN);
     if (connection->driver != queue && queue->driven_count < MOST_DRIVEN) {
         queue->driven[queue->driven_count++] = connection;
         connection->driver = queue;

@@ -88,6 +88,7 @@ struct tbr_queue {
     _Alignas(64) unsigned driven_count, spare_count, posts_since_poll;
     tbr_connection *driven[MOST_DRIVEN]; /* it holds their leases, or gathers their output */
     uint64_t request_head, request_tail, completion_head, completion_tail;
+    uint64_t last_user_data, last_posted;
     struct tbr_request requests[TBR_RING_ENTRIES];
     struct tbr_completion completions[TBR_RING_ENTRIES];
     struct op *spares[TBR_RING_ENTRIES]; /* retired operations, to be used again */

@@ -25,6 +25,7 @@ static bool may_do_io(struct port *port)
 
 static void begin_io(struct port *port, bool *activity)
 {
+    assert(!*activity && !port->connection->pausing);
     *activity = true;
     port->users++;
     port->connection->busy++;
@@ -36,11 +37,14 @@ static uint64_t end_io(struct port *port, bool *activity, ssize_t outcome)
     tbr_connection *connection = port->connection;
     uint64_t now = outcome ? os_now() : 0;
     connection_lock(connection);
+    assert(*activity && port->users && connection->busy);
     *activity = false;
     port->users--;
     if (--connection->busy == 0 && connection->pausing)
         pthread_cond_broadcast(&connection->calm);
-    if (outcome < 0)
+    if (outcome == -EFAULT)
+        link_meet_fault(port->link, activity == &port->reading);
+    else if (outcome < 0)
         link_fail(port->link, (int)-outcome);
     return now;
 }
@@ -163,6 +167,7 @@ void port_watch(struct port *port, bool for_output)
 /* Takes the rail, also on failure. Returns 0 or an errno. */
 int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options)
 {
+    assert(!port->rail && !port->link && !port->users);
     tbr_connection *connection = port->connection;
     int poller = connection->engine->poller;
     port->rail = rail;
@@ -186,6 +191,7 @@ int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *
 /* The port must have no users. */
 void port_close(struct port *port)
 {
+    assert(!port->users && !port->reading && !port->writing);
     int poller = port->connection->engine->poller;
     os_unwatch(poller, port->rail->fd);
     os_unwatch(poller, port->output_fd);
@@ -194,6 +200,8 @@ void port_close(struct port *port)
     os_close(port->nudge_fd);
     port->rail->kind->close(port->rail);
     port->rail = NULL;
+    if (port->storing)
+        link_received(port->link, 0, 0);
     port->storing = false;
     if (port->link) {
         link_fail(port->link, 0);

@@ -35,13 +35,14 @@ static const struct tbr_request *pending_request(const tbr_queue *queue)
 
 static struct op *take_request(tbr_queue *queue, const struct tbr_request *request)
 {
+    assert(request == pending_request(queue) && request->connection->session);
     struct op *op =
         queue->spare_count ? op_renew(queue->spares[--queue->spare_count], request) : NULL;
     if (!op && !(op = op_new(request))) {
         queue->request_head = queue->request_tail;
         return NULL;
     }
-    op->queue = queue;
+    op->queue = request->flags & TBR_DETACHED ? request->connection->home : queue;
     queue->request_head++;
     return op;
 }
@@ -62,7 +63,10 @@ uint64_t tbr_submit(tbr_queue *queue)
                 session_post(connection->session, op, now);
             request = pending_request(queue);
         }
-        drive_posted(queue, connection, !(flags & TBR_PROMPT), now);
+        /* This caller will not come back to read the answer. */
+        if (flags & TBR_DETACHED)
+            connection->lease_end = 0;
+        drive_posted(queue, connection, !(flags & (TBR_PROMPT | TBR_DETACHED)), now);
         connection_unlock(connection);
     }
     return (uintptr_t)op;
@@ -70,23 +74,30 @@ uint64_t tbr_submit(tbr_queue *queue)
 
 uint64_t tbr_post(tbr_queue *queue, tbr_connection *connection, uint64_t command, void *local,
                   uint64_t nbytes, uint64_t key, uint64_t offset, uint64_t operand,
-                  uint64_t user_data)
+                  uint64_t user_data, const struct tbr_request *more)
 {
     struct tbr_request *request = tbr_next_request(queue);
     if (!request)
         return 0;
+    if (more)
+        *request = *more;
     request->connection = connection;
     request->opcode = (uint8_t)command;
     request->flags = (uint8_t)(command >> 8);
-    request->channel = (uint16_t)(command >> 16);
-    request->reduction = (uint8_t)(command >> 32);
+    request->channel = (uint32_t)(command >> 16) & 0xffffff;
+    request->reduction = (uint8_t)(command >> 40);
     request->local = local;
     request->nbytes = nbytes;
     request->key = key;
     request->offset = offset;
     request->operand = operand;
-    request->user_data = user_data;
-    return tbr_submit(queue);
+    request->user_data = queue->last_user_data = user_data;
+    return queue->last_posted = tbr_submit(queue);
+}
+
+uint64_t tbr_last_posted(tbr_queue *queue, uint64_t user_data)
+{
+    return queue->last_user_data == user_data ? queue->last_posted : 0;
 }
 
 int64_t tbr_cancel(uint64_t operation)
@@ -167,6 +178,7 @@ struct tbr_completion *tbr_completions(tbr_queue *queue)
 
 static void retire(tbr_queue *queue, uint64_t head)
 {
+    assert(head - queue->completion_head <= queue->completion_tail - queue->completion_head);
     while (queue->completion_head != head) {
         uint64_t operation =
             queue->completions[queue->completion_head++ % TBR_RING_ENTRIES].operation;

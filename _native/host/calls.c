@@ -56,7 +56,7 @@ static uint64_t post(struct callee *callee, tbr_connection *connection, uint64_t
     if (!errand->is_receive)
         memcpy(errand->bytes, callee->call.bytes, nbytes);
     uint64_t operation = tbr_post(callee->queue, connection, command | TBR_PROMPT << 8,
-                                  errand->bytes, nbytes, 0, 0, 0, (uintptr_t)errand);
+                                  errand->bytes, nbytes, 0, 0, 0, (uintptr_t)errand, NULL);
     if (!operation)
         free(errand);
     return operation;
@@ -81,68 +81,64 @@ static size_t poll_one(struct callee *callee)
     return sizeof completion + nbytes;
 }
 
-#define IS(text) (!strcmp(callee->call.name, text))
-
-static bool make_rail(struct callee *callee, const int fds[2])
-{
-    const uint64_t *a = callee->call.arguments;
-    const uint8_t *keys = callee->call.bytes;
-    tbr_rail *rail;
-    if (IS("tcp_rail"))
-        rail = tbr_tcp_rail(fds[0]);
-    else if (IS("shm_rail"))
-        rail = tbr_shm_rail(fds[0], fds[1], a[0], (int)a[1]);
-    else if (IS("stream_rail"))
-        rail = tbr_stream_rail(fds[0], fds[1]);
-    else if (IS("sealed_rail"))
-        rail = tbr_sealed_rail((tbr_rail *)(uintptr_t)a[0], keys, keys + 32);
-    else
-        return false;
-    callee->answer.result = (uintptr_t)rail;
-    return true;
-}
-
-/* Returns the size of the answer's bytes. */
-static size_t carry_out(struct callee *callee)
+/* Returns the function's result. Sets `nbytes` if the answer has bytes. */
+static uint64_t carry_out(struct callee *callee, const int fds[2], size_t *nbytes)
 {
     const uint64_t *a = callee->call.arguments;
     void *given = callee->call.bytes, *returned = callee->answer.bytes;
     void *first = (void *)(uintptr_t)a[0], *second = (void *)(uintptr_t)a[1];
-    uint64_t *result = &callee->answer.result;
-    if (IS("poll"))
-        return poll_one(callee);
-    if (IS("connection_state")) {
-        tbr_connection_state(first, returned);
-        return sizeof(struct tbr_connection_state);
-    }
-    if (IS("rail_stats")) {
-        tbr_rail_stats(first, (int)a[1], returned);
-        return sizeof(struct tbr_rail_stats);
-    }
-    if (IS("post"))
-        *result = post(callee, first, a[1], a[2], a[3]);
-    else if (IS("connection_new"))
-        *result = (uintptr_t)tbr_connection_new(callee->queue, a[0], a[1]);
-    else if (IS("connection_close"))
+    switch (callee->call.number) {
+    case CALL_POST:
+        return post(callee, first, a[1], a[2], a[3]);
+    case CALL_POLL:
+        *nbytes = poll_one(callee);
+        break;
+    case CALL_CONNECTION_NEW:
+        return (uintptr_t)tbr_connection_new(callee->queue, a[1], a[2]);
+    case CALL_CONNECTION_CLOSE:
         tbr_connection_close(first);
-    else if (IS("connection_abort"))
+        break;
+    case CALL_CONNECTION_ABORT:
         tbr_connection_abort(first, (int)a[1]);
-    else if (IS("connection_free"))
+        break;
+    case CALL_CONNECTION_FREE:
         tbr_connection_free(first);
-    else if (IS("shm_can_pull"))
-        *result = tbr_shm_can_pull((int)a[0]);
-    else if (IS("rail_attach"))
-        *result = (uint64_t)(int64_t)tbr_rail_attach(first, second, given);
-    else if (IS("rail_plan"))
+        break;
+    case CALL_CONNECTION_STATE:
+        tbr_connection_state(first, returned);
+        *nbytes = sizeof(struct tbr_connection_state);
+        break;
+    case CALL_TCP_RAIL:
+        return (uintptr_t)tbr_tcp_rail(fds[0]);
+    case CALL_SHM_RAIL:
+        return (uintptr_t)tbr_shm_rail(fds[0], fds[1], a[0], (int)a[1]);
+    case CALL_SHM_CAN_PULL:
+        return tbr_shm_can_pull((int)a[0]);
+    case CALL_STREAM_RAIL:
+        return (uintptr_t)tbr_stream_rail(fds[0], fds[1]);
+    case CALL_SEALED_RAIL:
+        return (uintptr_t)tbr_sealed_rail(first, given, callee->call.bytes + 32);
+    case CALL_RAIL_ATTACH:
+        return (uint64_t)(int64_t)tbr_rail_attach(first, second, given);
+    case CALL_RAIL_PLAN:
         tbr_rail_plan(first, (int)a[1], a[2], a[3]);
-    else if (IS("rail_detach"))
+        break;
+    case CALL_RAIL_STATS:
+        tbr_rail_stats(first, (int)a[1], returned);
+        *nbytes = sizeof(struct tbr_rail_stats);
+        break;
+    case CALL_RAIL_DETACH:
         tbr_rail_detach(first, (int)a[1], a[2]);
-    else if (IS("device_attach"))
-        *result = (uint64_t)tbr_device_attach(callee->device, given, first, second);
-    else if (IS("device_detach"))
+        break;
+    case CALL_DEVICE_ATTACH:
+        return (uint64_t)tbr_device_attach(callee->device, given, second, (void *)(uintptr_t)a[2]);
+    case CALL_DEVICE_DETACH:
         tbr_device_detach(callee->device, given);
-    else if (IS("device_close"))
+        break;
+    case CALL_DEVICE_CLOSE:
         tbr_device_close(callee->device);
+        break;
+    }
     return 0;
 }
 
@@ -150,8 +146,8 @@ void *calls_serve(void *argument)
 {
     struct callee *callee = argument;
     for (int fds[2]; receive(callee, fds);) {
-        callee->answer.result = 0;
-        size_t nbytes = make_rail(callee, fds) ? 0 : carry_out(callee);
+        size_t nbytes = 0;
+        callee->answer.result = carry_out(callee, fds, &nbytes);
         callee->answer.error = (uint64_t)errno;
         for (int at = 0; at < 2; at++)
             if (fds[at] >= 0)

@@ -10,8 +10,32 @@
 
 enum { MOST_CALL_BYTES = 65536 };
 
+/* Each is the function of that name. */
+enum call_number {
+    CALL_POST,
+    CALL_POLL,
+    CALL_CONNECTION_NEW,
+    CALL_CONNECTION_CLOSE,
+    CALL_CONNECTION_ABORT,
+    CALL_CONNECTION_FREE,
+    CALL_CONNECTION_STATE,
+    CALL_TCP_RAIL,
+    CALL_SHM_RAIL,
+    CALL_SHM_CAN_PULL,
+    CALL_STREAM_RAIL,
+    CALL_SEALED_RAIL,
+    CALL_RAIL_ATTACH,
+    CALL_RAIL_PLAN,
+    CALL_RAIL_STATS,
+    CALL_RAIL_DETACH,
+    CALL_DEVICE_ATTACH,
+    CALL_DEVICE_DETACH,
+    CALL_DEVICE_CLOSE
+};
+
+/* Descriptors travel beside it, keys and records in `bytes`, and all else in `arguments`. */
 struct call {
-    char name[24];
+    uint64_t number;
     uint64_t arguments[6];
     uint8_t bytes[MOST_CALL_BYTES];
 };

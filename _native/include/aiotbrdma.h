@@ -15,8 +15,9 @@ typedef struct tbr_connection tbr_connection;
 typedef struct tbr_rail tbr_rail;
 
 enum tbr_limit {
-    TBR_PROTOCOL_VERSION = 1,
+    TBR_PROTOCOL_VERSION = 2,
     TBR_MAX_RAILS = 32,
+    TBR_CHANNELS = 81920,
     TBR_MIN_STRIPE = 4096,
     TBR_MAX_STRIPE = 1048576,
     TBR_ORDERED_BYTES = 16384, /* a write or read of up to this size stores its last word last */
@@ -25,7 +26,7 @@ enum tbr_limit {
     TBR_VERBS_POOL_BYTES = 1572864
 };
 
-/* Values up to TBR_CANCELLED also travel on the wire. */
+/* Values up to TBR_CANCELLED also travel on the wire. Those left free there are refusals too. */
 enum tbr_status {
     TBR_OK = 0,
     TBR_NO_REGION = 1,
@@ -33,16 +34,17 @@ enum tbr_status {
     TBR_OUT_OF_RANGE = 3,
     TBR_MISALIGNED = 4,
     TBR_UNSUPPORTED = 5,
-    TBR_CANCELLED = 6,
-    TBR_TOO_BIG = 7, /* the message stays; the completion's value is its size */
-    TBR_CLOSED = 8,
-    TBR_ABORTED = 9,
-    TBR_PEER_ABORTED = 10,
-    TBR_PEER_LOST = 11,
-    TBR_PEER_FAULTY = 12,
-    TBR_NO_MEMORY = 13,
-    TBR_INVALID = 14,
-    TBR_NEWS = 15 /* no operation ended: the connection tagged user_data has changed */
+    TBR_FAULT = 6, /* memory at either end refused an access, as a file on a full disk does */
+    TBR_CANCELLED = 15,
+    TBR_TOO_BIG = 16, /* the message stays; the completion's value is its size */
+    TBR_CLOSED = 17,
+    TBR_ABORTED = 18,
+    TBR_PEER_ABORTED = 19,
+    TBR_PEER_LOST = 20,
+    TBR_PEER_FAULTY = 21,
+    TBR_NO_MEMORY = 22,
+    TBR_INVALID = 23,
+    TBR_NEWS = 24 /* no operation ended: the connection tagged user_data has changed */
 };
 
 /* ---- Engines ---- */
@@ -69,7 +71,8 @@ enum tbr_right {
     TBR_MAY_WRITE = 2,
     TBR_MAY_MODIFY = 4,
     TBR_BEHIND_GATES = 8, /* peers cannot use its key, which is domain << 32 | short key */
-    TBR_IN_PARTS = 16     /* it has no memory but what tbr_map gives it */
+    TBR_IN_PARTS = 16,    /* it has no memory but what tbr_map gives it */
+    TBR_MAPS_A_FILE = 32  /* each access is checked first, so that it cannot raise SIGBUS */
 };
 
 /* Peers address the first byte as `origin`. With `only`, no other connection has access.
@@ -108,7 +111,7 @@ void tbr_connection_close(tbr_connection *connection);
 /* Ends at once. What was posted completes with `status`. */
 void tbr_connection_abort(tbr_connection *connection, int status);
 void tbr_connection_state(tbr_connection *connection, struct tbr_connection_state *state);
-/* Aborts if need be, and drops the messages that were not received. */
+/* Aborts if need be, and drops the messages that were not received. Any thread may call it. */
 void tbr_connection_free(tbr_connection *connection);
 
 /* ---- Rails ---- */
@@ -226,8 +229,10 @@ void tbr_reduce(unsigned reduction, void *target, const void *source, uint64_t n
 enum tbr_flag {
     TBR_FENCE = 1,
     TBR_NOTIFY = 2,
-    TBR_PROMPT = 4, /* it leaves at once, and is not gathered with what may be posted next */
-    TBR_PATIENT = 8 /* nobody waits for it, so the peer may save its answer for a later frame */
+    TBR_PROMPT = 4,  /* it leaves at once, and is not gathered with what may be posted next */
+    TBR_PATIENT = 8, /* nobody waits for it, so the peer may save its answer for a later frame */
+    TBR_INTO_A_FILE = 16, /* the buffer of this read or receive is as with TBR_MAPS_A_FILE */
+    TBR_DETACHED = 32     /* it completes in the queue that has the connection's news */
 };
 
 struct tbr_request {
@@ -235,10 +240,10 @@ struct tbr_request {
     uint64_t user_data;
     uint8_t opcode;
     uint8_t flags;
-    uint16_t channel;
     uint8_t reduction; /* of TBR_ACCUMULATE: an element or-ed with an operator */
-    uint32_t group;    /* for tbr_cancel_group */
-    uint32_t beyond;   /* a write is refused unless this many more bytes would fit too */
+    uint32_t channel;
+    uint32_t group;  /* for tbr_cancel_group */
+    uint32_t beyond; /* a write is refused unless this many more bytes would fit too */
     void *local;
     uint64_t nbytes;
     uint64_t key;
@@ -272,10 +277,14 @@ struct tbr_request *tbr_next_request(tbr_queue *queue);
  * Returns 0 if memory ran out; that entry and the later ones are dropped. */
 uint64_t tbr_submit(tbr_queue *queue);
 /* Fills one entry and rings, for callers to whom each call is dear.
- * `command` is opcode | flags << 8 | channel << 16 | reduction << 32. */
+ * `command` is opcode | flags << 8 | channel << 16 | reduction << 40. `more`, if not NULL, holds
+ * the other fields. */
 uint64_t tbr_post(tbr_queue *queue, tbr_connection *connection, uint64_t command, void *local,
                   uint64_t nbytes, uint64_t key, uint64_t offset, uint64_t operand,
-                  uint64_t user_data);
+                  uint64_t user_data, const struct tbr_request *more);
+/* What the last tbr_post returned if it had this user_data, and else 0. For a caller that an
+ * exception has interrupted before it could store that. */
+uint64_t tbr_last_posted(tbr_queue *queue, uint64_t user_data);
 
 enum tbr_poll_flag {
     TBR_POLL_WOKEN = 1, /* the queue's descriptor was readable */

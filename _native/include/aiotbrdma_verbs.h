@@ -19,6 +19,7 @@ enum tbr_device_limit {
     TBR_GID_BYTES = 16,
     TBR_PORTS = 1,
     TBR_GIDS = 2,
+    TBR_FIRST_DEVICE_CHANNEL = 49152, /* from here, two for the device and for each queue pair */
     TBR_MAX_QP = 8190,
     TBR_MAX_WR = 65536,
     TBR_MAX_SGE = 32,

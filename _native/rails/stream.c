@@ -62,6 +62,8 @@ static ssize_t stream_read(tbr_rail *rail, const struct space *spaces, unsigned 
     if (received >= 0)
         return received ? received : fail(stream, ECONNRESET);
     int error = errno;
+    if (error == EFAULT) /* the fault is the memory's, and the stream goes on */
+        return -error;
     if (error == EAGAIN && busy_polls(stream))
         sched_yield();
     /* Newer drivers report a damaged frame as EIO, and drop it. A terminal means a hang-up. */

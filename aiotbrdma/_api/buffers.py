@@ -1,17 +1,17 @@
 """Seeing what users hand us (arrays, tensors, bytes) as numpy arrays, without a copy."""
 
 import contextlib
-import ctypes
 import math
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 
-from aiotbrdma._engine.native import shareable_memory
+from aiotbrdma._api import tensors
+from aiotbrdma._engine.native import Handle, pin, shareable_memory
 
 Array: TypeAlias = npt.NDArray[Any]
 # Anything with the buffer protocol, or with DLPack on the CPU.
@@ -19,9 +19,8 @@ Buffer: TypeAlias = Any
 
 BYTE = np.dtype(np.uint8)
 _NUMPY_TYPES = (np.ndarray, np.generic)
+_VIEWS = (np.ndarray, memoryview)
 _HUGE_PAGE = 2 << 20
-# By torch dtype: the integers that numpy sees in its place, if it lacks it, and its name.
-_torch_stand_ins: dict[Any, tuple[Any, str | None]] = {}
 
 
 class Elements(NamedTuple):
@@ -35,7 +34,7 @@ def elements_of(buffer: Buffer) -> Elements:
         return _from_numpy(buffer)
     torch = sys.modules.get("torch")
     if torch and isinstance(buffer, torch.Tensor):
-        return _from_torch(buffer, torch)
+        return Elements(*tensors.array_of(buffer, torch))
     try:
         view = memoryview(buffer)
     except TypeError:
@@ -53,32 +52,6 @@ def _from_numpy(buffer: Array | np.generic) -> Elements:
     if array.dtype.isbuiltin == 2 and array.itemsize in (1, 2, 4, 8):  # ml_dtypes and its like
         return Elements(array.view(f"u{array.itemsize}"), array.dtype.name)
     return Elements(array)
-
-
-def _from_torch(tensor: Any, torch: Any) -> Elements:
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    dtype = tensor.dtype
-    if dtype not in _torch_stand_ins:
-        _torch_stand_ins[dtype] = _stand_in_for(dtype, torch)
-    stand_in, name = _torch_stand_ins[dtype]
-    try:
-        return Elements((tensor.view(stand_in) if stand_in else tensor).numpy(), name)
-    except (TypeError, RuntimeError):
-        if tensor.device.type != "cpu":
-            cause = f"the tensor is on {tensor.device}; move it with .cpu() first"
-        elif tensor.is_conj() or tensor.is_neg():
-            cause = "the tensor is a lazy view; call .resolve_conj().resolve_neg() first"
-        else:
-            cause = "a sparse, quantized or sharded tensor has no plain memory; make it dense"
-        raise TypeError(cause) from None
-
-
-def _stand_in_for(dtype: Any, torch: Any) -> tuple[Any, str | None]:
-    name = str(dtype).removeprefix("torch.")
-    if name == "bool" or hasattr(np, name) or name.startswith("q"):
-        return None, None
-    return getattr(torch, f"uint{8 * dtype.itemsize}"), name
 
 
 def _from_dlpack(buffer: Buffer) -> Elements:
@@ -115,19 +88,22 @@ def bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(BYTE) if array.nbytes else np.empty(0, BYTE)
 
 
-def store_prefix(target: Array, data: Buffer) -> None:
-    """Stores `data` into the first bytes of `target`, counted in C order."""
-    staged = in_c_order(target)
-    source = np.frombuffer(data, BYTE)
-    bytes_of(staged)[: source.size] = source
-    if staged is not target:
-        target[...] = staged
+def pin_source(buffer: Buffer) -> Handle:
+    return pin(in_c_order(elements_of(buffer).array))
 
 
-# bytearray(n) would zero the memory that a message is about to overwrite.
-uninitialised_bytearray: Callable[[None, int], bytearray] = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t
-)(("PyByteArray_FromStringAndSize", ctypes.pythonapi))
+def maps_a_file(array: Array) -> bool:
+    """Whether it lies in an mmap or a shared tensor, whose file may have no room for a store."""
+    owner: Any = array.base
+    while isinstance(owner, _VIEWS):
+        owner = owner.obj if type(owner) is memoryview else owner.base
+    if isinstance(owner, mmap.mmap):
+        return type(owner) is not _PrivateMemory
+    return owner is not None and hasattr(owner, "is_shared") and bool(owner.is_shared())
+
+
+class _PrivateMemory(mmap.mmap):
+    pass
 
 
 def allocate(shape: int | Sequence[int], dtype: npt.DTypeLike) -> Array:
@@ -141,7 +117,7 @@ def allocate(shape: int | Sequence[int], dtype: npt.DTypeLike) -> Array:
     if (shareable := shareable_memory(nbytes)) is not None:
         return np.ndarray(layout.shape, dtype, shareable)
     try:
-        memory = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        memory = _PrivateMemory(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except OSError:
         raise MemoryError(f"cannot allocate {nbytes} bytes") from None
     with contextlib.suppress(OSError):  # a kernel without huge pages

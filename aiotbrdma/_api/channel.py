@@ -1,18 +1,25 @@
-"""A channel: messages, notifications, and finding the peer's regions."""
+"""A channel of a connection: messages, notifications, and finding the peer's regions."""
 
 import asyncio
+import functools
 import operator
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from aiotbrdma._api import tokens
-from aiotbrdma._api.buffers import Buffer, check_writable, elements_of, in_c_order
-from aiotbrdma._api.receive_queue import ReceiveQueue
+import numpy as np
+
+from aiotbrdma._api import buffers, tokens
+from aiotbrdma._api.buffers import Array, Buffer
 from aiotbrdma._api.region import Region, Registry
 from aiotbrdma._api.remote import RemoteRegion
-from aiotbrdma._engine.channel import EngineChannel
-from aiotbrdma._engine.native import READ, RECEIVE, RECEIVE_NOTIFICATION, SKIPPED_ROW, pin
-from aiotbrdma._errors import AccessError
+from aiotbrdma._control.channels import Service
+from aiotbrdma._control.peer import Peer
+from aiotbrdma._engine.native import INTO_A_FILE, READ, SKIPPED_ROW, pin
+from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.receive import Receive
+from aiotbrdma._errors import AccessError, releasing_frames
 
 _NOTIFICATION = struct.Struct("<4Q")
 _FIRST_LOOKUP_PAUSE = 0.001
@@ -30,20 +37,64 @@ class Notification:
     nbytes: int
 
 
-class Channel:
-    """An ordered channel of a connection. `Connection.channel` returns it."""
+class Messenger:
+    """Makes a channel's sends and receives. The async and the blocking API wait for the same."""
 
-    def __init__(self, channel: EngineChannel, lookups: EngineChannel, registry: Registry) -> None:
-        self._channel = channel
-        self._lookups = lookups
-        self._registry = registry
-        self._messages = ReceiveQueue(channel, RECEIVE)
-        self._notifications = ReceiveQueue(channel, RECEIVE_NOTIFICATION)
+    def __init__(self, peer: Peer, number: int, registry: Registry) -> None:
+        self.channel, self.registry = peer.channel(Service.USER, number), registry
+
+    def send(self, buffer: Buffer, flags: int = 0) -> Operation:
+        is_plain = type(buffer) is bytes or type(buffer) is bytearray
+        return self.channel.send(pin(buffer) if is_plain else buffers.pin_source(buffer), flags)
+
+    def recv(self, max_size: int) -> Receive:
+        if operator.index(max_size) < 0:
+            raise ValueError(f"max_size cannot be negative: {max_size}")
+        return Receive(self.channel, self.channel.messages, max_size)
+
+    @releasing_frames
+    def recv_into(self, buffer: Buffer) -> Receive:
+        channel, target = self.channel, buffers.elements_of(buffer).array
+        buffers.check_writable(target)
+        if target.flags.c_contiguous:
+            flags = INTO_A_FILE * buffers.maps_a_file(target)
+            return Receive(
+                channel, channel.messages, target.nbytes, buffers.bytes_of(target), flags
+            )
+        staged = np.empty(target.nbytes, buffers.BYTE)
+        scatter = functools.partial(_store_prefix, target, staged)
+        return Receive(channel, channel.messages, target.nbytes, staged, convert=scatter)
+
+    def notification(self, wrap: Callable[[Region], Any] = lambda region: region) -> Receive:
+        def convert(body: bytearray) -> Notification:
+            imm, key, offset, nbytes = _NOTIFICATION.unpack(body)
+            offset = None if offset == SKIPPED_ROW else offset
+            return Notification(imm, wrap(self.registry.find(key)), offset, nbytes)
+
+        return Receive(
+            self.channel, self.channel.notifications, _NOTIFICATION.size, convert=convert
+        )
+
+
+def _store_prefix(target: Array, data: Array, nbytes: int) -> int:
+    """Into the first bytes of `target`, counted in C order."""
+    staged = target.copy(order="C")
+    buffers.bytes_of(staged)[:nbytes] = data[:nbytes]
+    target[...] = staged
+    return nbytes
+
+
+class Channel:
+    """An order of operations within a connection. `Connection.channel` returns it."""
+
+    def __init__(self, peer: Peer, number: int, registry: Registry) -> None:
+        self._messenger = Messenger(peer, number, registry)
+        self._peer, self._channel = peer, self._messenger.channel
 
     @property
     def peer(self) -> str:
         """The name of the peer's endpoint."""
-        return self._channel.session.peer
+        return self._peer.name
 
     async def region(self, name: str, timeout: float | None = 0) -> RemoteRegion:
         """The peer's region of this name. Waits up to `timeout` seconds for it to be registered."""
@@ -64,10 +115,10 @@ class Channel:
             pause = min(2 * pause, _LONGEST_LOOKUP_PAUSE)
 
     async def _read_token(self, key: int) -> bytes:
-        length = tokens.LOOKUP_BYTES
+        length, lookups = tokens.LOOKUP_BYTES, self._peer.channel(Service.LOOKUPS)
         for _ in range(2):
             token = bytearray(length)
-            await self._lookups.post(READ, pin(token), length, key, 0, 0, None, None)
+            await lookups.queues.current.post(lookups, READ, pin(token), length, key)
             length = tokens.token_length(bytes(token))
             if length <= len(token):
                 break
@@ -82,30 +133,22 @@ class Channel:
 
         If cancelled, the message arrives whole or not at all.
         """
-        kind = type(buffer)
-        is_plain = kind is bytes or kind is bytearray
-        return self._channel.post_send(
-            pin(buffer if is_plain else in_c_order(elements_of(buffer).array))
-        )
+        return self._messenger.send(buffer)
 
     async def recv(self, max_size: int = 2**30) -> bytearray:
         """The next message. Cancelling loses nothing, and neither does one that is too large."""
-        if operator.index(max_size) < 0:
-            raise ValueError(f"max_size cannot be negative: {max_size}")
-        return await self._messages.receive(max_size)
+        message: bytearray = await self._messenger.recv(max_size).run()
+        return message
 
     async def recv_into(self, buffer: Buffer) -> int:
         """Like `recv`, but stores the message at the start of `buffer`, and returns its size."""
-        target = elements_of(buffer).array
-        check_writable(target)
-        return await self._messages.receive_into(target)
+        size: int = await self._messenger.recv_into(buffer).run()
+        return size
 
     async def notification(self) -> Notification:
         """The next write that carried `imm`. Cancelling loses nothing."""
-        body = await self._notifications.receive(_NOTIFICATION.size)
-        imm, key, offset, nbytes = _NOTIFICATION.unpack(body)
-        region = self._registry.find(key)
-        return Notification(imm, region, None if offset == SKIPPED_ROW else offset, nbytes)
+        notice: Notification = await self._messenger.notification().run()
+        return notice
 
     async def flush(self) -> None:
         """Waits for all that was posted here, and raises the first failure that no one awaited."""
@@ -113,3 +156,11 @@ class Channel:
 
     def __repr__(self) -> str:
         return f"<Channel {self._channel.number} to {self.peer!r}>"
+
+
+def messenger_of(channel: Channel) -> Messenger:
+    return channel._messenger
+
+
+def peer_of(channel: Channel) -> Peer:
+    return channel._peer

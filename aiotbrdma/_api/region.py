@@ -6,11 +6,14 @@ import secrets
 import weakref
 from typing import Self
 
+import numpy as np
+
 from aiotbrdma._api import tokens
-from aiotbrdma._api.buffers import Array, Buffer, check_writable, elements_of
+from aiotbrdma._api.buffers import BYTE, Array, Buffer, check_writable, elements_of, maps_a_file
 from aiotbrdma._api.tokens import Descriptor
 from aiotbrdma._engine.engine import Engine
-from aiotbrdma._engine.native import NULL, RIGHTS, Handle, pin
+from aiotbrdma._engine.native import MAPS_A_FILE, NULL, RIGHTS, Handle, pin
+from aiotbrdma._errors import releasing_frames
 
 _REMEMBERED_NAMES = 4096
 
@@ -18,17 +21,33 @@ _REMEMBERED_NAMES = 4096
 class Region:
     """A buffer that peers may use in place. `Endpoint.register` makes it."""
 
-    __slots__ = ("__weakref__", "_buffer", "_key", "_name", "_nbytes", "_registry", "_token")
+    __slots__ = (
+        "__weakref__",
+        "_array",
+        "_buffer",
+        "_key",
+        "_name",
+        "_nbytes",
+        "_registry",
+        "_token",
+    )
 
     def __init__(
-        self, registry: Registry, buffer: Buffer, key: int, name: str | None, token: bytes
+        self,
+        registry: Registry,
+        buffer: Buffer,
+        array: Array,
+        key: int,
+        name: str | None,
+        token: bytes,
     ) -> None:
         self._registry = registry
         self._buffer = buffer
+        self._array: Array | None = array
         self._key = key
         self._name = name
         self._token = token
-        self._nbytes = self.array.nbytes
+        self._nbytes = array.nbytes
 
     @property
     def token(self) -> bytes:
@@ -46,8 +65,7 @@ class Region:
     @property
     def array(self) -> Array:
         """The registered memory as a numpy array."""
-        # Not kept: after `close`, a view would stop an mmap from closing.
-        return elements_of(self._buffer).array
+        return elements_of(self._buffer).array if self._array is None else self._array
 
     async def close(self) -> None:
         """When this returns, no peer touches the memory again."""
@@ -74,6 +92,7 @@ class Registry:
         self._closed: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
         self._closed_names: dict[int, str | None] = {}
 
+    @releasing_frames
     def register(self, buffer: Buffer, name: str | None, access: str, only: Handle) -> Region:
         if not isinstance(access, str) or not access or not set(access) <= RIGHTS.keys():
             raise ValueError(
@@ -92,8 +111,11 @@ class Registry:
             check_writable(array)
         key = secrets.randbits(63)
         token = tokens.encode(Descriptor(key, name, array.shape, array.dtype, foreign))
-        self._engine.expose(key, pin(array), sum(RIGHTS[r] for r in set(access)), only or NULL)
-        region = self._open[key] = Region(self, buffer, key, name, token)
+        rights = sum(RIGHTS[letter] for letter in set(access))
+        # Checking costs a system call, and a file that we only read was written before.
+        rights += MAPS_A_FILE * (array.flags.writeable and maps_a_file(array))
+        self._engine.expose(key, pin(array), rights, only or NULL)
+        region = self._open[key] = Region(self, buffer, array, key, name, token)
         if name is not None and lookup_key is not None:
             self._names.add(name)
             padded = token.ljust(tokens.LOOKUP_BYTES, b"\0")
@@ -109,6 +131,7 @@ class Registry:
             self._names.remove(region.name)
             self._engine.withdraw(tokens.lookup_key(region.name))
         self._engine.withdraw(region._key)
+        region._array = None  # it would stop an mmap from closing
         self._closed[region._key] = region
         self._closed_names[region._key] = region.name
         if len(self._closed_names) > _REMEMBERED_NAMES:
@@ -116,9 +139,8 @@ class Registry:
 
     def find(self, key: int) -> Region:
         region = self._open.get(key) or self._closed.get(key)
-        return region or Region(self, b"", key, self._closed_names.get(key), b"")
+        return region or Region(self, b"", np.empty(0, BYTE), key, self._closed_names.get(key), b"")
 
-    def clear(self) -> None:
-        """The engine has been closed."""
-        self._open.clear()
-        self._names.clear()
+    def forget_if_closed(self) -> None:
+        for region in [] if self._engine.native else list(self._open.values()):
+            self.withdraw(region)

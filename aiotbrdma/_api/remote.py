@@ -19,16 +19,18 @@ from aiotbrdma._api.buffers import (
     check_writable,
     elements_of,
     in_c_order,
+    maps_a_file,
     refuse_objects,
 )
 from aiotbrdma._api.tokens import Descriptor
-from aiotbrdma._engine.channel import EngineChannel, Operation
+from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.native import (
     ACCUMULATE_BY_OPERATOR,
     COMPARE_SWAP,
     ELEMENTS,
     FENCE,
     FETCH_ADD,
+    INTO_A_FILE,
     NOTIFY,
     NULL,
     READ,
@@ -37,6 +39,9 @@ from aiotbrdma._engine.native import (
     Handle,
     pin,
 )
+from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.queue import other_fields
+from aiotbrdma._errors import releasing_frames
 
 _Out = TypeVar("_Out")
 _ndarray = np.ndarray
@@ -171,7 +176,8 @@ class RemoteRegion:
 
     # ---- Operations ----
 
-    def _matching(self, buffer: Buffer) -> Array:
+    @releasing_frames
+    def _matching(self, buffer: Buffer, as_target: bool) -> Array:
         array, foreign = elements_of(buffer)
         is_plain = (array.dtype == BYTE and not foreign) or (
             self._dtype == BYTE and not self._foreign
@@ -187,20 +193,31 @@ class RemoteRegion:
                 f"the buffer has {array.nbytes} bytes and the region's view {self._nbytes} "
                 f"(shape {self._shape}); slice one of them to fit"
             )
+        if as_target:
+            check_writable(array)
         return array
 
     def _pin_source(self, source: Buffer) -> Handle:
         kind = type(source)
         if (kind is bytes or kind is bytearray) and len(source) == self._nbytes:
             return pin(source)
-        return pin(in_c_order(self._matching(source)))
+        return pin(in_c_order(self._matching(source, False)))
 
-    def _post(self, command: int, memory: Handle, operand: int, rows: Array | None) -> Operation:
-        more = None
+    def _post(
+        self,
+        command: int,
+        memory: Handle,
+        operand: int,
+        rows: Array | None,
+        outcome: object = None,
+        finish: Callable[[int], Any] | None = None,
+    ) -> Operation:
+        channel, nbytes, more = self._channel, self._nbytes, NULL
         if rows is not None:
-            more = {"rows": pin("uint64_t[]", rows), "row_bytes": self._nbytes // max(len(rows), 1)}
-        return self._channel.post(
-            command, memory, self._nbytes, self._key, self._offset, operand, self._name, more
+            more = other_fields(rows=pin("uint64_t[]", rows), row_bytes=nbytes // max(len(rows), 1))
+        key, at, name, queue = self._key, self._offset, self._name, channel.queues.current
+        return queue.post(
+            channel, command, memory, nbytes, key, at, operand, name, outcome, finish, more
         )
 
     def write(
@@ -224,8 +241,9 @@ class RemoteRegion:
             memory = self._pin_source(source)
         if self._rows is not None:
             return self._post(command, memory, operand, _last_of_each(self._rows))
-        return self._channel.post(
-            command, memory, nbytes, self._key, self._offset, operand, self._name, None
+        channel = self._channel  # as `_post` would, but for the cost of a call
+        return channel.queues.current.post(
+            channel, command, memory, nbytes, self._key, self._offset, operand, self._name
         )
 
     @overload
@@ -239,21 +257,17 @@ class RemoteRegion:
         elif type(out) is _ndarray and out.dtype is self._dtype and out.nbytes == self._nbytes:
             array = out
         else:
-            array = self._matching(out)
+            array = self._matching(out, True)
         flags = array.flags
         if not flags.writeable:
             check_writable(array)
-        staged = array if flags.c_contiguous else np.empty(array.shape, array.dtype)
-        if self._rows is None:
-            done = self._channel.post(
-                READ, pin(staged), self._nbytes, self._key, self._offset, 0, self._name, None
+        if not flags.c_contiguous:
+            staged = np.empty(array.shape, array.dtype)
+            return self._post(
+                READ, pin(staged), 0, self._rows, None, _scatterer(staged, array, out)
             )
-        else:
-            done = self._post(READ, pin(staged), 0, self._rows)
-        done.outcome = out
-        if staged is not array:
-            done.finish = _scatterer(staged, array, out)
-        return done
+        command = READ if flags.owndata or not maps_a_file(array) else READ | INTO_A_FILE
+        return self._post(command, pin(array), 0, self._rows, out)
 
     def accumulate(
         self, source: Buffer, *, op: str = "sum", imm: int | None = None
@@ -269,6 +283,7 @@ class RemoteRegion:
             self._check_same_numbers(source)
         return self._post(command, self._pin_source(source), operand, self._rows)
 
+    @releasing_frames
     def _check_same_numbers(self, source: Buffer) -> None:
         """A region of bytes takes any write, but would add up floats byte by byte."""
         array, foreign = elements_of(source)
@@ -282,23 +297,24 @@ class RemoteRegion:
 
     def fetch_add(self, n: int) -> asyncio.Future[int]:
         """Adds to one 64-bit integer, wrapping around, and resolves to its old value."""
-        return self._post_atomic(FETCH_ADD, _checked_word(n, -_WORD // 2, "n"), None)
+        return self._post_atomic(FETCH_ADD, _checked_word(n, -_WORD // 2, "n"), NULL)
 
     def compare_swap(self, expected: int, new: int) -> asyncio.Future[int]:
         """Stores `new` if one 64-bit integer equals `expected`, and resolves to its old value."""
-        more = {"expected": _checked_word(expected, -_WORD // 2, "expected")}
+        more = other_fields(expected=_checked_word(expected, -_WORD // 2, "expected"))
         return self._post_atomic(COMPARE_SWAP, _checked_word(new, -_WORD // 2, "new"), more)
 
-    def _post_atomic(self, command: int, operand: int, more: dict[str, int] | None) -> Operation:
+    def _post_atomic(self, command: int, operand: int, more: Handle) -> Operation:
         dtype = self._dtype
         if dtype.kind not in "iu" or dtype.itemsize != 8 or not dtype.isnative or self._foreign:
             raise TypeError(f"atomics need int64 or uint64, not {dtype}; .view(np.int64) may help")
         if self._nbytes != 8:
             raise ValueError(f"atomics work on one integer, not shape {self._shape}; use remote[i]")
         offset = self._offset if self._rows is None else int(self._rows[0])
-        done = self._channel.post(command, NULL, 0, self._key, offset, operand, self._name, more)
-        done.finish = _signed if self._dtype.kind == "i" else int
-        return done
+        channel, finish = self._channel, _signed if dtype.kind == "i" else int
+        return channel.queues.current.post(
+            channel, command, NULL, 0, self._key, offset, operand, self._name, None, finish, more
+        )
 
 
 @functools.cache

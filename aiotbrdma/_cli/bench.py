@@ -15,10 +15,10 @@ from importlib.metadata import version
 import click
 
 import aiotbrdma as rdma
+from aiotbrdma import _settings
 from aiotbrdma._cli import display, workload
 from aiotbrdma._cli.options import encrypt_option
 from aiotbrdma._cli.workload import Timing, Workload
-from aiotbrdma._control.secret import VARIABLE
 from aiotbrdma._errors import explain
 from aiotbrdma._rails import url as rail_url
 
@@ -106,7 +106,7 @@ async def answer_peers(urls: Sequence[str], encrypt: bool, once: bool) -> None:
 async def _own_peer(urls: Sequence[str], secret: str) -> AsyncIterator[list[str]]:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "aiotbrdma", "bench", "--once", "--listen", *urls),
-        env=os.environ | {VARIABLE: secret},
+        env=os.environ | {_settings.SECRET: secret},
         stdout=asyncio.subprocess.PIPE,
         start_new_session=True,  # Ctrl-C is ours to handle
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from aiotbrdma import thunderbolt
+from aiotbrdma import _settings, thunderbolt
 from aiotbrdma._cli.rings import rings_of
 from aiotbrdma._cli.secret import fingerprint
 from aiotbrdma._control import secret as secret_file
@@ -226,7 +226,7 @@ def _encryption() -> Finding:
 
 
 def _secret_file() -> Finding:
-    path, is_overridden = secret_file.secret_path(), bool(os.environ.get(secret_file.VARIABLE))
+    path, is_overridden = secret_file.secret_path(), bool(_settings.secret())
     if not is_overridden and not os.path.exists(path):
         return Finding(
             "secret", "note", f"there is no {path} yet; two hosts need the same", "aiotbrdma secret"
@@ -235,7 +235,7 @@ def _secret_file() -> Finding:
         mark = fingerprint(secret_file.Secret(None).value())
     except AuthenticationError as error:
         return Finding("secret", "problem", str(error), "aiotbrdma secret --replace")
-    text = f"{secret_file.VARIABLE if is_overridden else path} has the fingerprint {mark}"
+    text = f"{_settings.SECRET if is_overridden else path} has the fingerprint {mark}"
     if not is_overridden and path.stat().st_mode & 0o077:
         return Finding("secret", "problem", f"{text}, and others may read it", f"chmod 600 {path}")
     return Finding("secret", "ok", text)

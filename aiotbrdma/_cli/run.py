@@ -5,8 +5,8 @@ import sys
 
 import click
 
-import aiotbrdma as rdma
 from aiotbrdma._cli.options import encrypt_option
+from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._errors import explain, printable
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma.verbs._setup import launcher
@@ -46,7 +46,7 @@ def run(
         raise RuntimeError(launcher.NOT_BUILT)
     if any(rail_url.parse_either(url).kind == "verbs" for url in urls):
         raise ValueError("a verbs:// rail needs the system's libibverbs, which ours replaces")
-    rdma.Endpoint(encrypt=encrypt, peer_timeout=peer_timeout)._engine.close()  # checks them
+    ConnectionTable(encrypt=encrypt, peer_timeout=peer_timeout).engine.close()  # checks them
     for handler in logging.getLogger().handlers:
         handler.setFormatter(logging.Formatter("aiotbrdma: %(message)s"))
     try:

@@ -1,10 +1,10 @@
 """`aiotbrdma secret`."""
 
 import hashlib
-import os
 
 import click
 
+from aiotbrdma import _settings
 from aiotbrdma._control import secret as secret_file
 
 
@@ -28,9 +28,9 @@ def secret(replace: bool, only_path: bool) -> None:
     click.echo("Copy the file to the same place on every other host.")
     if path.stat().st_mode & 0o077:
         click.echo(f"Other users may read it. Run: chmod 600 {path}")
-    if os.environ.get(secret_file.VARIABLE):
+    if _settings.secret():
         overriding = fingerprint(secret_file.Secret(None).value())
-        click.echo(f"{secret_file.VARIABLE} is set, and is used in its place: {overriding}")
+        click.echo(f"{_settings.SECRET} is set, and is used in its place: {overriding}")
 
 
 def fingerprint(value: bytes) -> str:

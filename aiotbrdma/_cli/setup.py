@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import click
 
-from aiotbrdma import thunderbolt
+from aiotbrdma import _settings, thunderbolt
 from aiotbrdma._cli.rings import rings_of, streams_for_each_cable
 
 # 8 is thunderbolt-net's, and every controller allows up to 15.
@@ -131,7 +131,7 @@ def _doing(rule: Path, group: str, count: int | None) -> Iterator[_Step]:
     if not topology.controllers:
         yield "this host has no Thunderbolt or USB4 controller; other rails need no set-up", None
         return
-    if not topology.has_stream_driver and "AIOTBRDMA_CONFIGFS" not in os.environ:
+    if not topology.has_stream_driver and _settings.is_kernels("CONFIGFS"):
         yield "load thunderbolt_stream", lambda: _run("modprobe", "thunderbolt_stream")
         topology = thunderbolt.read_topology()
     if not topology.has_stream_driver:

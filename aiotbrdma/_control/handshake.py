@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from aiotbrdma._control.secret import Secret
 from aiotbrdma._engine.native import PROTOCOL_VERSION
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
+from aiotbrdma._engine.session import RailOptions
 from aiotbrdma._errors import printable
-from aiotbrdma._rails.wire import Refusal, Wire
+from aiotbrdma._rails.wire import Refusal, Wire, refusal
 
 MAX_MESSAGE_BYTES = 4096
 MAX_TEXT_LETTERS = 255
@@ -60,9 +61,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Verdict:
-    # Empty if the rail is welcome.
-    refusal: str
     name: str
+    # A code, and its reason for people. Empty if the rail is welcome.
+    refusal: str = ""
+    reason: str = ""
     encrypt: bool = False
     checksum: bool = False
     description: str = ""
@@ -71,11 +73,9 @@ class Verdict:
 @dataclass(frozen=True)
 class Agreement:
     verdict: Verdict
-    # Fresh for each rail and direction. The salts seed the checksums.
-    key_out: bytes = field(repr=False)
-    key_in: bytes = field(repr=False)
-    salt_out: int
-    salt_in: int
+    options: RailOptions
+    # If it is encrypted: for the way out and for the way in, and fresh for each rail.
+    keys: tuple[bytes, bytes] | None = field(repr=False)
 
 
 _Body = TypeVar("_Body", Request, Verdict)
@@ -162,11 +162,10 @@ class _Exchange:
         return decode_body(kind, text)
 
     def agree(self, verdict: Verdict) -> Agreement:
-        keys = [self._derive(role + b" key") for role in self._roles]
-        salts = [
-            int.from_bytes(self._derive(role + b" salt")[:4], "little") for role in self._roles
-        ]
-        return Agreement(verdict, keys[0], keys[1], salts[0], salts[1])
+        ours, theirs = (self._derive(role + b" key") for role in self._roles)
+        out, in_ = (int.from_bytes(self._derive(r + b" salt")[:4], "little") for r in self._roles)
+        keys = (ours, theirs) if verdict.encrypt else None
+        return Agreement(verdict, RailOptions(out, in_, verdict.checksum), keys)
 
 
 async def introduce(wire: Wire, identity: Identity, ask: Callable[[str], Request]) -> Agreement:
@@ -175,12 +174,13 @@ async def introduce(wire: Wire, identity: Identity, ask: Callable[[str], Request
     exchange.send_hello()
     exchange.send_proven(ask(await exchange.receive_hello()))
     verdict = await exchange.receive_proven(Verdict)
-    if not verdict.refusal and identity.encrypt and not wire.is_local and not verdict.encrypt:
+    if verdict.refusal:
+        raise refusal(verdict.refusal, verdict.reason)
+    if identity.encrypt and not wire.is_local and not verdict.encrypt:
         raise Refusal("the peer would not encrypt")
     if verdict.encrypt and not can_encrypt():
         raise Refusal(f"the peer requires encryption, and {NO_OPENSSL}")
-    if not verdict.refusal:
-        wire.learn(verdict.description)
+    wire.learn(verdict.description)
     return exchange.agree(verdict)
 
 

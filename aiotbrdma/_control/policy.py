@@ -1,34 +1,9 @@
 """From what is measured on the rails to how they are loaded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
-
-@dataclass(frozen=True, slots=True)
-class RailStats:
-    """One rail at one moment. The counters cover payload, and go on across redials."""
-
-    url: str
-    kind: str
-    state: Literal["up", "down"]
-    bytes_sent: int
-    bytes_received: int
-    rate: float
-    """Bytes a second while the rail had work. 0 until this end has moved bulk on it."""
-    rtt: float
-    """Seconds."""
-    retransmits: int
-    detail: str = ""
-    """For people: how a rail that is up moves its bytes, or why it is down."""
-
-
-@dataclass(frozen=True, slots=True)
-class RailPlan:
-    stripe_bytes: int
-    """The largest stripe. The engine keeps it between 4 KiB and 1 MiB."""
-    window_bytes: int
-    """How much may be in flight. With 0 the rail is used only when no other works."""
+from aiotbrdma._rails.rail import RailPlan, RailStats
 
 
 class Policy(Protocol):

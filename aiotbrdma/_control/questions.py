@@ -1,72 +1,119 @@
-"""Questions that the two ends of a connection ask each other, to set up further rails."""
+"""Questions that the two ends of a connection ask each other. docs/protocol.md has the format."""
+
+from __future__ import annotations
 
 import asyncio
 import itertools
 import json
-from collections.abc import Awaitable, Callable
-from typing import Any
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from aiotbrdma._api.receive_queue import ReceiveQueue
-from aiotbrdma._engine.channel import EngineChannel
-from aiotbrdma._engine.native import RECEIVE, Status, pin
-from aiotbrdma._engine.session import Session
-from aiotbrdma._errors import RdmaError, explain, printable
-from aiotbrdma._rails.wire import Fields
+from aiotbrdma._control.channels import Service
+from aiotbrdma._engine.native import Status, pin
+from aiotbrdma._engine.receive import Receive
+from aiotbrdma._errors import explain, printable
+from aiotbrdma._rails.wire import Code, Fields, refusal
 
-_CHANNEL = 65534
+if TYPE_CHECKING:
+    from aiotbrdma._control.peer import Peer
+
+logger = logging.getLogger("aiotbrdma")
+
+Handler: TypeAlias = Callable[..., Awaitable[Fields | None]]
+
+MAX_QUESTIONS = 256
 _MAX_MESSAGE_BYTES = 65536
 
 
-class Control:
-    """Answers one question at a time, so a peer that floods us waits for its own credit."""
+class Questions:
+    """Each is answered by a task of its own. A peer that floods us waits for its own credit."""
 
-    def __init__(
-        self, session: Session, answer: Callable[[str, Fields], Awaitable[Fields]]
-    ) -> None:
-        self._session = session
-        self._channel = EngineChannel(session, _CHANNEL)
-        self._answer = answer
+    def __init__(self, peer: Peer) -> None:
+        self.handlers: dict[str, tuple[Handler, Mapping[str, type]]] = {}
+        self._peer, self._channel = peer, peer.channel(Service.QUESTIONS)
+        self._channel.is_quiet = True
         self._numbers = itertools.count()
         self._awaited: dict[int, asyncio.Future[Fields]] = {}
+        self._answering = 0
 
     async def _send(self, **message: Any) -> None:
-        await self._channel.post_send(pin(json.dumps(message).encode()))
+        await self._channel.send(pin(json.dumps(message, default=bytes.hex).encode()))
 
-    async def ask(self, topic: str, **fields: Any) -> Fields:
-        """Waits as long as the connection lives. The peer's objection is a ConnectionError."""
+    async def ask(self, topic: str, fields: Fields) -> Fields:
         number = next(self._numbers)
+        await self._peer.scheduler.until(lambda: bool(self._peer.session.native))
         self._awaited[number] = reply = asyncio.get_running_loop().create_future()
         try:
             await self._send(ask=number, topic=topic, fields=fields)
-            message = await reply
+            await asyncio.wait([reply, self._peer.task], return_when=asyncio.FIRST_COMPLETED)
         finally:
             del self._awaited[number]
-        if not isinstance(message.get("fields"), dict):
-            raise ConnectionError(printable(message.get("error"), 1024))
-        return dict(message["fields"])
+        match reply.result() if reply.done() else None:
+            case {"fields": dict(answer)}:
+                return answer
+            case {"refusal": code, "reason": reason}:
+                raise refusal(code, printable(reason, 1024))
+        raise self._peer.session.failure()
 
-    async def serve(self) -> None:
-        inbox = ReceiveQueue(self._channel, RECEIVE)
-        self._session.engine.standing_receives += 1
+    async def listen(self) -> None:
+        channel, queue = self._channel, self._peer.session.engine.queue
+        await self._peer.scheduler.until(lambda: bool(channel.session.native))
+        queue.standing_receives += 1
         try:
-            while True:
-                await self._take(json.loads(await inbox.receive(_MAX_MESSAGE_BYTES)))
-        except RdmaError:
-            pass  # the connection has ended
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            self._session.abort(Status.PEER_FAULTY)
+            while not channel.session.status:
+                try:
+                    text = await Receive(channel, channel.messages, _MAX_MESSAGE_BYTES).run()
+                    question = self._take(json.loads(text))
+                except (ValueError, RecursionError):
+                    channel.session.abort(Status.PEER_FAULTY)
+                    return
+                if question and self._answering >= MAX_QUESTIONS:
+                    await self._refuse(question[0], Code.TROUBLE, "too many questions are open")
+                elif question:
+                    self._answering += 1
+                    self._peer.spawn(self._answer(*question), "answer to the peer")
         finally:
-            self._session.engine.standing_receives -= 1
+            queue.standing_receives -= 1
 
-    async def _take(self, message: Fields) -> None:
-        if "ask" not in message:
-            reply = self._awaited.get(message["answer"])
-            if reply and not reply.done():
-                reply.set_result(message)
-            return
+    def _take(self, message: Any) -> tuple[int, str, Fields] | None:
+        """Returns it if it is a question. Raises ValueError if it is malformed."""
+        match message:
+            case {"ask": int(number), "topic": str(topic), "fields": dict(fields)}:
+                kinds = self.handlers[topic][1] if topic in self.handlers else {}
+                return number, topic, {n: _checked(fields.get(n), kinds[n]) for n in kinds}
+            case {"answer": int(number), "fields": dict()} | {
+                "answer": int(number),
+                "refusal": str(),
+                "reason": str(),
+            }:
+                if (reply := self._awaited.get(number)) and not reply.done():
+                    reply.set_result(message)
+                return None
+        raise ValueError("neither a question nor an answer")
+
+    async def _answer(self, number: int, topic: str, fields: Fields) -> None:
         try:
-            outcome = {"fields": await self._answer(message["topic"], message["fields"])}
+            if topic in self.handlers:
+                await self._send(
+                    answer=number, fields=await self.handlers[topic][0](**fields) or {}
+                )
+            else:
+                await self._refuse(number, Code.UNKNOWN_TOPIC, "the peer does not offer this")
         except OSError as error:
-            await self._send(answer=message["ask"], error=explain(error))
-        else:
-            await self._send(answer=message["ask"], **outcome)
+            await self._refuse(number, Code.TROUBLE, explain(error))
+        except Exception as error:
+            logger.exception("failed to answer %r from %r", topic, self._peer.name)
+            await self._refuse(number, Code.TROUBLE, f"the peer's aiotbrdma failed: {error!r}")
+        finally:
+            self._answering -= 1
+
+    async def _refuse(self, number: int, code: Code, reason: str) -> None:
+        await self._send(answer=number, refusal=code, reason=reason[:1024])
+
+
+def _checked(value: object, kind: type) -> object:
+    """Bytes travel in hex."""
+    if not isinstance(value, str if kind is bytes else kind):
+        raise ValueError("a field is missing, or of the wrong type")
+    return bytes.fromhex(str(value)) if kind is bytes else value

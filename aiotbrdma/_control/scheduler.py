@@ -3,37 +3,42 @@
 The engine carries out the last plan, failover included, for as long as the loop is busy.
 """
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import errno
+import inspect
 import logging
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
-from aiotbrdma._control import dialler as _dialler
-from aiotbrdma._control.dialler import Dialler
 from aiotbrdma._control.handshake import Agreement, Request, new_id
-from aiotbrdma._control.policy import DefaultPolicy, Policy, RailStats
+from aiotbrdma._control.policy import DefaultPolicy
 from aiotbrdma._engine.native import MAX_RAILS, RailState, Status
-from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import AuthenticationError, ConnectError
-from aiotbrdma._rails.rail import Rail
+from aiotbrdma._rails.rail import Rail, RailStats
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Wire
+from aiotbrdma._rails.wire import Code, Refusal, Wire
+
+if TYPE_CHECKING:
+    from aiotbrdma._control.peer import Peer
 
 logger = logging.getLogger("aiotbrdma")
 
 # How long the other rails get, once one is up or has been refused.
 _GRACE_SECONDS = 0.25
+# How long a dialler that gives up still waits for the verdicts on its requests.
+_VERDICT_SECONDS = 0.5
 _QUEUED_EVENTS = 1024
 
 
 class RailEvents:
     """Changes of state since this was made. A reader that lags loses the oldest."""
 
-    def __init__(self, scheduler: "Scheduler") -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._events: deque[RailStats] = deque(maxlen=_QUEUED_EVENTS)
 
@@ -48,65 +53,52 @@ class RailEvents:
 
 
 class Scheduler:
-    def __init__(self, session: Session, dialler: Dialler, policy: Policy) -> None:
-        self.session = session
-        self.dialler = dialler
-        self.rails = dialler.rails
-        # Tasks that end with the connection.
-        self.helpers: list[asyncio.Task[Any]] = []
-        self._policy = policy
+    def __init__(self, peer: Peer) -> None:
+        self._peer, self.session, self.rails = peer, peer.session, peer.rails
+        self._policy = peer.table.policy
         self._removed: deque[str] = deque(maxlen=4 * MAX_RAILS)
         self._readers: weakref.WeakSet[RailEvents] = weakref.WeakSet()
-        self._news = asyncio.Event()
-        self._reviewed = asyncio.Event()
-        session.on_news = dialler.on_change = self._news.set
-        self.task = asyncio.create_task(self._run(), name="aiotbrdma rail scheduler")
-        self.task.add_done_callback(self._finish)
+        self._news, self._reviewed, self._unplanned = (asyncio.Event() for _ in range(3))
+        self.session.on_news = self._news.set
 
     # ---- The task ----
 
-    async def _run(self) -> None:
-        is_serving = False
+    async def run(self) -> None:
+        self._peer.spawn(self._keep_planning(), "stripe planner")
         while not self.session.has_ended():
             self._news.clear()
-            if self.session.native and not is_serving:
-                is_serving = True
-                self.helpers.append(asyncio.create_task(self.dialler.serve_control()))
             self._review()
             await self._news.wait()
-        helpers = self.helpers + [rail.dialling for rail in self.rails if rail.dialling]
-        for task in helpers:
-            task.cancel()
-        await asyncio.gather(*helpers, return_exceptions=True)
+
+    async def say_goodbye(self) -> None:
         while self.session.is_saying_goodbye():
             self._news.clear()
             await self._news.wait()
 
-    def _finish(self, _: object) -> None:
+    def finish(self) -> None:
         self.session.abort()
         for rail in self.rails:
-            self._drop_wire(rail)
+            rail.detach(farewell=True)
         self.session.release_if_drained()
         self._wake_waiters()
 
     def _review(self) -> None:
+        dialler = self._peer.dialler
         for rail in list(self.rails):
             rail.refresh()
-            if rail.counters.state == RailState.REMOVED or _dialler.was_told(
-                rail, _dialler.REMOVED_RAIL
-            ):
+            if rail.counters.state == RailState.REMOVED or rail.was_told(Code.REMOVED_RAIL):
                 self.remove(rail)
                 continue
             if rail.counters.state == RailState.BROKEN:
                 rail.detach()
             self._report(rail)
-            if _dialler.needs_dialling(rail):
-                rail.dialling = asyncio.create_task(self.dialler.bring_up(rail))
+            if rail.needs_dialling and (not rail.dialling or rail.dialling.done()):
+                rail.dialling = self._peer.spawn(dialler.bring_up(rail), f"dialler of {rail.url}")
         # A peer that admits a redialled rail hangs up the old one.
-        settled = [rail for rail in self.rails if not self.dialler.awaits_verdict(rail)]
+        settled = [rail for rail in self.rails if rail not in dialler.requests]
         if not any(rail.is_up for rail in self.rails) and any(map(_proves_peer_gone, settled)):
             self.session.abort(Status.PEER_LOST)
-        self._plan()
+        self._unplanned.set()
         self._wake_waiters()
 
     def _report(self, rail: Rail) -> None:
@@ -122,17 +114,24 @@ class Scheduler:
         for reader in self._readers:
             reader._events.append(stats)
 
-    def _plan(self) -> None:
-        try:
-            plans = self._policy.plan([rail.stats() for rail in self.rails])
-            for rail, plan in zip(self.rails, plans, strict=True):
-                rail.follow(plan)
-        except Exception:
-            if type(self._policy) is DefaultPolicy:
-                raise
-            logger.exception("the scheduler's policy failed; this connection now uses the default")
-            self._policy = DefaultPolicy()
-            self._plan()
+    async def _keep_planning(self) -> None:
+        """A task of its own, since a blocking endpoint's policy answers from another thread."""
+        while await self._unplanned.wait():
+            self._unplanned.clear()
+            try:
+                rails = list(self.rails)
+                plans = self._policy.plan([rail.stats() for rail in rails])
+                plans = await plans if inspect.isawaitable(plans) else plans
+                for rail, plan in zip(rails, plans, strict=True):
+                    rail.follow(plan)
+            except Exception:
+                if type(self._policy) is DefaultPolicy:
+                    raise
+                logger.exception(
+                    "the scheduler's policy failed; this connection now uses the default"
+                )
+                self._policy = DefaultPolicy()
+                self._unplanned.set()
 
     # ---- Waiting on it ----
 
@@ -144,7 +143,7 @@ class Scheduler:
         """Also returns when the time is up, or the connection has ended."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while not condition() and not self.task.done():
+                while not condition() and not self._peer.task.done():
                     await self._reviewed.wait()
 
     def events(self) -> RailEvents:
@@ -174,7 +173,7 @@ class Scheduler:
         rails = self.add(urls)
 
         def is_settled(rail: Rail) -> bool:
-            return rail.attached_at is not None or _dialler.is_refused(rail)
+            return rail.attached_at is not None or rail.is_refused
 
         try:
             await self.until(lambda: any(map(is_settled, rails)), timeout)
@@ -182,10 +181,21 @@ class Scheduler:
                 await self.until(lambda: all(map(is_settled, rails)), _GRACE_SECONDS)
             if all(rail.attached_at is None for rail in rails):
                 raise self._why_none_came_up(rails)
-        except BaseException:
+        except (Exception, asyncio.CancelledError):
+            await self.give_up(rails)
+            raise
+
+    async def give_up(self, rails: Sequence[Rail]) -> None:
+        """The peer may have admitted some already, and can be told of the end only over them."""
+        try:
+            await self.until(
+                lambda: self._peer.dialler.requests.keys().isdisjoint(rails), _VERDICT_SECONDS
+            )
+        finally:
+            if all(rail in rails for rail in self.rails):
+                self.session.abort()
             for rail in rails:
                 self.remove(rail)
-            raise
 
     def _why_none_came_up(self, rails: Sequence[Rail]) -> Exception:
         if self.session.has_ended():
@@ -194,15 +204,16 @@ class Scheduler:
             if isinstance(rail.failure, AuthenticationError):
                 return AuthenticationError(f"{rail.url}: {rail.failure}")
         causes = "; ".join(f"{rail.url}: {rail.stats().detail}" for rail in rails)
-        advice = "" if any(map(_dialler.is_refused, rails)) else ". Is the peer listening there?"
+        advice = "" if any(rail.is_refused for rail in rails) else ". Is the peer listening there?"
         return ConnectError(f"no rail came up ({causes}){advice}")
 
-    def refusal(self, rail_id: str) -> str:
+    def refusal(self, rail_id: str) -> Refusal | None:
         """Why the peer's rail cannot join, if it cannot."""
         if rail_id in self._removed:
-            return _dialler.REMOVED_RAIL
+            return Refusal("the peer has removed this rail", code=Code.REMOVED_RAIL)
         kept = [rail for rail in self.rails if rail.id != rail_id and (rail.dialled or rail.is_up)]
-        return f"the connection already has {MAX_RAILS} rails" if len(kept) >= MAX_RAILS else ""
+        is_full = len(kept) >= MAX_RAILS
+        return Refusal(f"the connection already has {MAX_RAILS} rails") if is_full else None
 
     def admit(self, request: Request, wire: Wire, agreement: Agreement) -> None:
         rail = next((rail for rail in self.rails if rail.id == request.rail), None)
@@ -213,7 +224,13 @@ class Scheduler:
             rail.is_reserve = request.reserve
             self.rails.append(rail)
         self._news.set()
-        rail.attach(wire, agreement)
+        rail.attach(wire, agreement.options, agreement.keys)
+
+    def drop_peers_rail(self, rail_id: str) -> None:
+        for rail in self.rails:
+            if rail.id == rail_id and not rail.dialled:
+                rail.detach()
+                self._news.set()
 
     def remove(self, rail: Rail) -> None:
         if rail in self.rails:
@@ -225,9 +242,6 @@ class Scheduler:
 
     def _forget(self, rail: Rail) -> None:
         self.rails.remove(rail)
-        self._drop_wire(rail)
-
-    def _drop_wire(self, rail: Rail) -> None:
         if rail.dialling:
             rail.dialling.cancel()
         rail.detach(farewell=True)
@@ -238,4 +252,4 @@ def _proves_peer_gone(rail: Rail) -> bool:
     if rail.attached_at is None:
         return False
     hung_up = rail.url.kind == "shm" and rail.counters.error == errno.ECONNRESET
-    return hung_up or _dialler.was_told(rail, _dialler.UNKNOWN_CONNECTION)
+    return hung_up or rail.was_told(Code.UNKNOWN_CONNECTION)

@@ -2,15 +2,18 @@
 
 import codecs
 import contextlib
+import logging
 import os
 import re
 import secrets
 import tempfile
 from pathlib import Path
 
+from aiotbrdma import _settings
 from aiotbrdma._errors import AuthenticationError, explain
 
-VARIABLE = "AIOTBRDMA_SECRET"
+logger = logging.getLogger("aiotbrdma")
+
 _LEAST_BYTES = 16
 _MAX_FILE_BYTES = 65536
 # The whole text is the secret. The prefix says which format made it.
@@ -38,9 +41,9 @@ class Secret:
         return self._value
 
     def _find_default(self) -> bytes:
-        if text := os.environ.get(VARIABLE):
-            self._remedy = f"set {VARIABLE} to the same text on both hosts"
-            return _long_enough(_trimmed(os.fsencode(text)), VARIABLE)
+        if text := _settings.secret():
+            self._remedy = f"set {_settings.SECRET} to the same text on both hosts"
+            return _long_enough(_trimmed(text), _settings.SECRET)
         path = secret_path()
         self._remedy = f"copy {path} to the same place on the other host"
         return read_or_create(path)
@@ -62,7 +65,9 @@ def read_or_create(path: Path) -> bytes:
         with path.open("rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ValueError(f"cannot use {path}: {explain(error)}; or set {VARIABLE}") from None
+        raise ValueError(
+            f"cannot use {path}: {explain(error)}; or set {_settings.SECRET}"
+        ) from None
     if len(content) > _MAX_FILE_BYTES:
         raise ValueError(f"{path} exceeds {_MAX_FILE_BYTES} bytes; is it the right file?")
     return _long_enough(_trimmed(content), str(path))
@@ -98,4 +103,15 @@ def _long_enough(value: bytes, origin: str) -> bytes:
             f"{origin} has {len(value)} bytes and needs at least {_LEAST_BYTES}; "
             "use a long random one, such as secrets.token_hex(32)"
         )
+    if _names_a_file(value):
+        logger.warning(
+            "%s is the path of a file, and that path itself, which others can guess, now serves as "
+            "the secret; give the file's content, or give nothing to use %s",
+            *(origin, secret_path()),
+        )
     return value
+
+
+def _names_a_file(value: bytes) -> bool:
+    text = os.fsdecode(value)
+    return text.endswith("aiotbrdma/secret") or os.path.isfile(text)

@@ -1,101 +1,186 @@
 """An endpoint's connections, and the decision which one an arriving rail belongs to."""
 
-import contextlib
-from collections import deque
-from collections.abc import Callable
+from __future__ import annotations
 
-from aiotbrdma._api.connection import Connection
-from aiotbrdma._api.region import Registry
-from aiotbrdma._control.dialler import (
-    ONLY_A_PROBE,
-    PEERS_TROUBLE,
-    UNKNOWN_CONNECTION,
-    Dialler,
-    Site,
+import asyncio
+import contextlib
+import functools
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from aiotbrdma import _settings
+from aiotbrdma._control.discovery import offers
+from aiotbrdma._control.discovery.finder import Finder
+from aiotbrdma._control.discovery.interfaces import InterfaceFilter
+from aiotbrdma._control.handshake import (
+    MAX_TEXT_LETTERS,
+    Identity,
+    Reception,
+    Request,
+    Verdict,
+    new_id,
 )
-from aiotbrdma._control.handshake import Reception, Request, Verdict
-from aiotbrdma._control.policy import Policy
-from aiotbrdma._control.scheduler import Scheduler
+from aiotbrdma._control.peer import Peer
+from aiotbrdma._control.policy import DefaultPolicy, Policy
+from aiotbrdma._control.secret import Secret
 from aiotbrdma._engine.engine import Engine
+from aiotbrdma._engine.native import Library
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
-from aiotbrdma._engine.session import Session
-from aiotbrdma._errors import explain
-from aiotbrdma._rails.wire import Wire
+from aiotbrdma._errors import ConnectError, explain
+from aiotbrdma._rails import kinds, tb, verbs
+from aiotbrdma._rails import url as rail_url
+from aiotbrdma._rails.stream_device import Devices
+from aiotbrdma._rails.wire import Acceptor, Code, Refusal, Wire
+
+if TYPE_CHECKING:
+    from aiotbrdma._control.server import Server
 
 _REMEMBERED_ENDINGS = 4096
 
 
 class ConnectionTable:
-    def __init__(self, site: Site, peer_timeout: float, policy: Policy, engine: Engine) -> None:
-        self.identity = site.identity
-        self.site = site
-        self.engine = engine
-        self.registry = Registry(self.engine)
+    """Also holds what all of them share. It takes the arguments of `Endpoint`."""
+
+    def __init__(
+        self,
+        name: str | None = None,
+        secret: bytes | str | None = None,
+        encrypt: bool = False,
+        peer_timeout: float = 10.0,
+        scheduler: Policy | None = None,
+        interfaces: str | Sequence[str] | None = None,
+        library: Library | None = None,
+    ) -> None:
+        name = f"{socket.gethostname()}:{os.getpid()}" if name is None else name
+        if not isinstance(name, str) or len(name) > MAX_TEXT_LETTERS or not name.isprintable():
+            raise ValueError(f"name must be a str of at most {MAX_TEXT_LETTERS} printable letters")
+        if not peer_timeout > 0:
+            raise ValueError(f"peer_timeout must be a positive time in seconds, not {peer_timeout}")
+        if scheduler is not None and not callable(getattr(scheduler, "plan", None)):
+            raise TypeError("scheduler must have a method plan(rails); see aiotbrdma.Policy")
+        if (encrypt := _settings.encrypt() or bool(encrypt)) and not can_encrypt():
+            raise RuntimeError(f"cannot encrypt: {NO_OPENSSL}")
+        self.identity = Identity(name, Secret(secret), encrypt)
+        self.peer_timeout, self.interfaces = min(peer_timeout, 1e9), InterfaceFilter(interfaces)
+        self.policy = DefaultPolicy() if scheduler is None else scheduler
+        self.engine, self.devices, self.is_closing = Engine(library), Devices(), False
         # By id and by role, since an endpoint may connect to itself.
-        self.connections: dict[tuple[str, bool], Connection] = {}
-        self.is_closing = False
-        self.peer_timeout = peer_timeout
-        self._policy = policy
+        self.peers: dict[tuple[str, bool], Peer] = {}
+        self.servers: list[Server] = []
+        # Each is called with every new peer, to serve its topics there.
+        self.services: list[Callable[[Peer], object]] = []
         # A slow rail of a connection that is over must not found it again.
         self._ended: deque[str] = deque(maxlen=_REMEMBERED_ENDINGS)
 
-    def new_connection(self, id: str, *, founder: bool) -> Connection:
-        session = Session(self.engine, self.peer_timeout)
-        dialler = Dialler(session, self.site, id, founder=founder)
-        scheduler = Scheduler(session, dialler, self._policy)
-        connection = self.connections[id, founder] = Connection(scheduler, self.registry)
+    @property
+    def acceptors(self) -> list[Acceptor]:
+        return [acceptor for server in self.servers for acceptor in server.acceptors]
 
-        def forget(_: object) -> None:
-            del self.connections[id, founder]
-            self._ended.append(id)
+    def enter_loop(self) -> None:
+        self.engine.bind_to_running_loop()
+        if self.is_closing:
+            raise RuntimeError("the endpoint is closed")
 
-        scheduler.task.add_done_callback(forget)
-        return connection
+    def _new_peer(self, id: str, *, founder: bool) -> Peer:
+        peer = self.peers[id, founder] = Peer(self, id, founder=founder)
+        peer.on_close(lambda: self._ended.append(self.peers.pop((id, founder)).id))
+        drop = peer.scheduler.drop_peers_rail
+        peer.serve("ping", lambda: asyncio.sleep(0))
+        peer.serve(offers.TOPIC, functools.partial(offers.make, self))
+        peer.serve("tb", lambda **asked: tb.answer(self.acceptors, drop, **asked), **tb.QUESTION)
+        peer.serve("verbs", lambda **asked: verbs.answer(self.acceptors, **asked), **verbs.QUESTION)
+        for service in self.services:
+            service(peer)
+        return peer
+
+    async def connect(self, urls: Sequence[str], timeout: float | None) -> Peer:
+        if not urls:
+            raise ValueError("name a host, or rails such as 'shm://demo' or 'tcp://10.0.0.1:7471'")
+        parsed = [rail_url.parse_either(url) for url in urls]
+        if not any(map(kinds.stands_alone, parsed)):
+            raise ConnectError(
+                f"{', '.join(map(str, parsed))} cannot come up alone; add a tcp:// rail, however "
+                "slow. Writing to a stream that the peer has not opened can hang the cable, and "
+                "that rail confirms it. Or start the listener first, and vouch for it with "
+                "?peer_open=1 on a tb:// URL"
+            )
+        self.enter_loop()
+        peer = self._new_peer(new_id(), founder=True)
+        try:
+            await peer.scheduler.dial(parsed, timeout)
+            given = zip(urls, peer.rails, strict=False)
+            if seeds := [rail for url, rail in given if rail_url.is_address(url)]:
+                await Finder(peer, seeds).start()
+        except BaseException:
+            peer.abort()
+            raise
+        return peer
 
     def admit(
-        self, wire: Wire, reception: Reception, request: Request, no_room: Callable[[], str]
-    ) -> Connection | None:
-        """Answers an authenticated request. Returns the connection if the rail founded one."""
+        self, wire: Wire, reception: Reception, request: Request, if_new: Refusal | None
+    ) -> Peer | None:
+        """Answers an authenticated request. Returns the peer if the rail founded a connection.
+
+        `if_new` refuses a rail that would found one.
+        """
+        peer = known = self.peers.get((request.connection, not request.founder))
+        refusal: Refusal | None = Refusal(
+            "the endpoint there is not this connection's peer", code=Code.UNKNOWN_CONNECTION
+        )
         if not request.rail:
-            arrival = wire.url.option("interface") or ""
-            reception.answer(Verdict(ONLY_A_PROBE, self.identity.name, description=arrival))
-            return None
-        connection = self.connections.get((request.connection, not request.founder))
-        is_new = connection is None
-        if connection is None:
+            refusal = Refusal(wire.url.option("interface") or "", code=Code.PROBE)
+        elif peer is None:
             may_found = request.founding and request.founder and not self.is_closing
-            is_fresh = may_found and request.connection not in self._ended
-            refusal = no_room() if is_fresh else UNKNOWN_CONNECTION
-        elif (
-            connection._session.has_ended()
-            or connection._scheduler.dialler.peer_id != reception.peer_id
-        ):
-            refusal = UNKNOWN_CONNECTION
-        else:
-            refusal = connection._scheduler.refusal(request.rail)
+            refusal = if_new if may_found and request.connection not in self._ended else refusal
+        elif not peer.session.has_ended() and peer.endpoint_id == reception.peer_id:
+            refusal = peer.scheduler.refusal(request.rail)
         agreement = reception.answer(self._verdict(wire, request, refusal))
         if agreement.verdict.refusal:
             return None
-        if connection is None:
-            connection = self.new_connection(request.connection, founder=False)
-            connection._session.peer = request.name
-            connection._scheduler.dialler.peer_id = reception.peer_id
+        if peer is None:
+            peer = self._new_peer(request.connection, founder=False)
+            peer.session.peer, peer.endpoint_id = request.name, reception.peer_id
         # The peer has been welcomed. If descriptors have run out, it must be able to redial.
         with contextlib.suppress(OSError):
-            connection._scheduler.admit(request, wire, agreement)
-        return connection if is_new else None
+            peer.scheduler.admit(request, wire, agreement)
+        return None if known else peer
 
-    def _verdict(self, wire: Wire, request: Request, refusal: str) -> Verdict:
+    def _verdict(self, wire: Wire, request: Request, refusal: Refusal | None) -> Verdict:
+        name = self.identity.name
         encrypt = (request.encrypt or self.identity.encrypt) and not wire.is_local
+        if refusal:
+            return Verdict(name, str(refusal.code), str(refusal))
         if encrypt and not can_encrypt():
-            return Verdict(f"the peer cannot encrypt, since there {NO_OPENSSL}", self.identity.name)
-        wants_checksum = request.checksum and wire.url.switch("checksum", True) and not encrypt
-        description = ""
+            reason = f"the peer cannot encrypt, since there {NO_OPENSSL}"
+            return Verdict(name, str(Code.REFUSED), reason)
         try:
-            if not refusal:
-                description = wire.describe(self.engine.rails)
-                wire.learn(request.description)
+            description = wire.describe(self.engine.rails)
+            wire.learn(request.description)
         except OSError as error:
-            refusal = f"{PEERS_TROUBLE}{explain(error)}"
-        checksum = wants_checksum or wire.is_lossy
-        return Verdict(refusal, self.identity.name, encrypt, checksum, description)
+            return Verdict(name, str(Code.TROUBLE), f"at the peer, {explain(error)}")
+        checksum = request.checksum and wire.url.switch("checksum", True) and not encrypt
+        return Verdict(name, "", "", encrypt, checksum or wire.is_lossy, description)
+
+    async def close(self, *, gracefully: bool) -> None:
+        if self.engine.forked:
+            return
+        self.engine.check_caller()
+        self.is_closing = True
+        peers = list(self.peers.values())
+        tasks = [peer.task for peer in peers]
+        try:
+            # The servers outlast this, since a connection may need a rail redialled to finish.
+            if gracefully:
+                await asyncio.gather(*(peer.close() for peer in peers))
+        finally:
+            for server in list(self.servers):
+                tasks += server.shut()
+            for peer in peers:
+                peer.abort()
+            self.engine.close()
+        await self.devices.close()
+        if unfinished := [task for task in tasks if not task.done()]:
+            await asyncio.wait(unfinished)

@@ -1,82 +1,97 @@
-"""One C engine, tied to one event loop: its regions, and the reaping of its completions."""
+"""One C engine, tied to one event loop: its regions, and the queues of the threads that use it."""
 
 from __future__ import annotations
 
 import asyncio
 import atexit
-import contextlib
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from aiotbrdma._engine.guests import ThreadQueues
-from aiotbrdma._engine.native import NULL, RING_MASK, Handle, Library, checked, completion_ring, lib
+from aiotbrdma._engine.native import NULL, Handle, Library, lib, owned
+from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.queue import LoopQueue, Queue, ThreadQueue
 from aiotbrdma._engine.rails import RailMaker
 
 if TYPE_CHECKING:
-    from aiotbrdma._engine.channel import Operation
     from aiotbrdma._engine.session import Session
-
-# How many awaits in a row may finish without a turn of the loop.
-_INLINE_AWAITS = 64
-_NEWS = lib.TBR_NEWS
-_LAST = lib.TBR_POLL_LAST
-_WOKEN = lib.TBR_POLL_WOKEN
-_set_result = asyncio.Future.set_result
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
-def _nothing() -> None:
-    pass
+class _Queues(threading.local):
+    def __init__(self, engine: weakref.ref[Engine]) -> None:
+        self._engine = engine
+        # Only this thread holds it, so it goes when the thread ends.
+        self._tenancy: set[None] = set()
+
+    @functools.cached_property
+    def current(self) -> Queue:
+        engine = self._engine()
+        assert engine
+        return engine.lend_queue(until=self._tenancy)
 
 
 class Engine:
-    """Only the thread of its loop may use it. It keeps alive all memory that C may touch."""
+    """It keeps alive all memory that C may touch. Only the thread of its loop may set it up."""
 
     loop: asyncio.AbstractEventLoop
+    queue: LoopQueue
 
-    def __init__(self, library: Library = lib) -> None:
+    def __init__(self, library: Library | None = None) -> None:
         """With another library than ours, the C engine is in another process."""
         self.native: Handle = None
-        self.lib = library
-        self.post, self._poll = library.tbr_post, library.tbr_poll
+        self.lib = library = library or lib
         self.rails = RailMaker(library)
         # Stops the verbs device, which uses the engine from threads of its own.
-        self.close_device: Callable[[], object] = _nothing
+        self.close_device: Callable[[], object] = lambda: None
         self.thread: threading.Thread | None = None
-        self.forked = False
+        # Whether other threads may post.
+        self.is_shared = self.forked = False
         self.pending: dict[int, Operation] = {}
-        self.last_token = 0
         self.sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
-        # Pending operations whose answer is not worth spinning for.
-        self.standing_receives = 0
-        self.inline_awaits = _INLINE_AWAITS
-        self.turn_is_due = False
-        self.last_used: Handle = NULL
-        self.guests = ThreadQueues()
+        self.queues = _Queues(weakref.ref(self))
+        self._all_queues: list[Queue] = []
+        self._vacant_queues: list[Queue] = []
         self._exposed: dict[int, Handle] = {}
-        self._head = 0
-        self.native = checked(self.lib.tbr_engine_new(max(2, len(os.sched_getaffinity(0)))))
-        self.queue = checked(self.lib.tbr_queue_new(self.native))
-        self._ring = completion_ring(self.queue, library)
-        self.guests.open(self.native)
+        threads = max(2, len(os.sched_getaffinity(0)))
+        self.native = owned(library.tbr_engine_new(threads), library.tbr_engine_free)
         _engines.add(self)
 
     def bind_to_running_loop(self) -> None:
         loop = asyncio.get_running_loop()
         self.check_usable()
         if self.thread is None:
-            self.loop, self.thread = loop, threading.current_thread()
-            loop.add_reader(self.lib.tbr_queue_fd(self.queue), self._take_turn, _WOKEN)
+            self.loop = loop
+            self.queue = self.queues.current = LoopQueue(self)
+            self.thread = threading.current_thread()
+            self._all_queues.append(self.queue)
         elif loop is not self.loop:
             raise RuntimeError("this endpoint belongs to another event loop; make one per loop")
 
-    def check_caller(self) -> None:
+    def lend_queue(self, until: object) -> Queue:
+        """It may still have operations when its thread ends, so it then goes to the next one."""
+        self.check_fork()
+        if not self.is_shared:
+            self.check_caller()
+        try:
+            queue = self._vacant_queues.pop()
+            queue.thread = threading.get_ident()
+        except IndexError:
+            self._all_queues.append(queue := ThreadQueue(self))
+            queue.native = self.native and queue.native  # it may have closed meanwhile
+        weakref.finalize(until, self._vacant_queues.append, queue)
+        return queue
+
+    def check_fork(self) -> None:
         if self.forked:
             raise RuntimeError("an endpoint does not survive fork; make a new one in the child")
+
+    def check_caller(self) -> None:
+        self.check_fork()
         if self.native and self.thread not in (None, threading.current_thread()):
             raise RuntimeError(
                 "an endpoint may be used only on the thread of its event loop; "
@@ -98,111 +113,50 @@ class Engine:
             self.lib.tbr_unregister(self.native, key)
         self._exposed.pop(key, None)
 
-    def reap(self, drive: Handle = NULL, flags: int = 0) -> int:
-        """Resolves what has completed, and returns how many that were."""
-        first = self._head
-        tail = self._poll(self.queue, first, drive, flags)
-        ring, take = self._ring, self.pending.pop
-        while (head := self._head) != tail:
-            entry = (head & RING_MASK) * 4
-            self._head = head + 1
-            if not (status := ring[entry + 1]):
-                operation = take(ring[entry + 3])
-                if operation.finish is None and not operation.done():
-                    operation.memory = None
-                    _set_result(operation, operation.outcome)
-                else:
-                    operation.complete(status, ring[entry + 2])
-            elif status != _NEWS:
-                take(ring[entry + 3]).complete(status, ring[entry + 2])
-            elif session := self.sessions.get(ring[entry + 3]):
-                session.on_news()
-        return tail - first
-
-    def schedule_turn(self) -> None:
-        self.turn_is_due = True
-        self.loop.call_soon(self._take_scheduled_turn)
-
-    def _take_scheduled_turn(self) -> None:
-        self.turn_is_due = False
-        self._take_turn(0)
-
-    def _take_turn(self, flags: int) -> None:
-        """Sends what was gathered and reaps, until a turn finds nothing and the loop may sleep."""
-        if not self.native:
-            return
-        if self.turn_is_due:
-            completed = self.reap(NULL, flags)
-        else:
-            drive, self.last_used = self.last_used, NULL
-            is_waiting = len(self.pending) > self.standing_receives
-            completed = self.reap(drive if is_waiting else NULL, flags | _LAST)
-        # Where several tasks take turns, each would spin for an answer while the others wait.
-        self.inline_awaits = _INLINE_AWAITS if completed < 2 else 0
-        if completed and not self.turn_is_due:
-            self.schedule_turn()
-
-    def free_connection(self, connection: Handle) -> None:
-        if self.native:
-            self.last_used = NULL
-            self.lib.tbr_connection_free(connection)
-
-    def free_connection_soon(self, connection: Handle) -> None:
-        """For finalizers, which run on any thread and in the middle of anything."""
-        if self.native:
-            with contextlib.suppress(RuntimeError):  # the loop is closed; `free` will do it
-                self.loop.call_soon_threadsafe(self.free_connection, connection)
-
     def close(self) -> None:
         """Aborts the connections and fails what is pending."""
-        if not self.native:
-            return
+        if self.native:
+            self._stop()
+            if self.thread:
+                self.queue.close()
+            self._release()
+
+    def _stop(self) -> None:
+        """Afterwards no memory of Python's is touched."""
         self.close_device()
-        sessions = list(self.sessions.values())
-        for session in sessions:
-            session.abort()
-        self.guests.evict()
-        for session in sessions:
-            session.release()
-        if self.thread and not self.loop.is_closed():
-            while self.reap():
-                pass
-            self.loop.remove_reader(self.lib.tbr_queue_fd(self.queue))
-        self._free()
-
-    def _free(self) -> None:
-        native = self._disown()
-        if native:
-            self.close_device()
-            self.guests.evict()
-            self.lib.tbr_engine_free(native)
-        self._exposed.clear()
-        self.pending.clear()
-
-    def _disown(self) -> Handle:
-        native, self.native = self.native, None
         for session in list(self.sessions.values()):
-            session.disown()
-        return native
+            session.abort()
+
+    def _release(self) -> None:
+        """The C engine is freed at once, or by the last thread that is still in it."""
+        for session in list(self.sessions.values()):
+            session.release()
+        self.native = None
+        for queue in self._all_queues:
+            queue.native = None
+        self._exposed.clear()
 
     def __del__(self) -> None:
-        self._free()
+        if self.native:
+            self.close_device()
 
 
 @atexit.register
 def _stop_engines() -> None:
-    """The engine's threads must not outlive the arrays that the interpreter is about to free."""
+    """The engine's threads must not touch the arrays that the interpreter is about to free."""
     for engine in list(_engines):
         thread = engine.thread
         if thread is None or thread is threading.current_thread() or not thread.is_alive():
-            engine._free()
+            for session in list(engine.sessions.values()):
+                session.on_news = lambda: None  # the loop may be closed
+            engine._stop()
+            engine._release()
 
 
 def _abandon_engines_in_child() -> None:
     for engine in list(_engines):
         engine.forked = True
-        engine.guests.forget()
-        engine._disown()
+        engine._release()
 
 
 os.register_at_fork(after_in_child=_abandon_engines_in_child)

@@ -19,6 +19,11 @@ _FAILURES: dict[int, tuple[type[Exception], str]] = {
         "the element is not aligned to its size in {subject} of {peer}",
     ),
     Status.UNSUPPORTED: (RdmaError, "{peer} does not know this operation; upgrade aiotbrdma there"),
+    Status.FAULT: (
+        AccessError,
+        "memory here or at {peer} refused the operation; if it maps a file, "
+        "see that the disk has room and that the file is long enough",
+    ),
     Status.CLOSED: (ConnectionClosedError, "the connection to {peer} is closed"),
     Status.ABORTED: (ConnectionClosedError, "the connection to {peer} was aborted at this end"),
     Status.PEER_ABORTED: (ConnectionClosedError, "{peer} aborted the connection"),

@@ -2,6 +2,8 @@
 
 import enum
 import os
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -22,20 +24,20 @@ Handle: TypeAlias = Any
 BUILT = Path(_ffi.__file__).parent
 
 pin = ffi.from_buffer
-# Takes the part of an accumulate's command above 32 bits, a target, a source and their size.
+# Takes the part of an accumulate's command above 40 bits, a target, a source and their size.
 reduce = lib.tbr_reduce
 copy = ffi.memmove
 NULL = ffi.NULL
 
 PROTOCOL_VERSION = lib.TBR_PROTOCOL_VERSION
 MAX_RAILS = lib.TBR_MAX_RAILS
-MIN_STRIPE = lib.TBR_MIN_STRIPE
+CHANNELS = lib.TBR_CHANNELS
 MAX_STRIPE = lib.TBR_MAX_STRIPE
-RING_MASK = lib.TBR_RING_ENTRIES - 1
 SHM_BYTES = lib.TBR_SHM_BYTES
 VERBS_POOL_BYTES = lib.TBR_VERBS_POOL_BYTES
 
 RIGHTS = {"r": lib.TBR_MAY_READ, "w": lib.TBR_MAY_WRITE, "a": lib.TBR_MAY_MODIFY}
+MAPS_A_FILE = lib.TBR_MAPS_A_FILE
 
 # A command is an opcode, or-ed with flags.
 WRITE = lib.TBR_WRITE
@@ -49,16 +51,18 @@ FENCE = lib.TBR_FENCE << 8
 NOTIFY = lib.TBR_NOTIFY << 8
 PROMPT = lib.TBR_PROMPT << 8
 PATIENT = lib.TBR_PATIENT << 8
+INTO_A_FILE = lib.TBR_INTO_A_FILE << 8
+DETACHED = lib.TBR_DETACHED << 8
 
 # The command of an accumulate is one of each.
 ACCUMULATE_BY_OPERATOR = {
-    "sum": lib.TBR_ACCUMULATE | lib.TBR_SUM << 32,
-    "min": lib.TBR_ACCUMULATE | lib.TBR_MINIMUM << 32,
-    "max": lib.TBR_ACCUMULATE | lib.TBR_MAXIMUM << 32,
-    "prod": lib.TBR_ACCUMULATE | lib.TBR_PRODUCT << 32,
+    "sum": lib.TBR_ACCUMULATE | lib.TBR_SUM << 40,
+    "min": lib.TBR_ACCUMULATE | lib.TBR_MINIMUM << 40,
+    "max": lib.TBR_ACCUMULATE | lib.TBR_MAXIMUM << 40,
+    "prod": lib.TBR_ACCUMULATE | lib.TBR_PRODUCT << 40,
 }
 ELEMENTS: dict[str, int] = {
-    name: getattr(lib, f"TBR_{name.upper()}") << 32
+    name: getattr(lib, f"TBR_{name.upper()}") << 40
     for name in ["float16", "bfloat16", "float32", "float64"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 }
@@ -73,6 +77,7 @@ class Status(enum.IntEnum):
     OUT_OF_RANGE = lib.TBR_OUT_OF_RANGE
     MISALIGNED = lib.TBR_MISALIGNED
     UNSUPPORTED = lib.TBR_UNSUPPORTED
+    FAULT = lib.TBR_FAULT
     CANCELLED = lib.TBR_CANCELLED
     TOO_BIG = lib.TBR_TOO_BIG
     CLOSED = lib.TBR_CLOSED
@@ -91,35 +96,6 @@ class RailState(enum.IntEnum):
     REMOVED = lib.TBR_RAIL_REMOVED
 
 
-def submit(
-    queue: Handle,
-    connection: Handle,
-    command: int,
-    memory: Handle,
-    nbytes: int,
-    key: int,
-    offset: int,
-    operand: int,
-    token: int,
-    more: dict[str, Any],
-) -> int:
-    """Like `lib.tbr_post`, but slower, with any other fields of a request."""
-    request = ffi.new("struct tbr_request *", more)
-    request.connection, request.user_data = connection, token
-    request.opcode, request.flags = command & 0xFF, command >> 8 & 0xFF
-    request.channel, request.reduction = command >> 16 & 0xFFFF, command >> 32
-    request.local, request.nbytes = memory, nbytes
-    request.key, request.offset, request.operand = key, offset, operand
-    lib.tbr_next_request(queue)[0] = request[0]
-    return lib.tbr_submit(queue)
-
-
-def completion_ring(queue: Handle, library: Library = lib) -> memoryview:
-    """Four words an entry: the operation, its status, its value and its token."""
-    nbytes = lib.TBR_RING_ENTRIES * ffi.sizeof("struct tbr_completion")
-    return memoryview(ffi.buffer(library.tbr_completions(queue), nbytes)).cast("Q")
-
-
 def shareable_memory(nbytes: int) -> Handle:
     """A buffer that peers on this host can map, or None if there is no more of that."""
     memory = lib.tbr_memory_new(nbytes)
@@ -130,4 +106,21 @@ def checked(pointer: Handle) -> Handle:
     """Raises the C error number if a constructor returned NULL."""
     if not pointer:
         raise OSError(ffi.errno, os.strerror(ffi.errno))
+    return pointer
+
+
+def at_end(
+    owner: object, release: Callable[..., object], *arguments: Any, keep: object
+) -> Callable[[], object]:
+    """Calls `release` once `owner` is gone, with `keep` still alive. A forked child never does."""
+    pid = os.getpid()
+    finalizer = weakref.finalize(owner, lambda _: os.getpid() == pid and release(*arguments), keep)
+    finalizer.atexit = False
+    return finalizer
+
+
+def owned(pointer: Handle, free: Callable[[Handle], object], *parents: object) -> Handle:
+    """Frees it with its last reference, and before its parents. So a thread that has taken the
+    pointer can use it, whatever another thread closes meanwhile."""
+    at_end(checked(pointer), free, ffi.cast(ffi.typeof(pointer), pointer), keep=parents)
     return pointer

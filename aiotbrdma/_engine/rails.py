@@ -31,13 +31,10 @@ class RailMaker:
         return checked(self._lib.tbr_sealed_rail(inner, key_out, key_in))
 
 
-def can_encrypt() -> bool:
-    return lib.tbr_can_encrypt()
-
-
-def verbs_support() -> int:
-    """0, or an error number that says what is missing."""
-    return lib.tbr_verbs_support()
+can_encrypt = lib.tbr_can_encrypt
+# Returns 0, or an error number that says what is missing.
+verbs_support = lib.tbr_verbs_support
+close_rail = lib.tbr_rail_close
 
 
 def verbs_rail(device: str, port: int, gid_index: int) -> tuple[Handle, bytes]:
@@ -52,7 +49,3 @@ def connect_verbs(rail: Handle, remote: bytes, *, peer_is_ready: bool) -> None:
     ffi.buffer(address)[:] = remote
     if error := lib.tbr_verbs_connect(rail, address, peer_is_ready):
         raise OSError(error, os.strerror(error))
-
-
-def close_rail(rail: Handle) -> None:
-    lib.tbr_rail_close(rail)

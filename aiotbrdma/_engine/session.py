@@ -2,13 +2,13 @@
 
 import itertools
 import os
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.failures import failure
-from aiotbrdma._engine.native import Handle, RailState, Status, checked, ffi
+from aiotbrdma._engine.native import Handle, RailState, Status, ffi, owned
 
 _tags = itertools.count(1)
 
@@ -37,15 +37,17 @@ class Session:
     def __init__(self, engine: Engine, peer_timeout: float) -> None:
         self.engine = engine
         self._lib = engine.lib
+        # Any thread may post with it, so it is dropped here, and freed with its last reference.
         self.native: Handle = None
-        # The thread that may post. None without `native`, so that posting needs one check.
-        self.owner: int | None = None
-        # Other threads post too, so it is freed only when none of them can reach it.
-        self.has_guests = False
         self.peer = ""
         self.status = Status.OK
         self.on_news: Callable[[], object] = lambda: None
         self._timeout_ns = min(int(peer_timeout * 1e9), 2**61)
+        self._channels: dict[int, EngineChannel] = {}
+
+    def channel(self, number: int) -> EngineChannel:
+        channel = self._channels.get(number)
+        return channel or self._channels.setdefault(number, EngineChannel(self, number))
 
     def attach(self, rail: Handle, options: RailOptions) -> int:
         """Takes the rail, and returns its slot."""
@@ -60,12 +62,10 @@ class Session:
         if self.status:
             raise self.failure()
         if not self.native:
-            tag = next(_tags)
-            self.native = checked(
-                self._lib.tbr_connection_new(self.engine.queue, tag, self._timeout_ns)
-            )
-            self.owner = threading.get_ident()
-            self.engine.sessions[tag] = self
+            tag, engine = next(_tags), self.engine
+            made = self._lib.tbr_connection_new(engine.queue.native, tag, self._timeout_ns)
+            self.native = owned(made, self._lib.tbr_connection_free, engine.native)
+            engine.sessions[tag] = self
 
     def plan(self, slot: int, stripe_bytes: int, window_bytes: int) -> None:
         if self.native:
@@ -74,7 +74,7 @@ class Session:
     def counters(self, slot: int) -> Counters:
         if not self.native:
             return Counters()
-        stats = ffi.new("struct tbr_rail_stats *")
+        stats = ffi.new("struct tbr_rail_stats *", [RailState.BROKEN])
         self._lib.tbr_rail_stats(self.native, slot, stats)
         return Counters(RailState(stats.state), *(getattr(stats, f) for f in Counters._fields[1:]))
 
@@ -85,6 +85,8 @@ class Session:
     def close(self) -> None:
         if self.native:
             self._lib.tbr_connection_close(self.native)
+        else:
+            self.abort()
 
     def abort(self, status: Status = Status.ABORTED) -> None:
         if self.native:
@@ -94,7 +96,7 @@ class Session:
         self.on_news()
 
     def _state(self) -> Handle:
-        state = ffi.new("struct tbr_connection_state *")
+        state = ffi.new("struct tbr_connection_state *", [Status.ABORTED])
         self._lib.tbr_connection_state(self.native, state)
         self.status = Status(state.status)
         return state
@@ -108,27 +110,16 @@ class Session:
         return bool(self.native and self._state().open_rails)
 
     def release_if_drained(self) -> None:
-        if (
-            self.native
-            and self.has_ended()
-            and not (self.has_guests or self._state().messages_waiting)
-        ):
+        """It must have ended."""
+        if self.native and not self._state().messages_waiting:
             self.release()
 
     def release(self) -> None:
-        self.abort()
-        native = self.native
-        self.disown()
-        if native:
-            self.engine.free_connection(native)
-
-    def disown(self) -> None:
-        self.native = self.owner = None
         self.status = self.status or Status.ABORTED
+        self.native = None
 
     def failure(self) -> Exception:
         return failure(self.status, self.peer)
 
-    def __del__(self) -> None:
-        if self.native:
-            self.engine.free_connection_soon(self.native)
+    # In a cycle of garbage, the connection must end before the buffers of its operations go.
+    __del__ = release

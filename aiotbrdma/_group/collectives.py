@@ -10,13 +10,15 @@ import numpy as np
 
 from aiotbrdma._api.buffers import Array, Buffer, bytes_of, check_writable, elements_of
 from aiotbrdma._engine.native import Handle, copy, pin, reduce
+from aiotbrdma._engine.turn import Turn
+from aiotbrdma._errors import MismatchError, release_frames, releasing_frames
 from aiotbrdma._group import routes
 from aiotbrdma._group.numbers import Reduction, divide, reduction_of
 from aiotbrdma._group.team import Team, label_of
-from aiotbrdma._group.traffic import Channels
 
 # What a rank copies or divides between two turns of its loop.
 _STEP_BYTES = 4 << 20
+_NOTHING = np.empty(0)
 _NO_REDUCTION = Reduction(0, None)
 
 
@@ -51,15 +53,14 @@ async def _copy(target: Array, source: Array) -> None:
         await _in_steps(len(target), lambda part: np.copyto(target[part], source[part]))
 
 
-class Collective:
+class Collective(Turn):
     """`source` is read when the collective's turn comes, and `out` holds the result."""
-
-    __slots__ = ("is_small", "label", "out", "reduction", "root", "source", "team")
 
     name: str
     # Whether `out` holds a chunk from each rank, and whether `source` holds one for each.
     gathers = scatters = False
 
+    @releasing_frames
     def __init__(
         self,
         team: Team,
@@ -99,13 +100,61 @@ class Collective:
             )
         return out
 
-    async def run(self, channels: Channels) -> None:
+    def start(self) -> asyncio.Task[None]:
+        self.team.engine.check_caller()
+        task = asyncio.create_task(self._take_turn(), name=f"aiotbrdma {self.name}")
+        task.add_done_callback(self._note_end)
+        self.enter(self.team.line)
+        return task
+
+    async def _take_turn(self) -> None:
+        try:
+            self.enter(self.team.line)
+            await self.wait()
+            await self.run()
+        except BaseException as error:
+            release_frames(error)
+            if not isinstance(error, Exception):
+                self.team.fail(error)
+            elif not isinstance(error, MismatchError):
+                await self.team.fail_and_say_so(error)
+            raise
+        finally:
+            self.end()
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        """It may have been cancelled before it began."""
+        if task.cancelled():
+            self.team.fail(asyncio.CancelledError())
+            self.end()
+
+    def run_blocking(self, timeout: float | None) -> None:
+        """A small one awaits only operations, which block on a thread, so one step ends it."""
+
+        def run() -> None:
+            self.enter(self.team.line)
+            self.block(queue.deadline)
+            for _ in self.run().__await__():
+                raise AssertionError("it awaited something of an event loop's")
+
+        queue = next(iter(self.team.channels.values())).for_blocking()
+        try:
+            queue.call(run, timeout)
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        """The group remembers its last collective, which must not keep the arrays in use."""
+        self.source = self.out = _NOTHING
+        super().end()
+
+    async def run(self) -> None:
         source, out = self.source, self.out
         flags = out.flags
         staged = out if flags.c_contiguous and flags.aligned else out.copy()
         if self.is_small:
             payload = self.contribution(source if source.flags.c_contiguous else source.copy())
-            self.combine(pin(staged), await self.team.exchange(channels, self.label, payload))
+            self.combine(pin(staged), await self.team.exchange(self.label, payload))
             if self.reduction.averaged:
                 divide(bytes_of(staged), self.reduction.averaged, self.team.size)
         else:
@@ -131,14 +180,13 @@ class Collective:
         return routes.plan_for(router, self.team.layout, self.team.rank, nbytes, self.root)
 
     def _fold(self, out: Handle, payloads: list[Handle], start: int) -> None:
-        nbytes, reduction = len(out), self.reduction.command >> 32
+        nbytes, reduction = len(out), self.reduction.command >> 40
         copy(out, payloads[0] + start, nbytes)
         for payload in payloads[1:]:
             reduce(reduction, out, payload + start, nbytes)
 
 
 class AllReduce(Collective):
-    __slots__ = ()
     name = "all_reduce"
 
     def combine(self, out: Handle, payloads: list[Handle]) -> None:
@@ -150,7 +198,6 @@ class AllReduce(Collective):
 
 
 class Broadcast(Collective):
-    __slots__ = ()
     name = "broadcast"
 
     def __init__(self, team: Team, array: Buffer, root: int) -> None:
@@ -170,18 +217,16 @@ class Broadcast(Collective):
 
 
 class Barrier(Collective):
-    __slots__ = ()
     name = "barrier"
 
     def __init__(self, team: Team) -> None:
         self.team, self.label, self.is_small = team, label_of("barrier()", team.members), True
 
-    async def run(self, channels: Channels) -> None:
-        await self.team.exchange(channels, self.label, b"")
+    async def run(self) -> None:
+        await self.team.exchange(self.label, b"")
 
 
 class AllGather(Collective):
-    __slots__ = ()
     name, gathers = "all_gather", True
 
     def combine(self, out: Handle, payloads: list[Handle]) -> None:
@@ -196,7 +241,6 @@ class AllGather(Collective):
 
 
 class ReduceScatter(Collective):
-    __slots__ = ()
     name, scatters = "reduce_scatter", True
 
     def combine(self, out: Handle, payloads: list[Handle]) -> None:
@@ -210,7 +254,7 @@ class ReduceScatter(Collective):
             await asyncio.sleep(0)
         await self.team.run(self.label, plan, source, working, self.reduction.command)
         await _copy(out, working[self.team.rank * chunk :][:chunk])
-        second, reduction = working[len(source) :], self.reduction.command >> 32
+        second, reduction = working[len(source) :], self.reduction.command >> 40
         await _in_steps(
             len(second),
             lambda part: reduce(reduction, pin(out[part]), pin(second[part]), len(out[part])),
@@ -218,7 +262,6 @@ class ReduceScatter(Collective):
 
 
 class AllToAll(Collective):
-    __slots__ = ()
     name, gathers, scatters = "all_to_all", True, True
 
     def combine(self, out: Handle, payloads: list[Handle]) -> None:

@@ -10,16 +10,18 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from aiotbrdma._api.buffers import Buffer
+from aiotbrdma._api.channel import peer_of
 from aiotbrdma._api.connection import Connection
 from aiotbrdma._api.endpoint import Endpoint
-from aiotbrdma._errors import ConnectError, ConnectionClosedError, MismatchError
+from aiotbrdma._control.channels import Service
+from aiotbrdma._engine.turn import Turn
+from aiotbrdma._errors import ConnectError, ConnectionClosedError
 from aiotbrdma._group import collectives
-from aiotbrdma._group.collectives import Collective
-from aiotbrdma._group.joining import JOINING_CHANNEL, MAX_RANKS, Joining
+from aiotbrdma._group.joining import MAX_RANKS, Joining
 from aiotbrdma._group.layout import find_layout
 from aiotbrdma._group.team import Team
 
-_MAX_SUBGROUPS = 16383
+_MAX_SUBGROUPS = len(Service.GROUPS.value)
 
 
 @dataclass
@@ -42,16 +44,14 @@ class _World:
                 f"no line of direct connections runs through ranks {list(members)}; "
                 "a group's ranks must lie in a ring or a line"
             )
-        rank, links = members.index(self.rank), {}
+        rank, channels = members.index(self.rank), {}
         if any(self.shared[members[at]] >= _MAX_SUBGROUPS for at in graph[rank]):
             raise ValueError(f"two ranks can share at most {_MAX_SUBGROUPS} groups; reuse some")
         for at in graph[rank]:
+            peer = peer_of(self.joining.connections[members[at]])
+            channels[at] = peer.channel(Service.GROUPS, self.shared[members[at]])
             self.shared[members[at]] += 1
-            links[at] = (
-                self.joining.connections[members[at]],
-                JOINING_CHANNEL + self.shared[members[at]],
-            )
-        return Team(self.endpoint, members, rank, layout, links)
+        return Team(self.endpoint, members, rank, layout, channels)
 
 
 class Group:
@@ -65,7 +65,6 @@ class Group:
         self._world = world
         self._team = world.team_of(members)
         self._is_first = is_first
-        self._turn = asyncio.Lock()
 
     @classmethod
     async def join(
@@ -147,63 +146,38 @@ class Group:
 
     def all_reduce(self, array: Buffer, op: str = "sum") -> asyncio.Future[None]:
         """In place. `op` may also be "avg", "min", "max" or "prod". All ranks get the same bits."""
-        return self._start(collectives.AllReduce(self._team, array, array, op))
+        return collectives.AllReduce(self._team, array, array, op).start()
 
     def broadcast(self, array: Buffer, root: int = 0) -> asyncio.Future[None]:
-        return self._start(collectives.Broadcast(self._team, array, root))
+        return collectives.Broadcast(self._team, array, root).start()
 
     def all_gather(self, out: Buffer, array: Buffer) -> asyncio.Future[None]:
         """`out` gets every rank's array, one after another."""
-        return self._start(collectives.AllGather(self._team, out, array))
+        return collectives.AllGather(self._team, out, array).start()
 
     def reduce_scatter(self, out: Buffer, array: Buffer, op: str = "sum") -> asyncio.Future[None]:
         """`out` gets this rank's part of what `all_reduce` would give. `array` stays as it is."""
-        return self._start(collectives.ReduceScatter(self._team, out, array, op))
+        return collectives.ReduceScatter(self._team, out, array, op).start()
 
     def all_to_all(self, out: Buffer, array: Buffer) -> asyncio.Future[None]:
         """Part n of `array` goes to rank n, and part n of `out` comes from it."""
-        return self._start(collectives.AllToAll(self._team, out, array))
+        return collectives.AllToAll(self._team, out, array).start()
 
     def barrier(self) -> asyncio.Future[None]:
-        return self._start(collectives.Barrier(self._team))
-
-    def _start(self, collective: Collective) -> asyncio.Task[None]:
-        self._world.endpoint._engine.check_caller()
-        task = asyncio.create_task(self._take_turn(collective), name=f"aiotbrdma {collective.name}")
-        task.add_done_callback(self._note_cancellation)
-        return task
-
-    async def _take_turn(self, collective: Collective) -> None:
-        async with self._turn:
-            team = self._team
-            try:
-                await collective.run(team.channels)
-            except MismatchError:
-                raise
-            except Exception as error:
-                await team.fail_and_say_so(error)
-                raise
-            except BaseException as error:
-                team.fail(error)
-                raise
-
-    def _note_cancellation(self, task: asyncio.Task[None]) -> None:
-        """Of a collective that was cancelled before its turn."""
-        if task.cancelled():
-            self._team.fail(asyncio.CancelledError())
+        return collectives.Barrier(self._team).start()
 
     async def close(self) -> None:
         """Finishes the collectives that were started. A subgroup leaves the connections open."""
         await self._shut(abort=False)
 
     async def _shut(self, *, abort: bool) -> None:
-        team = self._team
+        team, turn = self._team, Turn()
         try:
             if not abort:
-                await asyncio.sleep(0)  # lets what was just started take its turn first
-                async with self._turn:
-                    pass
+                turn.enter(team.line)
+                await turn.wait()
         finally:
+            turn.end()
             await team.fail_and_say_so(
                 ConnectionClosedError(f"{team.name(team.rank)} has closed the group")
             )
@@ -218,6 +192,10 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<Group, rank {self.rank} of {self.size}>"
+
+
+def team_of(group: Group) -> Team:
+    return group._team
 
 
 def _listed(urls: Sequence[str]) -> list[str]:

@@ -9,27 +9,32 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from aiotbrdma._api.channel import peer_of
 from aiotbrdma._api.connection import Connection
-from aiotbrdma._api.endpoint import Endpoint
+from aiotbrdma._api.endpoint import Endpoint, parts_of
 from aiotbrdma._api.listener import Listener
+from aiotbrdma._control.channels import Service
+from aiotbrdma._control.server import Server
+from aiotbrdma._engine.native import pin
+from aiotbrdma._engine.receive import Receive
 from aiotbrdma._errors import ConnectError, MismatchError, RdmaError, printable
 from aiotbrdma._group.traffic import all_or_none
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails.tcp import any_address
 from aiotbrdma._rails.url import RailUrl
 
-JOINING_CHANNEL = 32768
 MAX_RANKS = 1024
 _VERSION = 1
 _MAX_MESSAGE_BYTES = 4 << 20
 
 
 async def _say(connection: Connection, message: object) -> None:
-    await connection._any_channel(JOINING_CHANNEL).send(json.dumps(message).encode())
+    await peer_of(connection).channel(Service.JOINING).send(pin(json.dumps(message).encode()))
 
 
 async def _hear(connection: Connection) -> Any:
-    message = json.loads(await connection._any_channel(JOINING_CHANNEL).recv(_MAX_MESSAGE_BYTES))
+    channel = peer_of(connection).channel(Service.JOINING)
+    message = json.loads(await Receive(channel, channel.messages, _MAX_MESSAGE_BYTES).run())
     if "refusal" in message:
         raise MismatchError(printable(message["refusal"], 1024))
     return message
@@ -91,15 +96,16 @@ class Joining:
         if listen is None:
             self.listeners.append(await self._endpoint.listen(port=0))
             return self.listeners[-1]
-        self.listeners.append(listener := self._endpoint._new_listener())
+        table, registry = parts_of(self._endpoint)
+        self.listeners.append(listener := Listener(server := Server(table), registry))
         for url in rail_url.parse_all(listen):
             try:
-                await listener._open([url])
+                await server.open([url])
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise
                 elsewhere = replace(url, place=f"{url.place[:16]}-{secrets.token_hex(6)}")
-                await listener._open([elsewhere if url.port is None else replace(url, port=0)])
+                await server.open([elsewhere if url.port is None else replace(url, port=0)])
         return listener
 
     async def _meet(
@@ -177,7 +183,7 @@ class Joining:
     async def _dial(self, urls: Sequence[str], card: dict[str, Any]) -> Connection:
         connection = await self._endpoint.connect(*urls, timeout=None)
         self._strays.append(connection)
-        host = connection._scheduler.rails[0].local_host
+        host = peer_of(connection).rails[0].local_host
         await _say(
             connection,
             {"version": _VERSION, "rank": self._rank, "size": self._size} | card | {"host": host},

@@ -13,19 +13,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from aiotbrdma._api.buffers import BYTE, Array, Buffer
-from aiotbrdma._api.connection import Connection
-from aiotbrdma._api.endpoint import Endpoint
+from aiotbrdma._api.endpoint import Endpoint, parts_of
 from aiotbrdma._api.tokens import decode
-from aiotbrdma._engine.blocking import BlockingChannel
-from aiotbrdma._engine.channel import EngineChannel, Operation
-from aiotbrdma._engine.native import (
-    PATIENT,
-    PROMPT,
-    RECEIVE,
-    SEND,
-    Handle,
-    pin,
-)
+from aiotbrdma._engine.native import PATIENT, PROMPT, RECEIVE, Handle, pin
+from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.turn import Line
 from aiotbrdma._errors import (
     ConnectionClosedError,
     MismatchError,
@@ -42,7 +34,7 @@ LABEL_BYTES = 128
 _SMALL_BYTES = 128 << 10
 _LEAST_PAYLOAD = 1024
 _LOST, _LEFT, _DONE = b"!", b"-", b"."
-_TELL = SEND | PROMPT | PATIENT
+_TELL = PROMPT | PATIENT
 _GOODBYE_SECONDS = 2.0
 
 
@@ -61,16 +53,14 @@ class Team:
         members: tuple[int, ...],
         rank: int,
         layout: Layout,
-        links: Mapping[int, tuple[Connection, int]],
+        channels: Channels,
     ) -> None:
-        """`members` are the ranks in the first group. `links` holds each neighbour's channel."""
+        """`members` are the ranks in the first group. `channels` lead to the neighbours."""
         self.endpoint, self.members, self.rank, self.layout = endpoint, members, rank, layout
         self.size = len(members)
         self.small_bytes = max(_SMALL_BYTES // max(self.size - 1, 1), _LEAST_PAYLOAD)
         self.failure: Exception | None = None
-        self.channels = {
-            r: EngineChannel(link._session, number) for r, (link, number) in links.items()
-        }
+        self.channels, self.line, self.engine = channels, Line(), parts_of(endpoint)[0].engine
         for channel in self.channels.values():
             channel.is_quiet = True
         self._first_hops = [path[1] for path in layout.paths_from(rank)]
@@ -81,12 +71,6 @@ class Team:
         self._sizes = [0] * self.size
         self._goodbyes: list[Operation] = []
         self._scratch: Array = np.empty(0, BYTE)
-
-    def blocking_channels(self) -> Channels:
-        return {
-            r: BlockingChannel(channel.session, channel.number)
-            for r, channel in self.channels.items()
-        }
 
     def scratch(self, nbytes: int) -> Array:
         """Kept until the group closes, since fresh pages cost more than the copy into them."""
@@ -100,7 +84,7 @@ class Team:
 
     # ---- Agreeing ----
 
-    async def exchange(self, channels: Channels, label: bytes, payload: Buffer) -> list[Handle]:
+    async def exchange(self, label: bytes, payload: Buffer) -> list[Handle]:
         """Returns pointers to all ranks' payloads, which hold until the next call."""
         if self.failure:
             raise self.failure.with_traceback(None)
@@ -108,22 +92,20 @@ class Team:
         self._pinned[self.rank] = message = pin(b"".join((label, payload)))
         self._payloads[self.rank] = message + LABEL_BYTES
         for rank in self._first_hops:
-            channels[rank].post(_TELL, message, len(message), 0, 0, 0, None, None)
+            self.channels[rank].send(message, _TELL)
         agrees = True
         for source, origin, onward in self._relays:
-            size = self._sizes[origin] = await self._hear(channels[source], source, origin)
+            size = self._sizes[origin] = await self._hear(source, origin)
             agrees &= self._slots[origin].startswith(label)
             if onward is not None:
-                channels[onward].post(
-                    _TELL, pin(self._slots[origin][:size]), size, 0, 0, 0, None, None
-                )
+                self.channels[onward].send(pin(self._slots[origin][:size]), _TELL)
         if not agrees:
             raise self._mismatch(label)
         return self._payloads
 
-    async def _hear(self, channel: EngineChannel, source: int, slot: int) -> int:
+    async def _hear(self, source: int, slot: int) -> int:
         try:
-            size: int = await channel.post_receive(RECEIVE, self._pinned[slot])
+            size: int = await self.channels[source].receive(RECEIVE, self._pinned[slot])
         except RdmaError as error:
             raise self._blame(source, error) from None
         if not LABEL_BYTES <= size <= len(self._slots[slot]) or self._slots[slot][0] < ord("a"):
@@ -166,13 +148,11 @@ class Team:
         """Both arrays are flat bytes. `adding` is the command of the hops that accumulate."""
         exposed = working if plan.arrivals else bytearray()
         async with self.endpoint.register(exposed, access="wa") as region:
-            await self.exchange(self.channels, label, region.token)
+            await self.exchange(label, region.token)
             traffic = Traffic(
                 self.channels, plan, {r: self._key_of(r) for r in plan.partners}, adding
             )
-            words = {
-                r: asyncio.create_task(self._hear(self.channels[r], r, r)) for r in plan.partners
-            }
+            words = {r: asyncio.create_task(self._hear(r, r)) for r in plan.partners}
             try:
                 await all_or_none(
                     [self._do_our_part(traffic, source, working, words), *words.values()]
@@ -197,7 +177,7 @@ class Team:
             await asyncio.gather(*words.values())  # one of them has refused us, and says why
             raise
         for rank in traffic.plan.partners:
-            self.channels[rank].post_send(pin(_DONE))
+            self.channels[rank].send(pin(_DONE))
 
     def _key_of(self, rank: int) -> int:
         return decode(bytes(self._slots[rank][LABEL_BYTES : self._sizes[rank]])).key
@@ -222,7 +202,7 @@ class Team:
             )
         kind = _LOST if isinstance(self.failure, PeerLostError) else _LEFT
         news = pin(kind + str(self.failure).encode()[:_LEAST_PAYLOAD])
-        self._goodbyes = [channel.post_send(news) for channel in self.channels.values()]
+        self._goodbyes = [channel.send(news) for channel in self.channels.values()]
 
     async def fail_and_say_so(self, cause: BaseException) -> None:
         """If the process exited before the news had left, the others would blame this rank."""

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Iterable, Mapping
 from typing import TypeAlias
 
 from aiotbrdma._api.buffers import Array
-from aiotbrdma._engine.channel import EngineChannel, Operation
+from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.native import NOTIFY, RECEIVE_NOTIFICATION, WRITE, pin
+from aiotbrdma._engine.operation import Operation
 from aiotbrdma._group.routes import Hop, Plan
 
 # By rank.
@@ -35,13 +36,15 @@ class Traffic:
         command, key = (self._adding if hop.adds else WRITE) | NOTIFY, self._keys[hop.to]
         channel = self._channels[hop.to]
         self._posted.append(
-            channel.post(command, part, hop.nbytes, key, hop.target_start, hop.number, None, None)
+            channel.queues.current.post(
+                channel, command, part, hop.nbytes, key, hop.target_start, hop.number
+            )
         )
 
     async def _forward(self, rank: int, working: Array) -> None:
         notice = pin(body := bytearray(_NOTIFICATION_BYTES))
         for _ in range(self.plan.arrivals[rank]):
-            await self._channels[rank].post_receive(RECEIVE_NOTIFICATION, notice)
+            await self._channels[rank].receive(RECEIVE_NOTIFICATION, notice)
             if hop := self.plan.onward.get(int.from_bytes(body[:8], "little")):
                 self._post(hop, working)
 

@@ -3,13 +3,16 @@
 import asyncio
 import errno
 import os
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from aiotbrdma._control.handshake import Agreement
-from aiotbrdma._control.policy import RailPlan, RailStats
 from aiotbrdma._engine.native import MAX_STRIPE, RailState
 from aiotbrdma._engine.session import Counters, RailOptions, Session
+from aiotbrdma._errors import AuthenticationError
+from aiotbrdma._rails.stream_device import Devices
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Wire
+from aiotbrdma._rails.wire import Code, Fields, FinalRefusal, Refusal, Wire
 
 _CAUSES = {
     0: "closed",
@@ -17,6 +20,32 @@ _CAUSES = {
     errno.ENXIO: "the cable was unplugged",
     errno.EBADMSG: "damaged bytes arrived",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class RailStats:
+    """One rail at one moment. The counters cover payload, and go on across redials."""
+
+    url: str
+    kind: str
+    state: Literal["up", "down"]
+    bytes_sent: int
+    bytes_received: int
+    rate: float
+    """Bytes a second while the rail had work. 0 until this end has moved bulk on it."""
+    rtt: float
+    """Seconds."""
+    retransmits: int
+    detail: str = ""
+    """For people: how a rail that is up moves its bytes, or why it is down."""
+
+
+@dataclass(frozen=True, slots=True)
+class RailPlan:
+    stripe_bytes: int
+    """The largest stripe. The engine keeps it between 4 KiB and 1 MiB."""
+    window_bytes: int
+    """How much may be in flight. With 0 the rail is used only when no other works."""
 
 
 class Rail:
@@ -45,18 +74,33 @@ class Rail:
     def is_up(self) -> bool:
         return self.counters.state == RailState.UP
 
-    def attach(self, wire: Wire, agreement: Agreement) -> None:
-        """Puts the wire in the place of whatever carried this rail before."""
+    @property
+    def needs_dialling(self) -> bool:
+        return self.dialled and not self.is_up and not isinstance(self.failure, FinalRefusal)
+
+    @property
+    def is_refused(self) -> bool:
+        return isinstance(self.failure, Refusal | AuthenticationError)
+
+    def was_told(self, code: Code) -> bool:
+        return isinstance(self.failure, Refusal) and self.failure.code == code
+
+    def check_still_down(self) -> None:
+        self.refresh()
+        if self.is_up:
+            raise ConnectionAbortedError("the rail has come back by itself")
+
+    def attach(self, wire: Wire, options: RailOptions, keys: tuple[bytes, bytes] | None) -> None:
+        """Puts the wire in the place of whatever carried this rail before. Keys encrypt it."""
         self._session.open()
         maker = self._session.engine.rails
         native = wire.make_rail(maker)
         self.local_host = wire.local_host()
         modes = [wire.detail, "in reserve" * self.is_reserve]
-        if agreement.verdict.encrypt:
-            native = maker.sealed(native, agreement.key_out, agreement.key_in)
+        if keys:
+            native = maker.sealed(native, *keys)
             modes.append("encrypted")
         self.detach()
-        options = RailOptions(agreement.salt_out, agreement.salt_in, agreement.verdict.checksum)
         self._slot = self._session.attach(native, options)
         self._mode = ", ".join(filter(None, modes))
         self._plan = self.failure = None
@@ -120,3 +164,12 @@ class Rail:
             retransmits=totals.retransmits,
             detail=self._mode if self.is_up else self._trouble,
         )
+
+
+class DialAttempt(NamedTuple):
+    rail: Rail
+    # The URLs of the connection's rails that this end dials, this one's included.
+    siblings: Sequence[RailUrl]
+    devices: Devices
+    # Asks the peer, once another rail is up. The topic "ping" has no effect there.
+    ask: Callable[..., Awaitable[Fields]]

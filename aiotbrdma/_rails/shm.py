@@ -10,8 +10,9 @@ from aiotbrdma._engine.native import SHM_BYTES, Handle
 from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._errors import AuthenticationError
 from aiotbrdma._rails import sockets
+from aiotbrdma._rails.rail import DialAttempt
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, DialAttempt, Wire
+from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, Wire
 
 
 def _address(url: RailUrl) -> str:
@@ -78,7 +79,7 @@ class _ShmWire(sockets.SocketWire):
 
 
 async def dial(attempt: DialAttempt) -> Wire:
-    url = attempt.url
+    url = attempt.rail.url
     sock = sockets.adopt(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
     try:
         await sockets.connect(sock, _address(url))

@@ -1,6 +1,7 @@
 """Stream sockets before the engine has them: connecting, accepting, and the handshake's bytes."""
 
 import asyncio
+import contextlib
 import errno
 import os
 import socket
@@ -67,6 +68,10 @@ class SocketWire(Wire):
         self.url = url
 
     def send(self, data: bytes) -> None:
+        # A dialler that has given up must not be welcomed, and a write would not tell.
+        with contextlib.suppress(BlockingIOError):
+            if not self.socket.recv(1, socket.MSG_PEEK):
+                raise ConnectionResetError("the peer hung up during the handshake")
         if self.socket.send(data, socket.MSG_NOSIGNAL) != len(data):
             raise ConnectionError("the peer does not read")
 

@@ -8,25 +8,19 @@ import asyncio
 import contextlib
 import errno
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from aiotbrdma._errors import explain
 from aiotbrdma._rails.packets import HELLO, AcceptedWire, DialledWire, Scanner
+from aiotbrdma._rails.rail import DialAttempt
 from aiotbrdma._rails.stream_device import Device, Place
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import (
-    Acceptor,
-    AcceptorOwner,
-    DialAttempt,
-    DropRail,
-    Fields,
-    FinalRefusal,
-    Refusal,
-    Wire,
-)
+from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, FinalRefusal, Refusal, Wire
 
 logger = logging.getLogger("aiotbrdma")
 
+QUESTION = {"rail": str, "hopids": list, "controllers": list, "count": int, "reopen": bool}
 # The engine gives a stream back within its half second of goodbyes.
 _RETURN_SECONDS = 1.0
 # Our close makes the peer close and reopen too.
@@ -38,28 +32,28 @@ def stands_alone(url: RailUrl) -> bool:
 
 
 async def dial(attempt: DialAttempt) -> Wire:
-    device = attempt.devices.get(attempt.url.place)
-    if stands_alone(attempt.url) and (attempt.was_up or attempt.has_spoken):
+    rail, was_up = attempt.rail, attempt.rail.attached_at is not None
+    device = attempt.devices.get(rail.url.place)
+    if stands_alone(rail.url) and (was_up or rail.has_spoken):
         raise FinalRefusal(
-            "a rail with ?peer_open=1 is not redialled" if attempt.was_up else attempt.trouble
+            "a rail with ?peer_open=1 is not redialled" if was_up else rail.stats().detail
         )
-    if attempt.was_up:
+    if was_up:
         await attempt.ask("ping")
-        attempt.drop_silent_wire()
+        rail.check_still_down()
+        rail.detach()
     await device.until_returned(_RETURN_SECONDS)
-    if device.is_lent or device.is_claimed or (device.on_bytes and stands_alone(attempt.url)):
+    if device.is_lent or device.is_claimed or (device.on_bytes and stands_alone(rail.url)):
         raise ConnectionError("this endpoint already uses the stream")
     device.is_claimed = True
     try:
         await (
-            _open_on_trust(device)
-            if stands_alone(attempt.url)
-            else _open_and_confirm(device, attempt)
+            _open_on_trust(device) if stands_alone(rail.url) else _open_and_confirm(device, attempt)
         )
     except BaseException:
         device.is_claimed = False
         raise
-    return DialledWire(device, attempt.url)
+    return DialledWire(device, rail.url)
 
 
 async def _open_on_trust(device: Device) -> None:
@@ -74,7 +68,7 @@ async def _open_on_trust(device: Device) -> None:
 
 async def _open_and_confirm(device: Device, attempt: DialAttempt) -> None:
     # Confirmed, and yet silent: the cable was replugged unnoticed, and both descriptors are dead.
-    reopen = attempt.silent_handshakes == 1
+    reopen = attempt.rail.silent_handshakes == 1
     if reopen:
         device.start_closing(OSError(errno.ETIMEDOUT, "nothing answers on the stream"))
     await attempt.ask("ping")  # opens nothing before there is a peer
@@ -87,7 +81,7 @@ async def _open_and_confirm(device: Device, attempt: DialAttempt) -> None:
     hopids, controllers = device.place[1:]
     await attempt.ask(
         "tb",
-        rail=attempt.rail_id,
+        rail=attempt.rail.id,
         hopids=hopids,
         controllers=controllers,
         count=alike,
@@ -98,39 +92,44 @@ async def _open_and_confirm(device: Device, attempt: DialAttempt) -> None:
         raise ConnectionResetError("the peer has closed the stream")
 
 
-def _may_be_other_end(place: Place, fields: Fields) -> bool:
-    pairs = ((place.hopids, fields["hopids"]), (place.controllers, fields["controllers"]))
-    return all(not ours or not theirs or list(ours) == theirs[::-1] for ours, theirs in pairs)
+def _are_ends(ours: Sequence[object], theirs: list[object]) -> bool:
+    return not ours or not theirs or list(ours) == theirs[::-1]
 
 
-async def answer(acceptors: Sequence[Acceptor], fields: Fields, drop_rail: DropRail) -> Fields:
+async def answer(
+    acceptors: Sequence[Acceptor], drop_rail: Callable[[str], None], **asked: Any
+) -> None:
     """Raises unless the other end of the peer's stream is open here.
 
     Where configfs cannot tell streams apart, at least as many must be open here as there.
     """
-    drop_rail(fields["rail"])
+
+    def may_be_other_end(device: Device) -> bool:
+        _, hopids, controllers = device.place
+        return _are_ends(hopids, asked["hopids"]) and _are_ends(controllers, asked["controllers"])
+
+    drop_rail(asked["rail"])
     devices = [acceptor.device for acceptor in acceptors if isinstance(acceptor, _StreamAcceptor)]
     for device in devices:
         if (
             not (device.is_lent or device.is_claimed)
             and device.is_open
-            and _may_be_other_end(device.place, fields)
+            and may_be_other_end(device)
         ):
             device.pass_bytes_on()  # which notices a hang-up or an unplug
-            if fields["reopen"]:
+            if asked["reopen"]:
                 device.start_closing(OSError(errno.ETIMEDOUT, "nothing answers on the stream"))
         with contextlib.suppress(OSError):
             await device.open()
-    ready = [d for d in devices if d.is_open and _may_be_other_end(d.place, fields)]
-    if len(ready) < max(fields["count"], 1):
+    ready = [d for d in devices if d.is_open and may_be_other_end(d)]
+    if len(ready) < max(asked["count"], 1):
         failures = "".join(f"; {explain(d.failure)}" for d in devices if d.failure)
         raise ConnectionError(
-            f"the peer listens on {len(ready)} of the {fields['count']} streams that may be this "
+            f"the peer listens on {len(ready)} of the {asked['count']} streams that may be this "
             f"one, so nothing was written{failures}"
         )
     for device in ready:
         device.expect_bytes()
-    return {}
 
 
 class _StreamAcceptor:

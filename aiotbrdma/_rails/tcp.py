@@ -9,8 +9,9 @@ from typing import Any
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._rails import sockets
+from aiotbrdma._rails.rail import DialAttempt
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, DialAttempt, Wire
+from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, Wire
 
 # The kernel would repeat a lost SYN only after 1, 3 and 7 seconds. A fresh socket is sooner.
 _CONNECT_SECONDS = 0.75
@@ -70,7 +71,7 @@ async def _connect(family: socket.AddressFamily, address: Any, url: RailUrl) -> 
 
 
 async def dial(attempt: DialAttempt) -> Wire:
-    return await open_wire(attempt.url)
+    return await open_wire(attempt.rail.url)
 
 
 async def open_wire(url: RailUrl) -> Wire:

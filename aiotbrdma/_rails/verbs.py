@@ -11,23 +11,16 @@ from aiotbrdma._engine import rails
 from aiotbrdma._engine.native import VERBS_POOL_BYTES, Handle
 from aiotbrdma._errors import explain
 from aiotbrdma._rails import tcp, verbs_ports
+from aiotbrdma._rails.rail import DialAttempt
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import (
-    Acceptor,
-    AcceptorOwner,
-    DialAttempt,
-    DropRail,
-    Fields,
-    MessageWire,
-    Refusal,
-    Wire,
-)
+from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, Fields, MessageWire, Refusal, Wire
 
 MISSING = {
     errno.ELIBACC: "libibverbs is not installed (on Debian: apt install ibverbs-providers)",
     errno.ENOSYS: "aiotbrdma was built without the verbs headers; install libibverbs-dev and "
     "ibverbs-providers, then reinstall it with pip's --force-reinstall --no-cache-dir",
 }
+QUESTION = {"tunnel": str, "device": str, "position": int, "data": bytes}
 _HANDSHAKE_SECONDS = 10.0
 
 
@@ -106,17 +99,19 @@ class _DialledTunnel(MessageWire):
     """A handshake whose messages are questions and answers on the connection."""
 
     def __init__(self, attempt: DialAttempt) -> None:
-        self.url = attempt.url
+        self.url = attempt.rail.url
         alike = [url for url in attempt.siblings if url.kind == "verbs" and not stands_alone(url)]
         self._attempt = attempt
-        self._fields = {
+        self._fields: Fields = {
             "tunnel": secrets.token_hex(8),
-            "device": attempt.url.option("peer_device") or attempt.url.option("device"),
-            "position": alike.index(attempt.url),
+            "device": attempt.rail.url.option("peer_device")
+            or attempt.rail.url.option("device")
+            or "",
+            "position": alike.index(attempt.rail.url),
         }
 
     def send(self, data: bytes) -> None:
-        self._fields["data"] = data.hex()
+        self._fields["data"] = data
 
     async def next_message(self) -> bytes:
         reply = await self._attempt.ask("verbs", **self._fields)
@@ -169,9 +164,9 @@ class _VerbsAcceptor:
 
 
 async def dial(attempt: DialAttempt) -> Wire:
-    _check_usable(attempt.url)
-    carrier = await tcp.dial(attempt) if stands_alone(attempt.url) else _DialledTunnel(attempt)
-    return _VerbsWire(carrier, attempt.url, dialler=True)
+    _check_usable(attempt.rail.url)
+    carrier = await tcp.dial(attempt) if stands_alone(attempt.rail.url) else _DialledTunnel(attempt)
+    return _VerbsWire(carrier, attempt.rail.url, dialler=True)
 
 
 async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
@@ -183,20 +178,16 @@ async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
     return acceptor
 
 
-async def answer(acceptors: Sequence[Acceptor], fields: Fields, _: DropRail) -> Fields:
+async def answer(
+    acceptors: Sequence[Acceptor], tunnel: str, device: str, position: int, data: bytes
+) -> Fields:
     """Pairs devices by name where the hosts share one, and else in the order given."""
-    ours = [
-        acceptor
-        for acceptor in acceptors
-        if isinstance(acceptor, _VerbsAcceptor) and not acceptor.socket_acceptor
-    ]
+    ours = [a for a in acceptors if isinstance(a, _VerbsAcceptor) and not a.socket_acceptor]
     if not ours:
         raise ConnectionError("the peer does not listen on verbs://?device=NAME")
-    named = [
-        acceptor for acceptor in ours if acceptor.url.option("device") == fields["device"]
-    ] or ours
-    acceptor = named[fields["position"] % len(named)]
-    if not (tunnel := acceptor.tunnels.get(fields["tunnel"])):
-        acceptor.greet(tunnel := _AcceptedTunnel(acceptor.url, acceptor.tunnels, fields["tunnel"]))
-    tunnel.inbound.put_nowait(bytes.fromhex(fields["data"]))
-    return {"data": (await asyncio.wait_for(tunnel.outbound.get(), _HANDSHAKE_SECONDS)).hex()}
+    named = [a for a in ours if a.url.option("device") == device] or ours
+    acceptor = named[position % len(named)]
+    if not (wire := acceptor.tunnels.get(tunnel)):
+        acceptor.greet(wire := _AcceptedTunnel(acceptor.url, acceptor.tunnels, tunnel))
+    wire.inbound.put_nowait(data)
+    return {"data": await asyncio.wait_for(wire.outbound.get(), _HANDSHAKE_SECONDS)}

@@ -1,7 +1,7 @@
 """What the handshake, the dialler and the listener need from each kind of rail, and give it."""
 
 import abc
-from collections.abc import Callable, Sequence
+import enum
 from typing import Any, Protocol, TypeAlias
 
 from aiotbrdma._engine.native import Handle
@@ -13,12 +13,31 @@ from aiotbrdma._rails.url import RailUrl
 Fields: TypeAlias = dict[str, Any]
 
 
+class Code(enum.StrEnum):
+    """Why the peer refused a rail or a question. One of a later release counts as REFUSED."""
+
+    REFUSED = "refused"
+    TROUBLE = "trouble"  # which may pass at any moment
+    UNKNOWN_CONNECTION = "unknown-connection"
+    REMOVED_RAIL = "removed-rail"
+    UNKNOWN_TOPIC = "unknown-topic"
+    PROBE = "probe"  # the reason names the interface at which it arrived
+
+
 class Refusal(ConnectionError):
-    """Dialling again at once would not help."""
+    """Trying again at once would not help."""
+
+    def __init__(self, *arguments: object, code: str = Code.REFUSED) -> None:
+        super().__init__(*arguments)
+        self.code = code
 
 
 class FinalRefusal(Refusal):
     """The rail must not be dialled again."""
+
+
+def refusal(code: str, reason: str) -> ConnectionError:
+    return ConnectionError(reason) if code == Code.TROUBLE else Refusal(reason, code=code)
 
 
 class Wire(abc.ABC):
@@ -93,33 +112,3 @@ class AcceptorOwner(Protocol):
 
     def make_room(self) -> None:
         """Descriptors have run out."""
-
-
-class DialAttempt(Protocol):
-    """One attempt to bring one rail of a connection up."""
-
-    url: RailUrl
-    rail_id: str
-    devices: Devices
-    # The URLs of the connection's rails that this end dials, this one's included.
-    siblings: Sequence[RailUrl]
-    was_up: bool
-    # Of earlier attempts: how many went unanswered, whether any wrote, why the last failed.
-    silent_handshakes: int
-    has_spoken: bool
-    trouble: str
-
-    async def ask(self, topic: str, **fields: Any) -> Fields:
-        """Asks the peer, once another rail is up. The topic "ping" has no effect there."""
-
-    def drop_silent_wire(self) -> None:
-        """Raises if the rail has come back by itself."""
-
-
-class Kind(Protocol):
-    async def dial(self, attempt: DialAttempt) -> Wire: ...
-
-    async def listen(self, url: RailUrl, owner: AcceptorOwner) -> Acceptor: ...
-
-
-DropRail: TypeAlias = Callable[[str], None]

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Coroutine, Iterator, Sequence
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
-from typing import Any, Self, SupportsIndex, TypeVar
+from typing import Any, Self, SupportsIndex, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
 
 import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Array, Buffer
-from aiotbrdma._engine.blocking import BlockingChannel, run_blocking
+from aiotbrdma._api.channel import messenger_of
+from aiotbrdma._engine.native import DETACHED
+from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.receive import Receive
+from aiotbrdma.sync._callbacks import LoopFuture
 from aiotbrdma.sync._thread import LoopThread
 
 _Result = TypeVar("_Result")
@@ -49,10 +51,10 @@ class Region:
 
 
 class RemoteRegion:
-    __slots__ = ("_inner",)
+    __slots__ = ("_channel", "_inner")
 
-    def __init__(self, inner: rdma.RemoteRegion) -> None:
-        self._inner = inner
+    def __init__(self, inner: rdma.RemoteRegion, channel: Channel) -> None:
+        self._inner, self._channel = inner, channel
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,119 +82,130 @@ class RemoteRegion:
         return repr(self._inner)
 
     def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Array) -> RemoteRegion:
-        return RemoteRegion(self._inner[index])
+        return RemoteRegion(self._inner[index], self._channel)
 
     def reshape(self, *shape: int | Sequence[int]) -> RemoteRegion:
-        return RemoteRegion(self._inner.reshape(*shape))
+        return RemoteRegion(self._inner.reshape(*shape), self._channel)
 
     def view(self, dtype: npt.DTypeLike) -> RemoteRegion:
-        return RemoteRegion(self._inner.view(dtype))
+        return RemoteRegion(self._inner.view(dtype), self._channel)
 
     def write(self, source: Buffer, *, imm: int | None = None, fence: bool = False) -> None:
-        self._inner.write(source, imm=imm, fence=fence).result()
+        self._channel._wait_for(lambda: self._inner.write(source, imm=imm, fence=fence))
 
     def read(self, out: Buffer = None) -> Any:
-        return self._inner.read(out).result()
+        return self._channel._wait_for(lambda: self._inner.read(out))
 
     def accumulate(self, source: Buffer, *, op: str = "sum", imm: int | None = None) -> None:
-        self._inner.accumulate(source, op=op, imm=imm).result()
+        self._channel._wait_for(lambda: self._inner.accumulate(source, op=op, imm=imm))
 
     def fetch_add(self, n: int) -> int:
-        return self._inner.fetch_add(n).result()
+        return self._channel._wait_for(lambda: self._inner.fetch_add(n))
 
     def compare_swap(self, expected: int, new: int) -> int:
-        return self._inner.compare_swap(expected, new).result()
+        return self._channel._wait_for(lambda: self._inner.compare_swap(expected, new))
 
 
 class Channel:
-    def __init__(self, on_loop: rdma.Channel, thread: LoopThread) -> None:
-        self._on_loop, self._thread = on_loop, thread
-        self._channel = BlockingChannel(on_loop._channel.session, on_loop._channel.number)
-        self._direct = rdma.Channel(self._channel, self._channel, on_loop._registry)
-        self._message_turn, self._notification_turn = threading.Lock(), threading.Lock()
+    def __init__(self, inner: rdma.Channel, thread: LoopThread) -> None:
+        self._inner, self._thread, self._messenger = inner, thread, messenger_of(inner)
 
     @property
     def peer(self) -> str:
-        return self._on_loop.peer
+        return self._inner.peer
 
     def region(self, name: str, timeout: float | None = 0) -> RemoteRegion:
-        remote = self._thread.start(lambda: self._on_loop.region(name, timeout)).wait()
-        remote._channel = self._channel
-        return RemoteRegion(remote)
+        return RemoteRegion(self._thread.call(lambda: self._inner.region(name, timeout)), self)
 
     def attach(self, token: bytes) -> RemoteRegion:
-        return RemoteRegion(self._direct.attach(token))
+        return RemoteRegion(self._inner.attach(token), self)
+
+    def _wait_for(
+        self, post: Callable[[], asyncio.Future[_Result]], timeout: float | None = None
+    ) -> _Result:
+        queue = self._messenger.channel.for_blocking()
+        return cast(_Result, queue.call(lambda: cast(Operation, post()).wait(), timeout))
 
     def send(self, buffer: Buffer, *, timeout: float | None = None) -> None:
-        with self._channel.engine.guests.current().within(timeout):
-            self._direct.send(buffer).result()
+        self._wait_for(lambda: self._messenger.send(buffer), timeout)
 
-    def _receive(
-        self, turn: threading.Lock, call: Coroutine[Any, Any, _Result], timeout: float | None
-    ) -> _Result:
-        with contextlib.closing(call), self._channel.engine.guests.current().within(timeout):
-            if not turn.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
-                raise TimeoutError("another thread was receiving all the while")
-            try:
-                return run_blocking(call)
-            finally:
-                turn.release()
+    # Nothing may follow `run_blocking` in these three, or Ctrl-C there would lose the message.
 
     def recv(self, max_size: int = 2**30, *, timeout: float | None = None) -> bytearray:
-        return self._receive(self._message_turn, self._direct.recv(max_size), timeout)
+        message: bytearray = self._messenger.recv(max_size).run_blocking(timeout)
+        return message
 
     def recv_into(self, buffer: Buffer, *, timeout: float | None = None) -> int:
-        return self._receive(self._message_turn, self._direct.recv_into(buffer), timeout)
+        size: int = self._messenger.recv_into(buffer).run_blocking(timeout)
+        return size
 
     def notification(self, *, timeout: float | None = None) -> rdma.Notification:
-        notice = self._receive(self._notification_turn, self._direct.notification(), timeout)
-        return replace(notice, region=Region(notice.region, self._thread))  # type: ignore[arg-type]
+        receive = self._messenger.notification(lambda region: Region(region, self._thread))
+        notice: rdma.Notification = receive.run_blocking(timeout)
+        return notice
 
     def start_send(self, buffer: Buffer) -> Future[None]:
-        """These three return at once, and keep their order among themselves."""
-        return self._thread.start(lambda: self._on_loop.send(buffer))
+        """These three return at once. They keep their order with all other calls of the channel."""
+        try:
+            send = self._messenger.send(buffer, DETACHED)
+        except (TypeError, ValueError) as error:
+            return LoopFuture.failed(error)
+        return self._thread.start(lambda: self._messenger.channel.adopt(send))
 
     def start_recv(self, max_size: int = 2**30) -> Future[bytearray]:
-        return self._thread.start(lambda: self._on_loop.recv(max_size))
+        return self._start_receiving(lambda: self._messenger.recv(max_size))
 
     def start_recv_into(self, buffer: Buffer) -> Future[int]:
-        return self._thread.start(lambda: self._on_loop.recv_into(buffer))
+        return self._start_receiving(lambda: self._messenger.recv_into(buffer))
+
+    def _start_receiving(self, make: Callable[[], Receive]) -> Future[Any]:
+        try:
+            receive = make()
+        except (TypeError, ValueError) as error:
+            return LoopFuture.failed(error)
+        future = self._thread.start(receive.run)
+        receive.line_up()
+        return future
 
     def flush(self) -> None:
         """Waits for what `start_send` began. Every other transfer has ended when it returns."""
-        self._thread.start(self._on_loop.flush).wait()
+        self._thread.call(self._inner.flush)
 
     def __repr__(self) -> str:
-        return repr(self._on_loop)
+        return repr(self._inner)
 
 
 class Connection(Channel):
+    _inner: rdma.Connection
+
     def __init__(self, inner: rdma.Connection, thread: LoopThread) -> None:
         super().__init__(inner, thread)
-        self._inner = inner
         self._channels: dict[int, Channel] = {}
 
     def channel(self, n: int) -> Channel:
-        if (on_loop := self._inner.channel(n)) is self._inner:
+        if (inner := self._inner.channel(n)) is self._inner:
             return self
-        return self._channels.get(n) or self._channels.setdefault(n, Channel(on_loop, self._thread))
+        return self._channels.get(n) or self._channels.setdefault(n, Channel(inner, self._thread))
 
     @property
     def rails(self) -> list[rdma.RailStats]:
-        return self._thread.start(lambda: self._inner.rails).wait()
+        return self._thread.call(lambda: self._inner.rails)
 
     def add_rail(self, url: str, *, timeout: float | None = 10.0) -> None:
-        self._thread.start(lambda: self._inner.add_rail(url, timeout=timeout)).wait()
+        self._thread.call(
+            lambda: self._inner.add_rail(url, timeout=timeout),
+            undo=lambda _: self._inner.remove_rail(url),
+        )
 
     def remove_rail(self, url: str) -> None:
-        self._thread.start(lambda: self._inner.remove_rail(url)).wait()
+        self._thread.call(lambda: self._inner.remove_rail(url))
 
     def rail_events(self) -> Iterator[rdma.RailStats]:
-        events = self._thread.start(self._inner.rail_events).wait()
+        events = self._thread.call(self._inner.rail_events)
 
         def each() -> Iterator[rdma.RailStats]:
             while self._thread.is_running and (
-                rail := self._thread.start(lambda: anext(events, None)).wait()
+                rail := self._thread.call(lambda: anext(events, None))
             ):
                 yield rail
 

@@ -1,6 +1,5 @@
 """The blocking endpoint and listener. Their async namesakes describe each call."""
 
-import atexit
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -9,6 +8,10 @@ import numpy.typing as npt
 
 import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Array, Buffer
+from aiotbrdma._api.channel import peer_of
+from aiotbrdma._api.endpoint import parts_of
+from aiotbrdma._api.listener import server_of
+from aiotbrdma.sync._callbacks import PolicyOnThread
 from aiotbrdma.sync._connection import Connection, Region
 from aiotbrdma.sync._thread import LoopThread
 
@@ -22,7 +25,11 @@ class Listener:
         return self._inner.urls
 
     def accept(self, *, timeout: float | None = None) -> Connection:
-        return Connection(self._thread.start(self._inner.accept).wait(timeout), self._thread)
+        async def accept() -> Connection:
+            return Connection(await self._inner.accept(), self._thread)
+
+        server = server_of(self._inner)
+        return self._thread.call(accept, timeout, lambda c: server.put_back(peer_of(c._inner)))
 
     def __iter__(self) -> Iterator[Connection]:
         with contextlib.suppress(rdma.ConnectionClosedError):
@@ -43,7 +50,7 @@ class Listener:
 
 
 class Endpoint:
-    """One that is left open is closed when the interpreter exits."""
+    """One that is left open closes once it and all made from it are dropped, or else at exit."""
 
     def __init__(
         self,
@@ -63,9 +70,11 @@ class Endpoint:
             scheduler=scheduler,
             interfaces=interfaces,
         )
-        self._thread = LoopThread()
-        self._thread.start(self._inner.__aenter__).wait()
-        atexit.register(self.close)
+        table, _ = parts_of(self._inner)
+        table.engine.is_shared = True
+        if scheduler is not None:
+            table.policy = PolicyOnThread(scheduler)
+        self._thread = LoopThread(self._inner)
 
     @property
     def name(self) -> str:
@@ -80,21 +89,27 @@ class Endpoint:
         peer: Connection | None = None,
     ) -> Region:
         only: Any = getattr(peer, "_inner", peer)
-        call = self._thread.start(
-            lambda: self._inner.register(buffer, name, access=access, peer=only)
+        return self._thread.call(
+            lambda: Region(
+                self._inner.register(buffer, name, access=access, peer=only), self._thread
+            ),
+            undo=lambda region: region._inner.close(),
         )
-        return Region(call.wait(), self._thread)
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> Array:
         return self._inner.empty(shape, dtype)
 
     def listen(self, *urls: str, port: int | None = None) -> Listener:
-        call = self._thread.start(lambda: self._inner.listen(*urls, port=port))
-        return Listener(call.wait(), self._thread)
+        async def listen() -> Listener:
+            return Listener(await self._inner.listen(*urls, port=port), self._thread)
+
+        return self._thread.call(listen, undo=lambda listener: listener._inner.close())
 
     def connect(self, *urls: str, timeout: float | None = 10.0) -> Connection:
-        call = self._thread.start(lambda: self._inner.connect(*urls, timeout=timeout))
-        return Connection(call.wait(), self._thread)
+        async def connect() -> Connection:
+            return Connection(await self._inner.connect(*urls, timeout=timeout), self._thread)
+
+        return self._thread.call(connect, undo=lambda connection: connection._inner.abort())
 
     def close(self) -> None:
         self.__exit__(None)
@@ -104,7 +119,6 @@ class Endpoint:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._thread.is_running:
-            atexit.unregister(self.close)
             try:
                 self._thread.finish(lambda: self._inner.__aexit__(kind))
             finally:
@@ -112,3 +126,7 @@ class Endpoint:
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+
+def loop_of(endpoint: Endpoint) -> tuple[rdma.Endpoint, LoopThread]:
+    return endpoint._inner, endpoint._thread

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import threading
-import time
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Self
 
 import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Buffer
-from aiotbrdma._engine.blocking import run_blocking
 from aiotbrdma._group import collectives
 from aiotbrdma._group.collectives import Collective
+from aiotbrdma._group.group import team_of
 from aiotbrdma.sync._connection import Connection
 from aiotbrdma.sync._endpoint import Endpoint
-from aiotbrdma.sync._thread import LoopFuture, LoopThread
+from aiotbrdma.sync._thread import LoopThread
 
 
 class Group:
@@ -30,12 +29,8 @@ class Group:
     ) -> None:
         self.timeout: float | None = None
         self.rank, self.size = inner.rank, inner.size
-        self._inner, self._team, self._thread = inner, inner._team, thread
+        self._inner, self._team, self._thread = inner, team_of(inner), thread
         self._connections = shared
-        self._channels = self._team.blocking_channels()
-        self._guests = self._team.endpoint._engine.guests
-        self._turn = threading.Lock()
-        self._last_on_loop: LoopFuture[None] | None = None
 
     @classmethod
     def join(
@@ -49,16 +44,19 @@ class Group:
         peers: Mapping[int, Sequence[str]] | None = None,
         timeout: float | None = 300.0,
     ) -> Self:
-        options: dict[str, Any] = {
-            "rendezvous": rendezvous,
-            "listen": listen,
-            "peers": peers,
-            "timeout": timeout,
-        }
-        call = endpoint._thread.start(
-            lambda: rdma.Group.join(endpoint._inner, rank=rank, size=size, **options)
-        )
-        return cls(call.wait(), endpoint._thread, {})
+        async def join() -> Self:
+            inner = await rdma.Group.join(
+                endpoint._inner,
+                rank=rank,
+                size=size,
+                rendezvous=rendezvous,
+                listen=listen,
+                peers=peers,
+                timeout=timeout,
+            )
+            return cls(inner, endpoint._thread, {})
+
+        return endpoint._thread.call(join, undo=lambda group: group._inner.close())
 
     def connection(self, rank: int) -> Connection:
         inner = self._inner.connection(rank)
@@ -67,7 +65,7 @@ class Group:
         )
 
     def subgroup(self, ranks: Iterable[int]) -> Group | None:
-        inner = self._thread.start(lambda: self._inner.subgroup(ranks)).wait()
+        inner = self._thread.call(lambda: self._inner.subgroup(ranks))
         return Group(inner, self._thread, self._connections) if inner else None
 
     def all_reduce(
@@ -93,28 +91,25 @@ class Group:
         return self._run(collectives.Barrier(self._team), wait)
 
     def _run(self, collective: Collective, wait: bool) -> Future[None] | None:
-        with self._turn:
-            last = self._last_on_loop
-            if wait and collective.is_small and (last is None or last.done()):
-                self._last_on_loop = None
-                self._run_here(collective)
-                return None
-            self._last_on_loop = call = self._thread.start(lambda: self._inner._start(collective))
-        return call.wait(self.timeout) if wait else call
+        if not wait:
+            future = self._thread.start(collective.start)
+            collective.enter(self._team.line)
+            return future
+        if collective.is_small and self._team.channels:
+            self._run_here(collective)
+        else:
+            self._thread.call(collective.start, self.timeout)
+        return None
 
     def _run_here(self, collective: Collective) -> None:
-        guest = self._guests.current()
         try:
-            guest.deadline = self.timeout and time.monotonic() + self.timeout
-            run_blocking(collective.run(self._channels))
+            collective.run_blocking(self.timeout)
         except rdma.MismatchError:
             raise
         except BaseException as error:
-            cause = error
-            self._thread.finish(lambda: self._team.fail_and_say_so(cause))
+            collective.end()
+            self._thread.finish(functools.partial(self._team.fail_and_say_so, error))
             raise
-        finally:
-            guest.deadline = None
 
     def close(self) -> None:
         self._thread.finish(self._inner.close)

@@ -11,6 +11,7 @@ import torch
 
 import aiotbrdma as rdma
 from aiotbrdma import sync
+from aiotbrdma.sync._callbacks import when_done
 
 _NOTE = struct.Struct("<QqHQ")
 _CHANNELS = 32767
@@ -77,7 +78,7 @@ class PointToPoint:
         if source not in self._reading:
             reading = self._group.connection(source).start_recv(_NOTE.size)
             self._reading.add(source)
-            reading.add_done_callback(functools.partial(self._take_note, source))
+            when_done(reading, functools.partial(self._take_note, source))
 
     def _take_note(self, source: int, reading: Future[bytearray]) -> None:
         with self._lock:
@@ -127,9 +128,9 @@ class PointToPoint:
                 claim.outcome.set_result(claim.sources.index(note.source))
 
         if note.nbytes == claim.tensor.nbytes:
-            channel.start_recv_into(claim.tensor).add_done_callback(end)
+            when_done(channel.start_recv_into(claim.tensor), end)
         else:
-            channel.start_recv(min(note.nbytes, 2**32)).add_done_callback(end)  # clears the way
+            when_done(channel.start_recv(min(note.nbytes, 2**32)), end)  # clears the way
 
 
 def _fits(note: _Note, claim: _Claim) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from aiotbrdma.sync._callbacks import LoopFuture, when_done
+
 Step = concurrent.futures.Future[Any]
 
 
@@ -25,10 +27,10 @@ class Work(dist.Work):
         super().__init__()
         self._steps = [step for step in steps if step]
         self._outputs, self._finish, self._timeout = outputs, finish, timeout
-        self._outcome: Step = concurrent.futures.Future()
+        self._outcome: Step = LoopFuture()
         self._left, self._lock = len(self._steps) + 1, threading.Lock()
         for step in self._steps:
-            step.add_done_callback(self._count_down)
+            when_done(step, self._count_down)
         self._count_down(None)
 
     def _count_down(self, _: object) -> None:

@@ -7,7 +7,8 @@ import secrets
 import socket
 from typing import Any
 
-from aiotbrdma import sync
+from aiotbrdma import _settings, sync
+from aiotbrdma._rails import url as rail_url
 from aiotbrdma.torch._point_to_point import PointToPoint
 
 _KEY = "aiotbrdma/rendezvous"
@@ -15,7 +16,8 @@ _KEY = "aiotbrdma/rendezvous"
 
 class World:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
-        rails = [url for url in os.environ.get("AIOTBRDMA_RAILS", "").split(",") if url.strip()]
+        # Before the store, where a rank that failed would leave the others waiting.
+        rails, peer_timeout, encrypt = _rails(), _settings.peer_timeout(), _settings.encrypt()
         host = _store_host(store)
         if not rails and (
             size == 1 or _is_loopback(host) or os.environ.get("LOCAL_WORLD_SIZE") == str(size)
@@ -24,13 +26,13 @@ class World:
         # A store may outlive a world, so each has a key of its own.
         key = f"{_KEY}/{(store.add(_KEY, 1) - 1) // size}"
         if rank == 0:
-            is_local = rails and all(url.strip().lower().startswith("shm:") for url in rails)
+            is_local = rails and all(url.lower().startswith("shm:") for url in rails)
             store.set(key, _shm_url() if is_local else _free_port_url(host))
         rendezvous = store.get(key).decode()
         self.endpoint = sync.Endpoint(
             name=f"rank {rank} on {socket.gethostname()}",
-            encrypt=os.environ.get("AIOTBRDMA_ENCRYPT", "").lower() in ("1", "on", "true"),
-            peer_timeout=float(os.environ.get("AIOTBRDMA_PEER_TIMEOUT") or 10),
+            encrypt=encrypt,
+            peer_timeout=peer_timeout,
         )
         try:
             self.group = sync.Group.join(
@@ -45,6 +47,13 @@ class World:
             self.endpoint.close()
             raise
         self.point_to_point = PointToPoint(self.group)
+
+
+def _rails() -> list[str]:
+    try:
+        return list(map(str, rail_url.parse_all(_settings.rails())))
+    except ValueError as error:
+        raise ValueError(f"{_settings.RAILS}: {error}; part several by commas") from None
 
 
 def _shm_url() -> str:

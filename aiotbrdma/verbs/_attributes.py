@@ -6,7 +6,7 @@ import ipaddress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from aiotbrdma._engine.native import lib
+from aiotbrdma._engine import device
 from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._setup import gids
 
@@ -50,13 +50,13 @@ class GID:
 
 @dataclass(frozen=True)
 class DeviceAttr:
-    phys_port_cnt: int = lib.TBR_PORTS
-    max_qp: int = lib.TBR_MAX_QP
-    max_qp_wr: int = lib.TBR_MAX_WR
-    max_sge: int = lib.TBR_MAX_SGE
-    max_cqe: int = lib.TBR_MAX_CQE
-    max_qp_rd_atom: int = lib.TBR_MAX_RD_ATOMIC
-    max_qp_init_rd_atom: int = lib.TBR_MAX_RD_ATOMIC
+    phys_port_cnt: int = device.PORTS
+    max_qp: int = device.MAX_QP
+    max_qp_wr: int = device.MAX_WR
+    max_sge: int = device.MAX_SGE
+    max_cqe: int = device.MAX_CQE
+    max_qp_rd_atom: int = device.MAX_RD_ATOMIC
+    max_qp_init_rd_atom: int = device.MAX_RD_ATOMIC
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class PortAttr:
     link_layer: int = enums.IBV_LINK_LAYER_ETHERNET
     max_mtu: int = enums.IBV_MTU_4096
     active_mtu: int = enums.IBV_MTU_4096
-    gid_tbl_len: int = lib.TBR_GIDS
-    max_msg_sz: int = lib.TBR_MAX_MESSAGE
+    gid_tbl_len: int = device.GIDS
+    max_msg_sz: int = device.MAX_MESSAGE
     lid: int = 0
 
 

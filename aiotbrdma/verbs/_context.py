@@ -1,12 +1,16 @@
 """An open device."""
 
+import contextlib
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from aiotbrdma import Endpoint, sync
+from aiotbrdma._api.endpoint import parts_of
+from aiotbrdma._engine import device
 from aiotbrdma._engine.device import VerbsError
-from aiotbrdma._engine.native import lib
+from aiotbrdma._engine.native import at_end
+from aiotbrdma.sync._endpoint import loop_of
 from aiotbrdma.verbs._attributes import GID, DeviceAttr, PortAttr
 from aiotbrdma.verbs._events import Events
 from aiotbrdma.verbs._resource import Resource
@@ -50,36 +54,40 @@ class Context(Resource):
             raise VerbsError(
                 errno.ENODEV, f"there is no device {name!r}; the only one is {_NAME!r}"
             )
-        self._own_endpoint: sync.Endpoint | None = None
+        self._on_close: list[Callable[[], object]] = []
         if endpoint is None:
             self._directory = self._open([rails] if isinstance(rails, str) else rails, options)
         elif rails or options:
             raise TypeError("an endpoint has its rails and options already; pass it alone")
         elif isinstance(endpoint, sync.Endpoint):
-            inner = endpoint._inner
-            self._directory = endpoint._thread.start(lambda: directory_of(inner)).wait()
+            inner, self._thread = loop_of(endpoint)
+            self._directory = self._thread.call(lambda: directory_of(parts_of(inner)[0]))
         elif isinstance(endpoint, Endpoint):
-            self._directory = directory_of(endpoint)
+            self._directory = directory_of(parts_of(endpoint)[0])
         else:
             raise TypeError(
                 f"expected an Endpoint, not {endpoint!r}; a device's name goes in `name=`"
             )
         super().__init__(self._directory.device.native)
-        self._alarms = Events(self._native, self)
+        # It does not refer to the context, which then closes with its last reference.
+        self._alarms = Events(self._native)
+        self._children.add(self._alarms)
 
     def _open(self, rails: Sequence[str], options: dict[str, Any]) -> Directory:
-        self._own_endpoint = endpoint = sync.Endpoint(**options)
+        endpoint = sync.Endpoint(**options)
+        inner, self._thread = loop_of(endpoint)
         try:
-            return endpoint._thread.start(lambda: open_resolver(endpoint._inner, rails)).wait()
+            directory = self._thread.call(lambda: open_resolver(parts_of(inner)[0], rails))
         except BaseException:
             endpoint.close()
             raise
+        # That ends the connections, so that the endpoint's close waits for no silent peer.
+        self._on_close = [at_end(self, _close_soon, directory, keep=endpoint), endpoint.close]
+        return directory
 
     def _stop(self) -> None:
-        if self._own_endpoint:
-            # This ends its connections, so that no silent peer is waited for.
-            self._own_endpoint._thread.finish(self._directory.close)
-            self._own_endpoint.close()
+        for step in self._on_close:
+            step()
 
     def _want(self, gid: GID) -> None:
         directory = self._directory
@@ -92,7 +100,7 @@ class Context(Resource):
         return DeviceAttr()
 
     def query_port(self, port_num: int) -> PortAttr:
-        if not 1 <= port_num <= lib.TBR_PORTS:
+        if not 1 <= port_num <= device.PORTS:
             raise VerbsError(errno.EINVAL, f"there is no port {port_num}; port 1 uses all rails")
         return PortAttr()
 
@@ -112,3 +120,8 @@ class Context(Resource):
 
     def __repr__(self) -> str:
         return f"<Context {GID(self._directory.gid)}>"
+
+
+def _close_soon(directory: Directory) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has ended
+        directory.loop.call_soon_threadsafe(directory.close)

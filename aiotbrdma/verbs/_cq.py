@@ -4,8 +4,8 @@ import asyncio
 import struct
 from typing import NamedTuple, Self
 
-from aiotbrdma._engine.device import check, owned
-from aiotbrdma._engine.native import NULL, ffi, lib
+from aiotbrdma._engine import device
+from aiotbrdma._engine.native import NULL
 from aiotbrdma.verbs._context import Context
 from aiotbrdma.verbs._events import Events, new_tag
 from aiotbrdma.verbs._resource import Resource
@@ -17,7 +17,7 @@ _WAITS_IN_A_ROW = 64
 
 
 def wc_status_to_str(status: int) -> str:
-    return str(ffi.string(lib.tbr_wc_meaning(status)).decode())
+    return device.wc_meaning(status)
 
 
 class WC(NamedTuple):
@@ -73,16 +73,10 @@ class CQ(Resource):
             raise ValueError("the channel belongs to another context")
         # Its channels must outlive it.
         self._queues = [context._native, context._alarms._native]
-        made = lib.tbr_cq_new(self._queues[0], cqe, self._queues[1], new_tag(self))
-        super().__init__(
-            owned(made, lib.tbr_cq_free, self._queues), context, *filter(None, [channel])
-        )
-        self.context, self.cqe, self.cq_context, self.comp_channel = (
-            context,
-            cqe,
-            cq_context,
-            channel,
-        )
+        made = device.new_cq(self._queues[0], cqe, self._queues[1], new_tag(self), self._queues)
+        super().__init__(made, context, *filter(None, [channel]))
+        self.context, self.cqe = context, cqe
+        self.cq_context, self.comp_channel = cq_context, channel
         self._own_channel: CompChannel | None = None
         self._turn = asyncio.Lock()
         self._waits = 0
@@ -91,7 +85,7 @@ class CQ(Resource):
 
     def _use(self, channel: CompChannel) -> None:
         self._queues.append(channel._native)
-        lib.tbr_cq_set_channel(self._native, channel._native, NULL)
+        device.set_cq_channel(self._native, channel._native, NULL)
 
     def close(self) -> None:
         super().close()
@@ -101,12 +95,9 @@ class CQ(Resource):
 
     def poll(self, num_entries: int = 1) -> tuple[int, list[WC]]:
         """How many completions there were, and they. It never waits."""
-        room = min(num_entries, self.cqe)
-        entries = ffi.new("struct tbr_wc[]", max(room, 0))
-        if (count := lib.tbr_cq_poll(self._native, room, entries)) <= 0:
-            check(-count)
-            return 0, []
-        return count, list(map(WC._make, _WC.iter_unpack(ffi.buffer(entries, count * _WC.size))))
+        entries = device.poll_cq(self._native, min(num_entries, self.cqe))
+        completions = list(map(WC._make, _WC.iter_unpack(entries))) if entries else []
+        return len(completions), completions
 
     async def wait(self, num_entries: int = 1) -> list[WC]:
         """At least one completion, and at most this many. Cancelling loses none."""
@@ -140,11 +131,11 @@ class CQ(Resource):
             raise
 
     def req_notify(self, solicited_only: bool = False) -> None:
-        lib.tbr_cq_arm(self._native, solicited_only)
+        device.arm_cq(self._native, solicited_only)
 
     def ack_events(self, num_events: int) -> None:
         """Needless here."""
 
     def resize(self, cqe: int) -> None:
-        check(lib.tbr_cq_resize(self._native, cqe))
+        device.resize_cq(self._native, cqe)
         self.cqe = cqe

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextlib
-import errno
 import itertools
 import os
 import select
 import weakref
 from typing import Any
 
-from aiotbrdma._engine.device import check, owned
-from aiotbrdma._engine.native import Handle, ffi, lib
+from aiotbrdma._engine import device
+from aiotbrdma._engine.native import Handle
 from aiotbrdma.verbs._resource import Resource
 
 # A blocked thread notices this soon that another has closed the queue.
@@ -28,19 +27,17 @@ def new_tag(subject: object) -> int:
 class Events(Resource):
     """A queue of events, which a thread can block on and a task can await."""
 
-    def __init__(self, device: Handle, *parents: Resource) -> None:
-        super().__init__(owned(lib.tbr_events_new(device), lib.tbr_events_free, device), *parents)
-        self._fd = lib.tbr_events_fd(self._handle)
+    def __init__(self, owner: Handle, *parents: Resource) -> None:
+        super().__init__(device.new_events(owner), *parents)
+        self._fd = device.events_fd(self._handle)
         os.set_blocking(self._fd, False)
         self._turn = asyncio.Lock()
         self._waiter: asyncio.Future[None] | None = None
 
     def _take(self) -> tuple[int, Any] | None:
-        event = ffi.new("struct tbr_event *")
-        while (error := lib.tbr_events_take(self._native, event)) != errno.EAGAIN:
-            check(error)
-            if (subject := _tagged.get(event.tag)) is not None:
-                return event.type, subject
+        while event := device.take_event(self._native):
+            if (subject := _tagged.get(event[1])) is not None:
+                return event[0], subject
         return None
 
     def _block(self) -> tuple[int, Any]:

@@ -14,8 +14,10 @@ from aiotbrdma._api.buffers import (
     elements_of,
     in_c_order,
 )
-from aiotbrdma._engine.device import VerbsError, address_of, at_end, check, owned, pointer_to
-from aiotbrdma._engine.native import NULL, Handle, ffi, lib, pin
+from aiotbrdma._engine import device
+from aiotbrdma._engine.device import VerbsError
+from aiotbrdma._engine.native import Handle, at_end, pin
+from aiotbrdma._errors import releasing_frames
 from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._context import Context
 from aiotbrdma.verbs._resource import Resource
@@ -23,11 +25,11 @@ from aiotbrdma.verbs._resource import Resource
 
 class PD(Resource):
     def __init__(self, context: Context) -> None:
-        device = context._native
-        super().__init__(owned(lib.tbr_pd_new(device), lib.tbr_pd_free, device), context)
+        super().__init__(device.new_pd(context._native), context)
         self.context = context
 
 
+@releasing_frames
 def pin_in_place(buffer: Buffer, access: int) -> Handle:
     array = elements_of(buffer).array
     if not array.flags.c_contiguous:
@@ -43,14 +45,10 @@ class Keyed(Resource):
     _closes_late = True
 
     def __init__(self, pd: PD, memory: Handle, length: int, access: int, keep: object) -> None:
-        key, domain = ffi.new("uint32_t *"), pd._native
-        access &= ~enums.IBV_ACCESS_RELAXED_ORDERING
-        pointer = NULL if memory is None else memory
-        self.buf = address_of(pointer)
-        check(lib.tbr_mr_new(domain, pointer, length, self.buf, access, memory is None, key))
-        super().__init__(domain, pd)
-        self.pd, self.length, self.rkey = pd, length, int(key[0])
-        self._deregister = at_end(self, lib.tbr_mr_free, domain, self.rkey, keep=keep)
+        key = device.new_mr(pd._native, memory, length, access & ~enums.IBV_ACCESS_RELAXED_ORDERING)
+        super().__init__(pd._native, pd)
+        self.pd, self.length, self.rkey, self.buf = pd, length, key, device.address_of(memory)
+        self._deregister = at_end(self, device.free_mr, pd._native, key, keep=keep)
 
     def _stop(self) -> None:
         self._deregister()
@@ -66,6 +64,7 @@ class MR(Keyed):
     def __init__(
         self, pd: PD, length: int | Buffer = 0, access: int = 0, address: int | None = None
     ) -> None:
+        writes = bool(access & enums.IBV_ACCESS_LOCAL_WRITE)
         if not isinstance(length, int | np.integer):
             memory = pin_in_place(length, access)
         elif length < 0:
@@ -74,20 +73,14 @@ class MR(Keyed):
             fresh = allocate(int(length), BYTE)
             fresh.fill(0)
             memory = pin(fresh)
-        elif lib.tbr_memory_is_usable(
-            pointer_to(address), int(length), bool(access & enums.IBV_ACCESS_LOCAL_WRITE)
-        ):
-            memory = pin(ffi.buffer(pointer_to(address), length))
-        else:
+        elif (memory := device.pin_address(address, int(length), writes)) is None:
             raise VerbsError(
                 errno.EFAULT, "that address has no such memory; pass the buffer itself"
             )
         super().__init__(pd, memory, len(memory), access, memory)
         self.lkey = self.rkey
         self._memory = memory
-        self._is_writable = bool(access & enums.IBV_ACCESS_LOCAL_WRITE) or (
-            isinstance(length, int | np.integer) and address is None
-        )
+        self._is_writable = writes or (isinstance(length, int | np.integer) and address is None)
 
     def _stop(self) -> None:
         super()._stop()
@@ -97,7 +90,7 @@ class MR(Keyed):
     def array(self) -> Array:
         """Its bytes. Read-only if the memory was given, and registered without local write."""
         _ = self._native
-        array = np.frombuffer(ffi.buffer(self._memory), BYTE)
+        array = np.frombuffer(device.bytes_at(self._memory), BYTE)
         array.flags.writeable = self._is_writable
         return array
 

@@ -1,10 +1,11 @@
 """Reliable queue pairs."""
 
+import contextlib
 import dataclasses
 import errno
 
-from aiotbrdma._engine.device import VerbsError, check, owned
-from aiotbrdma._engine.native import ffi, lib
+from aiotbrdma._engine import device
+from aiotbrdma._engine.device import VerbsError
 from aiotbrdma.verbs import enums as e
 from aiotbrdma.verbs._attributes import GID, AHAttr, GlobalRoute, QPAttr, QPCap, QPInitAttr
 from aiotbrdma.verbs._events import new_tag
@@ -47,21 +48,18 @@ class Connectable(Resource):
             )
         if not scq or not rcq:
             raise VerbsError(errno.EINVAL, "a queue pair needs scq and rcq, which may be one CQ")
-        cap = ffi.new("struct tbr_qp_cap *", dataclasses.astuple(init_attr.cap))
-        domain, sends, receives, alarms = parents = [
-            p._native for p in (pd, scq, rcq, context._alarms)
-        ]
-        made = lib.tbr_qp_new(
-            domain, sends, receives, cap, bool(init_attr.sq_sig_all), alarms, new_tag(self)
+        parents = [parent._native for parent in (pd, scq, rcq, context._alarms)]
+        made, self.qp_num, cap = device.new_qp(
+            parents, dataclasses.astuple(init_attr.cap), bool(init_attr.sq_sig_all), new_tag(self)
         )
-        super().__init__(owned(made, lib.tbr_qp_free, *parents), pd, scq, rcq)
+        super().__init__(made, pd, scq, rcq)
         self.pd, self.scq, self.rcq = pd, scq, rcq
-        self.qp_num = lib.tbr_qp_number(made)
         granted = QPCap(*(getattr(cap, field.name) for field in dataclasses.fields(QPCap)))
         self._init_attr = dataclasses.replace(init_attr, cap=granted)
 
     def _stop(self) -> None:
-        lib.tbr_qp_modify(self._native, ffi.new("struct tbr_qp_attr *"), e.IBV_QP_STATE)
+        with contextlib.suppress(VerbsError):  # the device is closed
+            device.modify_qp(self._native, {}, e.IBV_QP_STATE)
 
     @property
     def qp_state(self) -> int:
@@ -69,8 +67,7 @@ class Connectable(Resource):
 
     def query(self, attr_mask: int = 0) -> tuple[QPAttr, QPInitAttr]:
         """All attributes, whatever the mask."""
-        found = ffi.new("struct tbr_qp_attr *")
-        lib.tbr_qp_query(self._native, found)
+        found = device.query_qp(self._native)
         route = GlobalRoute(GID(bytes(found.dgid)), sgid_index=found.sgid_index)
         attr = QPAttr(
             cur_qp_state=found.qp_state,
@@ -89,7 +86,7 @@ class Connectable(Resource):
             "dgid": list(bytes(gid)),
         }
         fields["qp_access_flags"] &= self._grants | ~_ALL_REMOTE
-        check(lib.tbr_qp_modify(self._native, ffi.new("struct tbr_qp_attr *", fields), comp_mask))
+        device.modify_qp(self._native, fields, comp_mask)
         if comp_mask & e.IBV_QP_AV:
             self.pd.context._want(gid)
 
@@ -140,9 +137,9 @@ class QP(Connectable):
     def post_send(self, wr: SendWR) -> None:
         if not isinstance(wr, SendWR):
             raise TypeError(f"expected a SendWR, not {type(wr).__name__}")
-        post_chain(lib.tbr_qp_post_send, self._native, wr)
+        post_chain(self._native, wr)
 
     def post_recv(self, wr: RecvWR) -> None:
         if not isinstance(wr, RecvWR):
             raise TypeError(f"expected a RecvWR, not {type(wr).__name__}")
-        post_chain(lib.tbr_qp_post_recv, self._native, wr)
+        post_chain(self._native, wr)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiotbrdma._engine.device import VerbsError, check, pointer_to
-from aiotbrdma._engine.native import Handle, ffi, lib
+from aiotbrdma._engine import device
+from aiotbrdma._engine.device import VerbsError
+from aiotbrdma._engine.native import Handle
 from aiotbrdma.verbs import enums
 
 
@@ -53,9 +54,8 @@ class SendWR:
 
     def _fields(self, entries: Handle) -> tuple[Any, ...]:
         # No key guards inline data, and a slip must not crash the interpreter.
-        if self.send_flags & enums.IBV_SEND_INLINE and not all(
-            lib.tbr_memory_is_usable(pointer_to(entry.addr), entry.length, False)
-            for entry in entries
+        if self.send_flags & enums.IBV_SEND_INLINE and any(
+            device.pin_address(entry.addr, entry.length, False) is None for entry in entries
         ):
             raise VerbsError(errno.EFAULT, "the inline data's address has no such memory")
         return (
@@ -69,24 +69,19 @@ class SendWR:
         )
 
 
-def post_chain(post: Callable[..., int], qp: Handle, first: SendWR | RecvWR) -> None:
+def post_chain(qp: Handle, first: SendWR | RecvWR) -> None:
     """Those before a bad request are posted. The error's `bad_wr` is that one."""
     chain: list[SendWR | RecvWR] = []
     fields = []
     request: SendWR | RecvWR | None = first
     while request:
-        if len(chain) == lib.TBR_MAX_WR:
-            raise ValueError(f"a chain has at most {lib.TBR_MAX_WR} requests; is it a loop?")
+        if len(chain) == device.MAX_WR:
+            raise ValueError(f"a chain has at most {device.MAX_WR} requests; is it a loop?")
         given = request.sg or ()
         if request.num_sge is not None and not 0 <= request.num_sge <= len(given):
             raise ValueError(f"num_sge is {request.num_sge}, and the list has {len(given)} entries")
         entries = [(entry.addr, entry.length, entry.lkey) for entry in given[: request.num_sge]]
-        fields.append(request._fields(ffi.new("struct tbr_sge[]", entries)))
+        fields.append(request._fields(device.new_list(entries)))
         chain.append(request)
         request = request.next_wr
-    posted = ffi.new("unsigned *")
-    try:
-        check(post(qp, ffi.new("struct tbr_wr[]", fields), len(fields), posted))
-    except VerbsError as error:
-        error.bad_wr = chain[posted[0]]
-        raise
+    device.post_requests(qp, fields, chain, isinstance(first, SendWR))

@@ -1,12 +1,15 @@
 """Whatever users hand over as a buffer."""
 
 import array
+import asyncio
 import gc
 import mmap
 import weakref
 
 import numpy as np
 import pytest
+
+import aiotbrdma as rdma
 
 from support import MIB, expose, pattern
 
@@ -228,3 +231,53 @@ async def test_empty_makes_ordinary_arrays(pair, shape):
     await remote.write(data)
     assert np.array_equal(await remote.read(out), data)
     assert np.array_equal(memory, data)
+
+
+async def test_a_call_that_gave_up_has_let_go_of_its_buffer(pair):
+    remote = expose(pair, bytes(MIB), "r")
+    await pair.to_server.channel(1).send(bytes(2 * MIB))
+    for error, call in [
+        (TimeoutError, lambda buffer: asyncio.wait_for(pair.to_client.recv_into(buffer), 0.01)),
+        (ValueError, pair.to_client.channel(1).recv_into),
+        (rdma.AccessError, remote.write),
+        (ValueError, remote[1:].read),
+    ]:
+        with pytest.raises(error) as _kept_with_its_frames:
+            await call(buffer := bytearray(MIB))
+        buffer.clear()  # which fails while it is exported
+
+
+async def test_a_tensor_can_be_resized_once_nothing_uses_it(pair):
+    torch = pytest.importorskip("torch")
+    remote = expose(pair, np.arange(4, dtype=np.float32))
+
+    async def receive(tensor):
+        await pair.to_server.send(tensor)
+        await pair.to_client.recv_into(tensor)
+
+    async def register(tensor):
+        async with pair.server.register(tensor):
+            with pytest.raises(RuntimeError, match="not resizable"):
+                tensor.resize_(1000)
+
+    for use in (remote.read, remote.write, remote.accumulate, receive, register):
+        await use(tensor := torch.arange(4.0))
+        assert tensor.resize_(1000)[:4].tolist() == [0, 1, 2, 3]
+        tensor.untyped_storage().resize_(0)
+
+
+async def test_a_region_keeps_the_memory_that_its_tensor_has_left(pair):
+    torch = pytest.importorskip("torch")
+    # So large that freeing it would unmap it.
+    remote = expose(pair, tensor := torch.zeros(64 * MIB, dtype=torch.uint8))
+    tensor.share_memory_()
+    await remote[-MIB:].write(data := pattern(MIB))
+    assert np.array_equal(await remote[-MIB:].read(), data)
+    assert not tensor.any()
+
+
+async def test_a_shared_tensor_stays_shared_while_it_is_registered(pair):
+    torch = pytest.importorskip("torch")
+    remote = expose(pair, tensor := torch.zeros(4).share_memory_())
+    await remote.write(torch.ones(4))
+    assert (tensor.is_shared(), tensor.share_memory_().tolist()) == (True, [1] * 4)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma._api import listener as _listener
+from aiotbrdma._control import server as control_server
 from aiotbrdma.testing import Cable, connected_pair
 
 from support import MIB, eventually, pattern, shm_url, stays_pending
@@ -136,7 +136,7 @@ async def test_64_peers_on_one_listener(server):
 
 
 async def test_a_full_listener_says_so(server, client, monkeypatch):
-    monkeypatch.setattr(_listener, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr(control_server, "MAX_CONNECTIONS", 2)
     listener = await server.listen(shm_url())
     first, _ = await client.connect(*listener.urls), await client.connect(*listener.urls)
     with pytest.raises(rdma.ConnectError, match="already has 2 connections"):
@@ -260,3 +260,23 @@ def test_an_endpoint_belongs_to_one_loop():
 def test_bad_options_are_named(options, error):
     with pytest.raises(error, match=next(iter(options))):
         rdma.Endpoint(**options)
+
+
+@pytest.mark.parametrize("urls", [[ANY_PORT], ["shm"], [ANY_PORT, ANY_PORT, "shm"]], ids=str)
+async def test_a_cancelled_connect_leaves_nothing_at_the_listener(client, urls):
+    async with rdma.Endpoint(peer_timeout=1000) as server:
+        listener = await server.listen(*(shm_url() if url == "shm" else url for url in urls))
+        cancelled = 0
+        for turns in range(40):
+            dialling = asyncio.create_task(client.connect(*listener.urls))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            cancelled += dialling.cancel()
+            await asyncio.wait([dialling])
+            if not dialling.cancelled():
+                await dialling.result().close()
+        await listener.close()
+        async with asyncio.timeout(20):
+            async for connection in listener:
+                await connection.wait_closed()
+    assert cancelled > 3

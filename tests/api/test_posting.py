@@ -104,6 +104,19 @@ async def test_senders_wait_at_4_mib_a_channel_and_64_mib_a_connection(pair):
     await asyncio.gather(fifth, beyond)
 
 
+async def test_a_small_message_passes_30_000_channels_that_wait_for_credit(pair):
+    sender, receiver, data = pair.to_server, pair.to_client, bytes(MIB)
+    await asyncio.gather(*(sender.channel(n).send(bytes(4 * MIB - 4096)) for n in range(1, 17)))
+    waiting = [sender.channel(100 + n).send(data) for n in range(30_000)]
+    for number in range(200):
+        await sender.send(b"%d" % number)
+        assert await receiver.recv() == b"%d" % number
+    assert not any(send.done() for send in waiting)
+    await receiver.channel(1).recv()
+    await asyncio.gather(*waiting[:3])
+    assert not any(send.done() for send in waiting[4:])
+
+
 async def test_other_threads_are_told_how_to_reach_the_endpoint(pair):
     remote = expose(pair, bytearray(1))
     for call in (

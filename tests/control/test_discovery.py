@@ -46,8 +46,8 @@ async def connect_and_report(host):
 
 
 @contextlib.asynccontextmanager
-async def found(hosts, address="10.77.0.2", *, client=0, envs=(None, None)):
-    with spawn(offer_everything, namespace=hosts.hosts[1], env=envs[1]) as server:
+async def found(hosts, address="10.77.0.2", *, client=0, envs=(None, None), serve=offer_everything):
+    with spawn(serve, namespace=hosts.hosts[1], env=envs[1]) as server:
         await server.hear()
         with spawn(
             connect_and_report,
@@ -133,6 +133,45 @@ async def test_a_link_that_is_plugged_in_later_joins(hosts):
         assert len((await report(2))["urls"]) == 2
 
 
+@pytest.mark.parametrize("addresses", ["10.77.0.{}/24", "fe80::{}/64 nodad"])
+async def test_a_lone_cable_may_return_under_another_name(hosts, addresses):
+    def plug(name):
+        a, b = hosts.hosts
+        ip(a, f"link add {name} type veth peer name {name} netns {b}")
+        for number, host in enumerate(hosts.hosts, 1):
+            ip(host, f"link set {name} addrgenmode none")
+            ip(host, f"address add {addresses.format(number)} dev {name}")
+            ip(host, f"link set {name} up")
+
+    plug("port0")
+    async with found(hosts, "fe80::2%port0" if ":" in addresses else "10.77.0.2") as report:
+        await report(1)
+        ip(hosts.hosts[0], "link delete port0")
+        plug("port1")
+        async with asyncio.timeout(30):
+            while not (await report(1))["urls"][0].endswith("?interface=port1"):
+                pass
+
+
+async def fail_twice_and_then_offer():
+    make, failures = offers.make, [OSError(24, "Too many open files"), KeyError("a bug")]
+
+    async def falter(table):
+        if failures:
+            raise failures.pop()
+        return await make(table)
+
+    offers.make = falter
+    await offer_everything()
+
+
+async def test_finding_goes_on_after_an_error_in_reply(hosts):
+    hosts.join(500, 500)
+    async with found(hosts, serve=fail_twice_and_then_offer) as report:
+        outcome = await report(2)
+    assert "Too many open files" in outcome["warnings"][1]
+
+
 async def test_streams_pair_by_their_cable_and_an_unused_cable_is_explained(hosts, tmp_path):
     hosts.join(100)
     sides = here, there = Host(tmp_path / "here"), Host(tmp_path / "there")
@@ -193,7 +232,16 @@ def test_a_peers_offer_is_checked():
 async def rails_of_group(rank):
     async with rdma.Endpoint() as endpoint:
         group = await rdma.Group.join(endpoint, rank=rank, size=2, rendezvous="10.77.0.1:7470")
-        await eventually(lambda: len(group.connection(1 - rank).rails) == 4)
+        connection = group.connection(1 - rank)
+
+        def has_settled():
+            # The end that dials drops the rail that it began with, once each link has its own.
+            rails = connection.rails
+            is_found = rank == 0 or all("?interface=" in rail.url for rail in rails)
+            return is_found and [rail.state for rail in rails] == ["up"] * 4
+
+        await eventually(has_settled)
+        await group.barrier()
         await group.all_reduce(np.ones(2 * MIB))
         return "done"
 

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma._api import listener as _listener
 from aiotbrdma._control import handshake, table
+from aiotbrdma._control import server as control_server
 from aiotbrdma.testing import Cable
 
 from support import MIB, SECRET, eventually, expose, intruder, pattern, shm_url
@@ -30,7 +30,7 @@ async def server():
         endpoint.register(b"served", "proof")
         yield endpoint
         await is_serving(endpoint.url)
-        for connection in endpoint._table.connections.values():
+        for connection in endpoint._table.peers.values():
             connection.abort()
 
 
@@ -99,13 +99,14 @@ async def connect_to_one_who_says(answer):
         await client.connect(f"tcp://127.0.0.1:{fake.sockets[0].getsockname()[1]}", timeout=0.5)
 
 
-async def test_another_version_is_told_both_versions(server, caplog):
-    with pytest.raises(rdma.ConnectError, match=r"version 99 and this end version 1\b"):
-        await connect_to_one_who_says(intruder.message(b"", version=99))
+@pytest.mark.parametrize("version", [1, 99])
+async def test_another_version_is_told_both_versions(server, caplog, version):
+    with pytest.raises(rdma.ConnectError, match=rf"version {version} and this end version 2\b"):
+        await connect_to_one_who_says(intruder.message(b"", version=version))
     async with intrude(server.url) as future:
-        future.writer.write(intruder.message(b"from the future", version=99))
-        assert await future.reader.readexactly(12) == intruder.message(b"", version=1)
-    assert "version 99 and this end version 1" in caplog.text
+        future.writer.write(intruder.message(b"from the future", version=version))
+        assert await future.reader.readexactly(12) == intruder.message(b"", version=2)
+    assert f"version {version} and this end version 2" in caplog.text
 
 
 async def test_something_else_on_the_port_is_named():
@@ -122,8 +123,7 @@ async def test_a_rail_joins_only_its_own_connection(server):
             for claim in (request, request | {"founding": False}, {"founding": False}):
                 async with intrude(server.url) as other:
                     assert (
-                        "not this connection's peer"
-                        in (await other.shake_hands(**claim))["refusal"]
+                        "not this connection's peer" in (await other.shake_hands(**claim))["reason"]
                     )
             assert len((await server.listener.accept()).rails) == 1
 
@@ -160,7 +160,7 @@ BREACHES = {
     "credit that was never used": lambda p: p.send(intruder.CREDIT, size=1),
     "an endless read": lambda p: p.send(intruder.READ, size=2**31),
     "a channel that cannot be": lambda p: p.send(
-        intruder.MESSAGE, lane=2**17, flags=intruder.CHARGED
+        intruder.MESSAGE, lane=2 * 81920, flags=intruder.CHARGED
     ),
 }
 
@@ -184,7 +184,7 @@ async def test_an_oversized_frame_breaks_its_rail(server):
 
 async def test_a_handshake_that_dawdles_is_dropped(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_listener, "HANDSHAKE_SECONDS", 0.05)
+        patch.setattr(control_server, "HANDSHAKE_SECONDS", 0.05)
         async with intrude(server.url) as peer:
             peer.writer.write(intruder.MAGIC)
             assert await peer.is_dropped()
@@ -217,7 +217,7 @@ async def test_a_crowd_of_strangers_is_bounded_and_keeps_no_one_out(descriptors)
                 )
             if number % 400 == 399:
                 await is_serving(url)
-        assert process.num_fds() < _listener.MAX_HANDSHAKES + 64
+        assert process.num_fds() < control_server.MAX_HANDSHAKES + 64
         assert process.memory_info().rss - memory < 16 * MIB
 
 

@@ -3,6 +3,7 @@
 #define TBR_CHECK_H
 
 #include <inttypes.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,11 +12,14 @@
 
 extern _Thread_local uint64_t seed, random_state;
 
+#ifdef NDEBUG
+#error "the tests rely on the product's assertions"
+#endif
+
 #define CHECK(condition) \
     do { \
         if (!(condition)) { \
-            fprintf(stderr, "seed %" PRIu64 ": %s:%d: %s\n", seed, __FILE__, __LINE__, \
-                    #condition); \
+            fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition); \
             abort(); \
         } \
     } while (0)
@@ -42,10 +46,18 @@ static inline void fill_randomly(uint8_t *bytes, size_t nbytes)
         bytes[at] = (uint8_t)(at % 8 ? word : (word = random_word()));
 }
 
+/* After a failed check, or an assertion of the product's. */
+static inline void tell_seed(int signal)
+{
+    (void)signal;
+    fprintf(stderr, "seed %" PRIu64 " failed\n", seed);
+}
+
 /* For a program whose arguments are FIRST_SEED COUNT. */
 static inline int run_seeds(int count, char **arguments, void (*run)(void))
 {
     CHECK(count == 3);
+    signal(SIGABRT, tell_seed);
     uint64_t first = strtoull(arguments[1], NULL, 10), seeds = strtoull(arguments[2], NULL, 10);
     for (seed = first; seed < first + seeds; seed++)
         run();

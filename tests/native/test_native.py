@@ -93,7 +93,7 @@ def test_the_simulator_catches_a_planted_fault(fault, tmp_path):
     source.write_text(source.read_text().replace(right, wrong))
     simulator = make(tmp_path / "simulator", f"OUT={tmp_path}", f"NATIVE={tmp_path}/native")
     result = subprocess.run([simulator, "0", "10000"], capture_output=True, text=True)
-    seed = re.match(r"seed (\d+): ", result.stderr)[1]
+    seed = re.search(r"seed (\d+) failed", result.stderr)[1]
     assert (
         subprocess.run([simulator, seed, "1"], capture_output=True, text=True).stderr
         == result.stderr

@@ -120,7 +120,7 @@ async def test_dialling_a_tcp_listener_founds_no_connection():
         url = f"{listener.urls[0].replace('tcp', 'verbs')}?device={verbs_devices()[0]}"
         with pytest.raises(rdma.ConnectError, match="that is a tcp:// rail"):
             await client.connect(url, timeout=5)
-        assert not server._table.connections
+        assert not server._table.peers
 
 
 @pytest.mark.verbs

@@ -33,7 +33,7 @@ def crc32c(data, crc=0):
     return crc ^ 0xFFFFFFFF
 
 
-def message(body, version=1):
+def message(body, version=2):
     return MAGIC + struct.pack("<HH", version, len(body)) + body
 
 

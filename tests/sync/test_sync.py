@@ -17,13 +17,6 @@ from support.pairs import ANY_PORT
 from support.processes import spawn, tell
 
 
-@pytest.fixture(params=["shm", "tcp"])
-def ends(request):
-    with sync.Endpoint(name="server") as server, sync.Endpoint() as client:
-        listener = server.listen(shm_url() if request.param == "shm" else ANY_PORT)
-        yield server, client.connect(*listener.urls), listener.accept()
-
-
 def test_every_operation(ends):
     server, to_server, to_client = ends
     memory = np.zeros((4, MIB // 8), np.int64)

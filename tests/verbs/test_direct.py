@@ -320,21 +320,22 @@ async def play(player, side):
         tell(mailbox.address.hex())
         mailbox.connect(bytes.fromhex(input()))
         await mailbox.wait_open()
-        endpoint = context._own_endpoint
+        thread = context._thread
         ((connection, _),) = context._directory._peers.values()
 
         def links_in_use():
-            return sorted(rail.url[-5:] for rail in connection.rails if rail.state == "up")
+            rails = connection.scheduler.stats()
+            return sorted(rail.url[-5:] for rail in rails if rail.state == "up")
 
         def block_the_loop():
             tell(mailbox.path)
             input()
             subprocess.run([player, mailbox.path, side, str(ROUNDS)], check=True)
 
-        await eventually(lambda: endpoint._thread.start(links_in_use).wait() == ["rail0", "rail1"])
+        await eventually(lambda: thread.call(links_in_use) == ["rail0", "rail1"])
         tell("ready")
         input()
-        endpoint._thread.start(block_the_loop).wait()
+        thread.call(block_the_loop)
         await eventually(lambda: mailbox.sent == ROUNDS)
         tell(mailbox.sent)
         input()

@@ -253,9 +253,8 @@ async def test_an_rkey_opens_only_its_gate_and_guessing_bars_that(pair):
     """The guesser is the client's plain connection, which forges the keys of queue pairs."""
 
     def read(key):
-        return pair.to_server._channel.post(
-            native.READ, native.pin(bytearray(8)), 8, key, b.mr.buf, 0, None, None
-        )
+        channel, memory = pair.to_server._channel, native.pin(bytearray(8))
+        return channel.queues.current.post(channel, native.READ, memory, 8, key, b.mr.buf)
 
     a, b = ends_on(pair.client, pair.server)
     a.post(READ, 0, 8, to=b.mr)
@@ -322,7 +321,7 @@ async def test_bad_input_is_refused_with_its_remedy(pair):
 
 
 def connections_of(context):
-    return list(context._own_endpoint._inner._table.connections.values())
+    return list(context._directory._table.peers.values())
 
 
 @pytest.mark.parametrize("kind", ["shm", "tcp"])

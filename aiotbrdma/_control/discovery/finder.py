@@ -1,23 +1,26 @@
 """The task that adds a connection's rails, at first and whenever this host's links change."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
-import ipaddress
 import logging
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from aiotbrdma import thunderbolt
-from aiotbrdma._control.dialler import Site
 from aiotbrdma._control.discovery import offers, pairing
 from aiotbrdma._control.discovery.interfaces import Interface, read_interfaces
 from aiotbrdma._control.discovery.offers import Offer
 from aiotbrdma._control.discovery.pairing import Path
-from aiotbrdma._control.scheduler import Scheduler
 from aiotbrdma._engine.native import MAX_RAILS
 from aiotbrdma._errors import RdmaError, explain
 from aiotbrdma._rails.rail import Rail
 from aiotbrdma._rails.url import RailUrl
+
+if TYPE_CHECKING:
+    from aiotbrdma._control.peer import Peer
+    from aiotbrdma._control.table import ConnectionTable
 
 logger = logging.getLogger("aiotbrdma")
 
@@ -35,46 +38,63 @@ class _Host(NamedTuple):
     verbs: dict[str, str]
 
 
-def _look(site: Site) -> _Host:
-    verbs = offers.usable_verbs_devices() if site.finds_verbs else {}
-    return _Host(read_interfaces(site.interfaces), thunderbolt.read_topology(), verbs)
+def _look(table: ConnectionTable) -> _Host:
+    verbs = offers.usable_verbs_devices(table.engine)
+    return _Host(read_interfaces(table.interfaces), thunderbolt.read_topology(), verbs)
 
 
 class Finder:
-    def __init__(self, scheduler: Scheduler, seeds: Sequence[Rail]) -> None:
-        self._scheduler, self._dialler = scheduler, scheduler.dialler
-        self._seeds = list(seeds)
+    """A seed is a rail to an address that the user gave, on which the search begins."""
+
+    def __init__(self, peer: Peer, seeds: Sequence[Rail]) -> None:
+        self._peer, self._scheduler = peer, peer.scheduler
+        self._given, self._seeds = seeds, list(seeds)
         # A rail that the user has removed stays here, and so is not added again.
         self._found: dict[RailUrl, Rail] = {}
         self._paths: list[Path] = []
+        self._offer: Offer | None = None
         self._warned: dict[str, str] = {}
         self._has_searched = asyncio.Event()
 
     async def start(self) -> None:
-        task = asyncio.create_task(self._run(), name="aiotbrdma rail finder")
+        task = self._peer.spawn(self._run(), "rail finder")
         task.add_done_callback(lambda _: self._has_searched.set())
-        self._scheduler.helpers.append(task)
+        self._peer.spawn(self._reach_again(), "search for a lost link")
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_searched.wait(), _FIRST_SECONDS)
 
     async def _run(self) -> None:
         before, looks, patience = None, 0, 1
-        while not self._scheduler.session.has_ended():
-            host = await asyncio.to_thread(_look, self._dialler.site)
-            if host != before or looks >= patience:
-                looks, patience = 0, min(2 * patience, _MOST_LOOKS) if host == before else 1
-                try:
-                    offer = offers.read(await self._dialler.ask(offers.TOPIC))
-                except RdmaError:
-                    return
-                except ConnectionError as error:
-                    self._warn("other rails", explain(error))
-                    return
-                if await self._join_shm(offer):
-                    return
-                await self._search(host, offer)
-            before, looks = host, looks + 1
+        while not self._peer.session.has_ended():
+            try:
+                host = await asyncio.to_thread(_look, self._peer.table)
+                if (host, self._seeds) != before or looks >= patience:
+                    is_same = (host, self._seeds) == before
+                    looks, patience = 0, min(2 * patience, _MOST_LOOKS) if is_same else 1
+                    self._offer = offers.read(await self._peer.ask(offers.TOPIC))
+                    if await self._join_shm(self._offer):
+                        return
+                    await self._search(host, self._offer)
+                before, looks = (host, list(self._seeds)), looks + 1
+            except (OSError, ValueError) as error:  # the next look may fare better
+                self._warn("other rails", "" if isinstance(error, RdmaError) else explain(error))
+                self._has_searched.set()
             await asyncio.sleep(_LOOK_EVERY)
+
+    async def _reach_again(self) -> None:
+        """With no rail up the peer cannot be asked, and its link may return under another name.
+        So the addresses that are known of it become seeds, on the links that there are now."""
+        rails = self._peer.rails
+        while not self._peer.session.has_ended():
+            await self._scheduler.until(lambda: not any(rail.is_up for rail in rails))
+            with contextlib.suppress(OSError):
+                links = await asyncio.to_thread(read_interfaces, self._peer.table.interfaces)
+                paths = pairing.paths(links, self._offer) if self._offer else []
+                for url in [seed.url for seed in self._given] + [path.url for path in paths]:
+                    is_new = url not in self._found and all(rail.url != url for rail in rails)
+                    if is_new and len(rails) < MAX_RAILS:
+                        self._seeds += self._scheduler.add([url])
+            await asyncio.sleep(_LOOK_EVERY / 4)
 
     async def _join_shm(self, offer: Offer) -> bool:
         """On one host nothing else helps."""
@@ -93,7 +113,7 @@ class Finder:
         self._forget_what_is_gone(host, offer, streams)
         self._add([*streams, *pairing.rails_on(None, host.verbs, offer)])
         for version in (4, 6):
-            await self._probe(pairing.paths(host.interfaces, offer, version), host, offer)
+            await self._probe(pairing.paths(host.interfaces, offer, [version]), host, offer)
         await self._settle()
         await self._retire_seeds(host)
         self._has_searched.set()
@@ -105,7 +125,7 @@ class Finder:
 
     def _forget_what_is_gone(self, host: _Host, offer: Offer, streams: list[RailUrl]) -> None:
         """A cable that is plugged in again may come back under other names and addresses."""
-        possible = [p for version in (4, 6) for p in pairing.paths(host.interfaces, offer, version)]
+        possible = pairing.paths(host.interfaces, offer)
         idle = {interface.name for interface in host.interfaces if not interface.is_up}
         self._paths = [path for path in self._paths if path in possible or path.ours in idle]
         current = {*streams, *(path.url for path in self._paths)}
@@ -120,7 +140,8 @@ class Finder:
                 path.ours != used.ours and path.theirs != used.theirs for used in self._paths
             )
 
-        probes = {asyncio.create_task(self._dialler.probe(p.url)): p for p in paths if is_free(p)}
+        peer = self._peer
+        probes = {peer.spawn(peer.dialler.probe(p.url), "probe"): p for p in paths if is_free(p)}
         try:
             while waiting := [task for task, path in probes.items() if is_free(path)]:
                 done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
@@ -131,7 +152,6 @@ class Finder:
         finally:
             for task in probes:
                 task.cancel()
-            await asyncio.gather(*probes, return_exceptions=True)
 
     def _add(self, urls: Iterable[RailUrl]) -> None:
         rails = self._scheduler.rails
@@ -147,10 +167,12 @@ class Finder:
     async def _retire_seeds(self, host: _Host) -> None:
         """A seed's link has its own rail by now, unless it is routed, wireless or excluded."""
         working = {url.option("interface") for url, rail in self._found.items() if rail.is_up}
-        for seed in [seed for seed in self._seeds if seed.is_up and working]:
-            address = ipaddress.ip_address(seed.local_host.partition("%")[0])
-            links = {i.name for i in host.interfaces if any(a.ip == address for a in i.addresses)}
-            if not links & working:
+        for seed in list(self._seeds) if working else ():
+            if not seed.is_up and seed in self._given:
+                continue
+            address = seed.local_host.partition("%")[0]
+            links = {i.name for i in host.interfaces for a in i.addresses if str(a.ip) == address}
+            if seed.is_up and not links & working:
                 self._add([spare := seed.url.given(reserve="1")])
                 await self._settle()
                 if not (spare in self._found and self._found[spare].is_up):
@@ -167,5 +189,5 @@ class Finder:
 
     def _warn(self, subject: str, reason: str) -> None:
         if reason and self._warned.get(subject) != reason:
-            logger.warning("not using %s to %r: %s", subject, self._scheduler.session.peer, reason)
+            logger.warning("not using %s to %r: %s", subject, self._peer.name, reason)
         self._warned[subject] = reason

@@ -2,7 +2,7 @@
 
 import contextlib
 import ipaddress
-import os
+import logging
 import socket
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -11,7 +11,9 @@ from typing import NamedTuple, TypeAlias
 
 import psutil
 
-VARIABLE = "AIOTBRDMA_INTERFACES"
+from aiotbrdma import _settings
+
+logger = logging.getLogger("aiotbrdma")
 
 Address: TypeAlias = ipaddress.IPv4Interface | ipaddress.IPv6Interface
 
@@ -43,14 +45,21 @@ class Interface(NamedTuple):
 
 class InterfaceFilter:
     def __init__(self, patterns: str | Sequence[str] | None) -> None:
-        patterns = os.environ.get(VARIABLE, "") if patterns is None else patterns
-        words = (
-            (patterns if isinstance(patterns, str) else ",".join(patterns))
-            .replace(",", " ")
-            .split()
-        )
+        origin = _settings.INTERFACES if patterns is None else "interfaces"
+        patterns = _settings.interfaces() if patterns is None else patterns
+        text = patterns if isinstance(patterns, str) else ",".join(patterns)
+        words = text.replace(",", " ").split()
         self._allowed = [word for word in words if not word.startswith("^")]
         self._excluded = [word[1:] for word in words if word.startswith("^")]
+        names = [name for _, name in socket.if_nameindex()] if words else []
+        for word in words:
+            # It is no error, since a cable's interface appears only when it is plugged in.
+            if not any(fnmatchcase(name, word.removeprefix("^")) for name in names):
+                logger.warning(
+                    "%s: %r matches no interface (there is: %s); write patterns such as "
+                    "'thunderbolt*,eth0', or '^eth1' to leave one out",
+                    *(origin, word, ", ".join(names)),
+                )
 
     def why_not(self, name: str) -> str:
         if name == "lo":
@@ -65,7 +74,7 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def _directory(name: str) -> Path:
-    return Path(os.environ.get("AIOTBRDMA_SYSFS") or "/sys", "class", "net", name)
+    return _settings.directory("SYSFS") / "class" / "net" / name
 
 
 def sysfs_text(name: str, attribute: str) -> str:

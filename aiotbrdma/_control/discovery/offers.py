@@ -1,22 +1,27 @@
 """What a listener tells an authenticated peer of its rails, and that as the peer has checked it."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import ipaddress
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from aiotbrdma import thunderbolt
-from aiotbrdma._control.discovery.interfaces import Address, InterfaceFilter, read_interfaces
+from aiotbrdma._control.discovery.interfaces import Address, read_interfaces
+from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.rails import verbs_support
 from aiotbrdma._errors import printable
 from aiotbrdma._rails import tb, verbs_ports
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails.tcp import TcpAcceptor
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Acceptor, Fields
+from aiotbrdma._rails.wire import Fields
+
+if TYPE_CHECKING:
+    from aiotbrdma._control.table import ConnectionTable
 
 TOPIC = "rails"
 # Of each kind. More would not fit a connection anyway.
@@ -49,7 +54,9 @@ def this_place() -> str:
     return ""
 
 
-def usable_verbs_devices() -> dict[str, str]:
+def usable_verbs_devices(engine: Engine) -> dict[str, str]:
+    if engine.rails.pid is not None:  # under `aiotbrdma run`, our libibverbs hides the system's
+        return {}
     names = [name for name in verbs_ports.device_names() if verbs_ports.active_ports(name)]
     return {name: verbs_ports.interface_of(name) for name in names if not verbs_support()}
 
@@ -62,20 +69,18 @@ def verbs_url(device: str) -> RailUrl:
     return RailUrl("verbs", "").given(device=device)
 
 
-def hardware_urls(*, with_verbs: bool) -> list[RailUrl]:
+def hardware_urls(engine: Engine) -> list[RailUrl]:
     streams = [stream for cable in thunderbolt.read_topology().cables for stream in cable.streams]
-    return [
-        *map(stream_url, streams),
-        *map(verbs_url, usable_verbs_devices() if with_verbs else ()),
+    return [*map(stream_url, streams), *map(verbs_url, usable_verbs_devices(engine))]
+
+
+async def make(table: ConnectionTable) -> Fields:
+    troubles = [text for server in list(table.servers) for text in await server.open_hardware()]
+    interfaces = [
+        i for i in await asyncio.to_thread(read_interfaces, table.interfaces) if i.is_usable
     ]
-
-
-async def make(
-    acceptors: Sequence[Acceptor], wanted: InterfaceFilter, troubles: list[str]
-) -> Fields:
-    interfaces = [i for i in await asyncio.to_thread(read_interfaces, wanted) if i.is_usable]
     topology = await asyncio.to_thread(thunderbolt.read_topology)
-    entrances = []
+    acceptors, entrances = table.acceptors, []
     for acceptor in acceptors:
         if isinstance(acceptor, TcpAcceptor):
             served = [

@@ -20,22 +20,26 @@ class Path(NamedTuple):
     url: RailUrl
 
 
-def paths(interfaces: Sequence[Interface], offer: Offer, version: int) -> list[Path]:
+def paths(
+    interfaces: Sequence[Interface], offer: Offer, versions: Sequence[int] = (4, 6)
+) -> list[Path]:
     """Pairs of addresses in one subnet. Only a probe can tell whether a link joins them."""
     own = {a.ip for i in interfaces for a in i.addresses if a.version == 4 or not a.is_link_local}
-    found: dict[tuple[str, str], Path] = {}
+    found: dict[tuple[str, str, int], Path] = {}
     for interface in interfaces:
         for address in interface.addresses * interface.is_usable:
             for name, theirs, port in offer.entrances:
                 if (
-                    address.version == version
+                    address.version in versions
                     and theirs.ip in address.network
                     and theirs.ip not in own
                 ):
                     url = RailUrl("tcp", str(theirs.ip), port).given(interface=interface.name)
-                    if version == 6 and address.is_link_local:
+                    if address.version == 6 and address.is_link_local:
                         url = url.at(f"{theirs.ip}%{interface.name}", port)
-                    found.setdefault((interface.name, name), Path(interface.name, name, url))
+                    found.setdefault(
+                        (interface.name, name, address.version), Path(interface.name, name, url)
+                    )
     return list(found.values())
 
 

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import weakref
 from collections import Counter
 
-from aiotbrdma._api.connection import Connection
-from aiotbrdma._api.endpoint import Endpoint
+from aiotbrdma._control.peer import Peer
+from aiotbrdma._control.server import Server
+from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._engine.device import Device
 from aiotbrdma._errors import ConnectError, RdmaError, explain
-from aiotbrdma._rails.wire import Fields
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma.verbs._setup import gids
 
 logger = logging.getLogger("aiotbrdma")
@@ -21,29 +23,31 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 _directories: weakref.WeakValueDictionary[int, "Directory"] = weakref.WeakValueDictionary()
 
 
-def directory_of(endpoint: Endpoint) -> "Directory":
+def directory_of(table: ConnectionTable) -> "Directory":
     """On the endpoint's loop."""
-    endpoint._enter_loop()
-    return _directories.get(id(endpoint)) or Directory(endpoint, gids.new())
+    table.enter_loop()
+    return _directories.get(id(table)) or Directory(table, gids.new())
 
 
 class Directory:
     """It uses the connections that the endpoint has, and makes none but one to itself."""
 
-    def __init__(self, endpoint: Endpoint, gid: bytes) -> None:
+    def __init__(self, table: ConnectionTable, gid: bytes) -> None:
         self.gid = gid
-        self.device = Device(endpoint._engine)
+        self.device = Device(table.engine)
         self.loop = asyncio.get_running_loop()
-        self._endpoint, self._table = endpoint, endpoint._table
-        self._peers: dict[bytes, tuple[Connection, Connection]] = {}
+        self._table = table
+        self._peers: dict[bytes, tuple[Peer, Peer]] = {}
         self._searches: dict[bytes, asyncio.Task[bool]] = {}
         self._arrivals: dict[bytes, asyncio.Event] = {}
         self._introducing: Counter[bytes] = Counter()
-        self._own_far_end: Connection | None = None
+        self._own_far_end: Peer | None = None
         self._is_closed = False
-        self._table.site.topics[_TOPIC] = self._answer
-        endpoint._engine.close_device = self.close
-        _directories[id(endpoint)] = self
+        table.services.append(self._serve)
+        for connection in table.peers.values():
+            self._serve(connection)
+        table.engine.close_device = self.close
+        _directories[id(table)] = self
 
     def close(self) -> None:
         if not self._is_closed:
@@ -96,11 +100,11 @@ class Directory:
 
     async def _find(self, gid: bytes, troubles: list[str]) -> None:
         """Goes on until it is cancelled."""
-        asked: dict[Connection, asyncio.Task[bool]] = {}
+        asked: dict[Peer, asyncio.Task[bool]] = {}
         pause = _FIRST_PAUSE
         async with asyncio.TaskGroup() as tasks:
             while True:
-                for connection in self._table.connections.values():
+                for connection in self._table.peers.values():
                     is_idle = connection not in asked or asked[connection].done()
                     if is_idle and not self._is_used(connection):
                         asked[connection] = tasks.create_task(self._introduce(connection, gid))
@@ -116,27 +120,32 @@ class Directory:
     # ---- Agreeing on a connection ----
 
     async def _loop_back(self) -> None:
-        url = f"{gids.shm_url(self.gid)}-itself"
-        async with await self._endpoint.listen(url):
-            await self._introduce(await self._endpoint.connect(url), self.gid)
+        url, server = RailUrl("shm", f"{gids.shm_url(self.gid).place}-itself"), Server(self._table)
+        try:
+            await server.open([url])
+            await self._introduce(await self._table.connect([str(url)], 10.0), self.gid)
+        finally:
+            server.shut()
 
-    async def _introduce(self, connection: Connection, gid: bytes) -> bool:
+    async def _introduce(self, connection: Peer, gid: bytes) -> bool:
         """Returns whether this is now the connection to that GID."""
         if not self._is_attached(gid):
             self._introducing[gid] += 1
             try:
                 with contextlib.suppress(OSError, RdmaError):
-                    await connection._scheduler.dialler.ask(
-                        _TOPIC, wanted=gid.hex(), own=self.gid.hex()
-                    )
+                    await connection.ask(_TOPIC, wanted=gid, own=self.gid)
                     self._attach(gid, connection)
             finally:
                 self._introducing -= Counter([gid])
         return connection in self._peers.get(gid, ())
 
-    def _answer(self, key: tuple[str, bool], fields: Fields) -> Fields:
-        connection, theirs = self._table.connections[key], bytes.fromhex(fields["own"])
-        if fields["wanted"] != self.gid.hex() or len(theirs) != len(self.gid):
+    def _serve(self, connection: Peer) -> None:
+        connection.serve(
+            _TOPIC, functools.partial(self._answer, connection), wanted=bytes, own=bytes
+        )
+
+    async def _answer(self, connection: Peer, wanted: bytes, own: bytes) -> None:
+        if wanted != self.gid or len(theirs := own) != len(self.gid):
             raise ConnectionError("it has another GID")
         if theirs == self.gid:
             self._own_far_end = connection
@@ -145,28 +154,27 @@ class Directory:
             if self._introducing[theirs] and self.gid < theirs:
                 raise ConnectionError("it is asking too")
             self._attach(theirs, connection)
-        return {}
 
-    def _is_used(self, connection: Connection) -> bool:
+    def _is_used(self, connection: Peer) -> bool:
         return any(connection in ends for ends in self._peers.values())
 
     def _is_attached(self, gid: bytes) -> bool:
         self._detach_if_ended(gid)
         return gid in self._peers
 
-    def _attach(self, gid: bytes, connection: Connection) -> None:
+    def _attach(self, gid: bytes, connection: Peer) -> None:
         incoming = self._own_far_end if gid == self.gid else connection
         if self._is_closed or self._is_attached(gid) or self._is_used(connection):
             raise ConnectionError("it has a connection already")
-        if not incoming or connection._session.has_ended() or incoming._session.has_ended():
+        if not incoming or connection.session.has_ended() or incoming.session.has_ended():
             raise ConnectionError("the connection has ended")
-        self.device.attach(gid, connection._session, incoming._session)
+        self.device.attach(gid, connection.session, incoming.session)
         self._peers[gid] = (connection, incoming)
-        connection._scheduler.task.add_done_callback(lambda _: self._detach_if_ended(gid))
+        connection.on_close(lambda: self._detach_if_ended(gid))
         if gid in self._arrivals:
             self._arrivals[gid].set()
 
     def _detach_if_ended(self, gid: bytes) -> None:
-        if gid in self._peers and self._peers[gid][0]._session.has_ended():
+        if gid in self._peers and self._peers[gid][0].session.has_ended():
             self.device.detach(gid)
             del self._peers[gid]

@@ -10,9 +10,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any, cast
 
-from aiotbrdma._api.endpoint import Endpoint, run
-from aiotbrdma._engine.engine import Engine
-from aiotbrdma._engine.native import Library, lib
+from aiotbrdma._api.endpoint import run
+from aiotbrdma._control.table import ConnectionTable
+from aiotbrdma._engine.device import GID_BYTES
+from aiotbrdma._engine.native import Library
 from aiotbrdma._engine.proxy import LibraryProxy
 from aiotbrdma._errors import RdmaError, explain
 from aiotbrdma._rails.sockets import peer_of
@@ -22,15 +23,6 @@ from aiotbrdma.verbs._setup.resolver import open_resolver
 logger = logging.getLogger("aiotbrdma")
 
 _LOOK_SECONDS = 0.02
-
-
-class _ProgramsEndpoint(Endpoint):
-    def __init__(self, library: LibraryProxy, **options: Any) -> None:
-        self._library = library
-        super().__init__(name=f"{socket.gethostname()}:{library.pid}", **options)
-
-    def _new_engine(self) -> Engine:
-        return Engine(cast(Library, self._library))
 
 
 def serve(
@@ -69,14 +61,15 @@ async def _run_resolver(
     questions: socket.socket, library: LibraryProxy, rails: Sequence[str], options: dict[str, Any]
 ) -> None:
     questions.setblocking(False)
-    endpoint = _ProgramsEndpoint(library, **options)
+    name = f"{socket.gethostname()}:{library.pid}"
+    table = ConnectionTable(name, library=cast(Library, library), **options)
     try:
-        await _answer(questions, await open_resolver(endpoint, rails))
+        await _answer(questions, await open_resolver(table, rails))
     except (RdmaError, OSError) as error:
         if not isinstance(error, BrokenPipeError | ConnectionResetError):
             logger.error("cannot open the device: %s", explain(error))
     finally:
-        await endpoint._shut(gracefully=False)
+        await table.close(gracefully=False)
 
 
 async def _answer(questions: socket.socket, directory: Directory) -> None:
@@ -87,5 +80,5 @@ async def _answer(questions: socket.socket, directory: Directory) -> None:
             questions.send(bytes([not search.cancelled() and search.result()]))
 
     questions.send(directory.gid)
-    while gid := await asyncio.get_running_loop().sock_recv(questions, lib.TBR_GID_BYTES):
+    while gid := await asyncio.get_running_loop().sock_recv(questions, GID_BYTES):
         directory.want(gid).add_done_callback(reply)

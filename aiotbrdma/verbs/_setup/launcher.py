@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from aiotbrdma import _settings
 from aiotbrdma._engine.native import BUILT
 from aiotbrdma.verbs._setup import helper
 
@@ -46,7 +47,7 @@ def launch(command: Sequence[str], rails: Sequence[str], **options: Any) -> NoRe
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     paths = filter(None, [str(LIBRARY.parent), os.environ.get("LD_LIBRARY_PATH")])
-    settings = {"LD_LIBRARY_PATH": ":".join(paths), "AIOTBRDMA_LAUNCHER": name}
+    settings = {"LD_LIBRARY_PATH": ":".join(paths), _settings.LAUNCHER: name}
     os.execvpe(command[0], list(command), os.environ | settings)
 
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 import numpy as np
 
 from aiotbrdma._api.buffers import BYTE, Array, Buffer
-from aiotbrdma._engine.device import address_of, at_end, check
-from aiotbrdma._engine.native import BUILT, ffi, lib
+from aiotbrdma._engine import device
+from aiotbrdma._engine.native import BUILT, at_end
 from aiotbrdma._errors import ConnectionClosedError
 from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._attributes import QPCap, QPInitAttr
@@ -61,7 +61,7 @@ class Mailbox(Resource):
             raise ValueError(
                 f"a mailbox has 1 to {_MOST_SLOTS} slots, of a multiple of {_LINE} bytes to 1 GiB"
             )
-        return lib.tbr_mailbox_size(slots, slot_bytes)
+        return device.mailbox_size(slots, slot_bytes)
 
     def __init__(
         self, context: Context, *, slots: int = 64, slot_bytes: int = 4096, buffer: Buffer = None
@@ -72,23 +72,21 @@ class Mailbox(Resource):
         memory = pin_in_place(
             self._new_file(nbytes) if buffer is None else buffer, enums.IBV_ACCESS_LOCAL_WRITE
         )
-        if len(memory) < nbytes or address_of(memory) % _LINE:
+        if len(memory) < nbytes or device.address_of(memory) % _LINE:
             raise ValueError(f"the buffer needs {nbytes} bytes, at an address aligned to {_LINE}")
-        self._memory = np.frombuffer(ffi.buffer(memory, nbytes), BYTE)
+        self._memory = np.frombuffer(device.bytes_at(memory, nbytes), BYTE)
         # A domain of its own, so that the peer reaches nothing else through it.
         pd, cq = PD(context), CQ(context, 2 * slots + 1)
         self._qp = Connectable(
             pd, QPInitAttr(scq=cq, rcq=cq, cap=QPCap(2 * slots + 1, 0), sq_sig_all=0)
         )
-        key = ffi.new("uint32_t *")
-        made = lib.tbr_mailbox_new(self._qp._native, memory, slots, slot_bytes, key)
-        check(0 if made else ffi.errno)
+        made, key = device.new_mailbox(self._qp._native, memory, slots, slot_bytes)
         super().__init__(made, self._qp)
-        self._free = at_end(self, lib.tbr_mailbox_free, made, keep=(self._qp._native, memory))
+        self._free = at_end(self, device.free_mailbox, made, keep=(self._qp._native, memory))
         self._lock = threading.Lock()
         self._shape = (slots, slot_bytes)
         gid = bytes(context.query_gid(1, 0))
-        self._address = _ADDRESS.pack(_MAGIC, _VERSION, gid, self._qp.qp_num, key[0], *self._shape)
+        self._address = _ADDRESS.pack(_MAGIC, _VERSION, gid, self._qp.qp_num, key, *self._shape)
 
     def _new_file(self, nbytes: int) -> mmap.mmap:
         self._fd = fd = os.memfd_create("aiotbrdma mailbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -145,7 +143,7 @@ class Mailbox(Resource):
             )
         with self._lock:
             self._qp.connect(gid, qp_num)
-            lib.tbr_mailbox_start(self._native, key)
+            device.start_mailbox(self._native, key)
 
     def close(self) -> None:
         """Letters that are not yet counted in `sent` may be lost."""

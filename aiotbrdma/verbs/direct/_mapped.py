@@ -6,8 +6,8 @@ import threading
 from typing import NamedTuple
 
 from aiotbrdma._api.buffers import Buffer
-from aiotbrdma._engine.device import check
-from aiotbrdma._engine.native import NULL, Handle, lib
+from aiotbrdma._engine import device
+from aiotbrdma._engine.native import NULL, Handle
 from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._memory import PD, Keyed, pin_in_place
 
@@ -34,7 +34,7 @@ class MappedRegion(Keyed):
         self._parts: list[_Part] = []
         self._changing: list[Handle] = []
         self._lock = threading.Lock()
-        super().__init__(pd, None, length, self._access, (self._parts, self._changing))
+        super().__init__(pd, NULL, length, self._access, (self._parts, self._changing))
 
     def map(self, offset: int, buffer: Buffer) -> None:
         """Puts a buffer there, such as an array or an `mmap` of a file or device, in place.
@@ -64,10 +64,8 @@ class MappedRegion(Keyed):
             ]
             # If Ctrl-C comes after the call, the buffer must still stay alive.
             self._changing.append(memory)
-            check(
-                lib.tbr_mr_map(
-                    self._native, self.rkey, start, length, NULL if memory is None else memory
-                )
+            device.map_mr(
+                self._native, self.rkey, start, length, NULL if memory is None else memory
             )
             if length:
                 parts[first:last] = new

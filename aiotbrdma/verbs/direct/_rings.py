@@ -1,33 +1,19 @@
 """A send queue and its completion queue, as numpy arrays."""
 
 import errno
-from typing import Any
 
 import numpy as np
 
 from aiotbrdma._api.buffers import Array
-from aiotbrdma._engine.device import VerbsError, check, pointer_to
-from aiotbrdma._engine.native import ffi, lib
+from aiotbrdma._engine import device
+from aiotbrdma._engine.device import VerbsError
 from aiotbrdma.verbs._qp import QP
 from aiotbrdma.verbs.direct._write_qp import WriteQP
 
-
-def _dtype_of(struct: str) -> np.dtype[Any]:
-    fields = {name: field for name, field in ffi.typeof(struct).fields if name != "unused"}
-    return np.dtype(
-        {
-            "names": list(fields),
-            "formats": [f"u{ffi.sizeof(field.type)}" for field in fields.values()],
-            "offsets": [field.offset for field in fields.values()],
-            "itemsize": ffi.sizeof(struct),
-        }
-    )
-
-
-_REQUEST = _dtype_of("struct tbr_ring_request")
-_WRITE = _dtype_of("struct tbr_ring_write")
-_COMPLETION = _dtype_of("struct tbr_wc")
-_DOORBELL = _dtype_of("struct tbr_doorbell")
+_REQUEST = np.dtype(device.layout_of("struct tbr_ring_request"))
+_WRITE = np.dtype(device.layout_of("struct tbr_ring_write"))
+_COMPLETION = np.dtype(device.layout_of("struct tbr_wc"))
+_DOORBELL = np.dtype(device.layout_of("struct tbr_doorbell"))
 
 
 class Rings:
@@ -43,16 +29,13 @@ class Rings:
         self._requests = np.zeros(entries, _WRITE if isinstance(qp, WriteQP) else _REQUEST)
         self._completions = np.zeros(entries, _COMPLETION)
         self._doorbell = np.zeros((), _DOORBELL)
-        self._rings = rings = ffi.new("struct tbr_rings *", {"entries": entries})
-        rings.doorbell = pointer_to(self._doorbell.ctypes.data)
-        rings.completions = pointer_to(self._completions.ctypes.data)
+        arrays, ends = {"doorbell": self._doorbell, "completions": self._completions}, {}
+        arrays["writes" if isinstance(qp, WriteQP) else "requests"] = self._requests
         if isinstance(qp, WriteQP):
-            rings.writes = pointer_to(self._requests.ctypes.data)
-            rings.addr, rings.lkey = qp._mr.buf, qp._mr.lkey
-            rings.remote_addr, rings.rkey = qp._remote_addr, qp._rkey
-        else:
-            rings.requests = pointer_to(self._requests.ctypes.data)
-        self._counts = rings.doorbell
+            ends = {"addr": qp._mr.buf, "lkey": qp._mr.lkey}
+            ends |= {"remote_addr": qp._remote_addr, "rkey": qp._rkey}
+        self._rings = device.new_rings(arrays, entries=entries, **ends)
+        self._counts = self._rings.doorbell
 
     @property
     def entries(self) -> int:
@@ -76,15 +59,14 @@ class Rings:
 
         A bad request raises, and it and all later ones are withdrawn.
         """
-        self._rings.qp = _keeps_alive = self._qp._native
-        if error := lib.tbr_rings_ring(self._rings):
-            try:
-                check(error)
-            except VerbsError as refusal:
-                if error not in (errno.ERANGE, errno.EOVERFLOW):
-                    refusal.bad_wr = self._requests[self._counts.taken % self._entries].copy()
-                    self._counts.submitted = self._counts.taken
-                raise
+        qp = self._qp._native
+        try:
+            device.ring(self._rings, qp)
+        except VerbsError as refusal:
+            if refusal.errno not in (errno.ERANGE, errno.EOVERFLOW):
+                refusal.bad_wr = self._requests[self._counts.taken % self._entries].copy()
+                self._counts.submitted = self._counts.taken
+            raise
 
     def reserve(self, count: int) -> Array:
         """The next free entries, as they were left. Fewer where the ring is full or wraps."""

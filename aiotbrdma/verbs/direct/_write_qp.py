@@ -1,6 +1,5 @@
 """A queue pair that only writes, from one region to one other."""
 
-from aiotbrdma._engine.native import lib
 from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._attributes import QPCap, QPInitAttr
 from aiotbrdma.verbs._cq import CQ
@@ -42,4 +41,4 @@ class WriteQP(Connectable):
         flags = enums.IBV_SEND_SIGNALED * signaled
         request = SendWR(wr_id, enums.IBV_WR_RDMA_WRITE, sg=[entry], send_flags=flags)
         request.set_wr_rdma(self._rkey, self._remote_addr + remote_offset)
-        post_chain(lib.tbr_qp_post_send, self._native, request)
+        post_chain(self._native, request)

@@ -33,6 +33,13 @@ static void guard(void *context, const void *address, bool held)
     (void)context, (void)address, (void)held;
 }
 
+/* Ranges of one size in 16 are refused, once the session checks them. */
+static bool is_usable(void *memory, size_t nbytes, bool for_storing)
+{
+    (void)memory, (void)for_storing;
+    return nbytes % 16 != 13;
+}
+
 static void reap(void)
 {
     for (size_t at = 0; at < 8; at++) {
@@ -153,8 +160,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
                                        key == READ_ONLY ? TBR_MAY_READ : 7,
                                        NULL,
                                        0};
-    struct session *session =
-        session_new(&(struct session_host){NULL, find_region, report, guard}, SECOND, 1, now);
+    struct session *session = session_new(
+        &(struct session_host){NULL, find_region, report, guard, is_usable}, SECOND, 1, now);
     struct region *list[] = {parts, parts + 1, parts + 2};
     for (unsigned at = 0; at < 3; at++)
         parts[at] = (struct region){.memory = calloc(1, PART_BYTES),

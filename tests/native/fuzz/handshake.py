@@ -15,7 +15,7 @@ from aiotbrdma._rails.wire import Wire
 
 IDENTITY = handshake.Identity("fuzzed", Secret(b"a secret for the fuzzer"), encrypt=False)
 REQUEST = handshake.Request("fuzzed", "c", "r", True, True, False, True)
-HELLO = b"\x89TBRDMA\n" + struct.pack("<HH", 1, 48) + bytes(48)
+HELLO = b"\x89TBRDMA\n" + struct.pack("<HH", 2, 48) + bytes(48)
 FIELDS = b'{"name":null,"foreign":null,"shape":[2],"dtype":'
 
 

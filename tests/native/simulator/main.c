@@ -94,6 +94,7 @@ static void simulate(void)
     world.has_faults = true;
     world.is_ending = world.was_aborted = false;
     world.fault_odds = one_in(8) ? 0 : 8u << below(5);
+    world.memory_refuses = one_in(4);
     workload_init(0);
     workload_init(1);
     rails_init();
@@ -111,13 +112,5 @@ static void simulate(void)
 
 int main(int count, char **arguments)
 {
-    if (count != 3) {
-        fprintf(stderr, "usage: %s FIRST_SEED COUNT\n", arguments[0]);
-        return 2;
-    }
-    uint64_t first = strtoull(arguments[1], NULL, 10), seeds = strtoull(arguments[2], NULL, 10);
-    for (seed = first; seed < first + seeds; seed++)
-        simulate();
-    printf("%" PRIu64 " seeds passed\n", seeds);
-    return 0;
+    return run_seeds(count, arguments, simulate);
 }

@@ -157,6 +157,7 @@ static void check_status(const struct stream *stream, const struct record *recor
     CHECK(!record->is_refusable || (status && !record->delivered));
     CHECK(!status || (status == TBR_CANCELLED && record->cancelled) ||
           (status == TBR_OUT_OF_RANGE && record->is_refusable) ||
+          (status == TBR_FAULT && world.memory_refuses) ||
           (status == TBR_NO_REGION && stream->closed) ||
           (status == TBR_CLOSED && is_signal) || /* it had no credit, and the peer closed */
           (status >= TBR_CLOSED && status <= TBR_PEER_LOST && world.was_aborted));

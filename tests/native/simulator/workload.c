@@ -35,10 +35,16 @@ static void guard(void *context, const void *address, bool held)
     is_held = held;
 }
 
+static bool is_usable(void *memory, size_t nbytes, bool for_storing)
+{
+    (void)memory, (void)for_storing;
+    return !(nbytes && world.memory_refuses && one_in(12));
+}
+
 void workload_init(unsigned index)
 {
     struct side *side = &world.sides[index];
-    struct session_host host = {side, find_region, report, guard};
+    struct session_host host = {side, find_region, report, guard, is_usable};
     CHECK((side->session = session_new(&host, 60 * SECOND, random_word(), world.now)));
     side->reported_count = 0;
     for (unsigned channel = 0; channel < CHANNELS; channel++) {
@@ -46,6 +52,7 @@ void workload_init(unsigned index)
         stream->posted = stream->next_delivery[0] = stream->next_delivery[1] = 0;
         stream->closed = false;
         stream->region = (struct region){channel, stream->memory, REGION_BYTES, 0, 7, NULL, 0};
+        stream->region.rights |= channel == FRAGILE ? TBR_MAPS_A_FILE : 0;
         fill_randomly(stream->memory, REGION_BYTES);
         memcpy(stream->initial, stream->memory, REGION_BYTES);
         for (unsigned kind = 0; kind < LANE_KINDS; kind++) {
@@ -221,6 +228,8 @@ static void take_receive(struct stream *stream, const struct op *op)
         CHECK(op->value > op->request.nbytes && op->value <= MAX_MESSAGE);
     else if (!op->status)
         model_deliver(stream, kind, receiver->buffer, op->value);
+    else if (op->status == TBR_FAULT)
+        CHECK(world.memory_refuses);
     else if (op->status != TBR_CANCELLED)
         CHECK((receiver->finished = world.is_ending));
     memset(receiver->buffer, POISON, op->request.nbytes);

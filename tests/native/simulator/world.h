@@ -82,7 +82,7 @@ struct rail {
 
 struct world {
     uint64_t now;
-    bool has_faults, is_ending, was_aborted;
+    bool has_faults, is_ending, was_aborted, memory_refuses;
     struct side sides[2];
     struct rail rails[RAILS];
     unsigned rail_count;

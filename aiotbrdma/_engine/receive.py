@@ -1,0 +1,130 @@
+"""Receiving a channel's messages or notifications: in order, and losing none to cancellation."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+from aiotbrdma._engine.channel import EngineChannel, ReceiveQueue
+from aiotbrdma._engine.native import pin
+from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.queue import deadline_after
+from aiotbrdma._engine.turn import Turn
+from aiotbrdma._errors import release_frames
+
+_LEAST_GUESS = 256
+_LARGEST_GUESS = 4 << 20
+
+# bytearray(n) would zero the memory that a message is about to overwrite.
+_uninitialised_bytearray: Callable[[None, int], bytearray] = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t
+)(("PyByteArray_FromStringAndSize", ctypes.pythonapi))
+
+
+class Receive(Turn):
+    """One call. Its result is a bytearray of at most `room` bytes, or the size of what was stored
+    into `target`, or what `convert` makes of either. Until the very last step it can give up, and
+    so leave the message to the next call."""
+
+    _operation: Operation | None = None
+    _buffer: Any = None
+
+    def __init__(
+        self,
+        channel: EngineChannel,
+        queue: ReceiveQueue,
+        room: int,
+        target: Any = None,
+        flags: int = 0,
+        convert: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self._channel, self._queue, self._room, self._flags = channel, queue, room, flags
+        self._target, self._convert = target, convert
+
+    def line_up(self) -> None:
+        self.enter(self._queue)
+
+    async def run(self) -> Any:
+        try:
+            self.enter(self._queue)
+            if self.waits_for():
+                await self.wait()
+            size = self._size_held()
+            while not self._is_stored(size):
+                size = await self._post(size)
+            return self._hand_over(size)
+        except GeneratorExit:  # the loop is gone
+            raise
+        except BaseException as error:
+            self.give_up(error)
+            raise
+
+    def run_blocking(self, timeout: float | None) -> Any:
+        queue = self._channel.for_blocking()
+        outer = queue.deadline
+        try:
+            queue.deadline = deadline_after(timeout)
+            self.enter(self._queue)
+            self.block(queue.deadline)
+            size = self._size_held()
+            while not self._is_stored(size):
+                size = self._post(size).wait()
+            return self._hand_over(size)
+        except BaseException as error:
+            try:
+                self.give_up(error)
+            finally:
+                self.give_up(error)  # Ctrl-C may have cut the first short
+            raise
+        finally:
+            queue.deadline = outer
+
+    def _size_held(self) -> int:
+        return -1 if self._queue.held is None else len(self._queue.held)
+
+    def _is_stored(self, size: int) -> bool:
+        if size > self._room:
+            remedy = "raise max_size" if self._target is None else "pass a larger buffer"
+            raise ValueError(
+                f"the next message has {size} bytes and there is room for {self._room}; "
+                f"it is still waiting, so {remedy}"
+            )
+        return size >= 0 and (self._operation is None or size <= len(self._buffer))
+
+    def _post(self, size: int) -> Operation:
+        """With -1 it guesses. A right guess lets the rails store the message in its final place."""
+        if size < 0:
+            size = min(max(self._queue.last_size, _LEAST_GUESS), _LARGEST_GUESS, self._room)
+        self._operation, self._buffer = None, self._target
+        if self._buffer is None:
+            self._buffer = _uninitialised_bytearray(None, size)
+        queue = self._channel.queues.current
+        outer, queue.last = queue.last, None
+        try:
+            return self._channel.receive(self._queue.command | self._flags, pin(self._buffer))
+        finally:
+            self._operation, queue.last = queue.last, outer
+
+    def _hand_over(self, size: int) -> Any:
+        queue = self._queue
+        if self._target is None:
+            result = self._buffer if queue.held is None else queue.held
+            del result[size:]
+        else:
+            result = size
+            if queue.held is not None:
+                memoryview(self._target)[:size] = queue.held
+        if self._convert:
+            result = self._convert(result)
+        self.announce_end()
+        queue.held = self._operation = self._buffer = self._target = self._convert = None
+        queue.last_size, self.is_over = size, True
+        return result
+
+    def give_up(self, error: BaseException) -> None:
+        if operation := self._operation:
+            operation.withdraw()
+            if 0 <= operation.value <= len(self._buffer):
+                self._queue.held = bytearray(memoryview(self._buffer)[: operation.value])
+        self._operation = self._buffer = self._target = self._convert = None
+        self.end()
+        release_frames(error)

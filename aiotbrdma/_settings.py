@@ -1,0 +1,63 @@
+"""The environment variables. Each is read here alone, and one that is empty counts as not set."""
+
+import math
+import os
+import re
+from pathlib import Path
+
+SECRET = "AIOTBRDMA_SECRET"
+INTERFACES = "AIOTBRDMA_INTERFACES"
+RAILS = "AIOTBRDMA_RAILS"
+# Set by `aiotbrdma run`, for its library.
+LAUNCHER = "AIOTBRDMA_LAUNCHER"
+
+_ON, _OFF = ("1", "on", "true", "yes"), ("0", "off", "false", "no")
+_DIRECTORIES = {"SYSFS": "/sys", "CONFIGFS": "/sys/kernel/config", "DEV": "/dev"}
+
+
+def _text(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def _not_understood(variable: str, forms: str) -> ValueError:
+    return ValueError(f"{variable} is {_text(variable)!r}; set it to {forms}")
+
+
+def secret() -> bytes:
+    """As it was typed. It is trimmed together with the secret's file, which must read alike."""
+    return os.environb.get(SECRET.encode(), b"")
+
+
+def encrypt() -> bool:
+    if (text := _text(variable := "AIOTBRDMA_ENCRYPT").lower()) not in ("", *_ON, *_OFF):
+        raise _not_understood(variable, f"one of {', '.join(_ON)}, or of {', '.join(_OFF)}")
+    return text in _ON
+
+
+def peer_timeout() -> float:
+    try:
+        seconds = float(_text(variable := "AIOTBRDMA_PEER_TIMEOUT") or 10)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise _not_understood(variable, "a positive number of seconds, such as 30 or 2.5")
+    return seconds
+
+
+def interfaces() -> str:
+    return _text(INTERFACES)
+
+
+def rails() -> list[str]:
+    """A space parts two only before a scheme, since a shm rail's name may hold one."""
+    urls = re.split(r",|\s+(?=\w+://)", _text(RAILS))
+    return [url.strip() for url in urls if url.strip()]
+
+
+def directory(name: str) -> Path:
+    """Where the kernel's SYSFS, CONFIGFS or DEV is."""
+    return Path(_text(f"AIOTBRDMA_{name}") or _DIRECTORIES[name]).expanduser()
+
+
+def is_kernels(name: str) -> bool:
+    return directory(name) == Path(_DIRECTORIES[name])

@@ -1,0 +1,79 @@
+"""The environment variables, as people type them."""
+
+import re
+
+import pytest
+
+import aiotbrdma as rdma
+from aiotbrdma import _settings, sync
+from aiotbrdma._control.secret import secret_path, write_new
+
+from support import SECRET
+from support.pairs import ANY_PORT, pair_on
+from support.processes import ROOT
+
+
+@pytest.mark.parametrize(
+    ("text", "is_on"),
+    [(text, True) for text in ("1", "yes", "True", " ON\n")]
+    + [(text, False) for text in ("0", "no", "FALSE", "off\r", "", " ")],
+)
+async def test_encryption_is_switched_in_any_usual_way(monkeypatch, text, is_on):
+    monkeypatch.setenv("AIOTBRDMA_ENCRYPT", text)
+    async with pair_on(ANY_PORT) as pair:
+        assert ("encrypted" in pair.to_server.rails[0].detail) == is_on
+
+
+@pytest.mark.parametrize("text", ["y", "2", "enabled", "'1'", "1 # for the lab"])
+def test_a_switch_that_is_not_understood_is_refused(monkeypatch, text):
+    monkeypatch.setenv("AIOTBRDMA_ENCRYPT", text)
+    for make in (rdma.Endpoint, sync.Endpoint):
+        with pytest.raises(ValueError, match=r"AIOTBRDMA_ENCRYPT is .*yes.*no"):
+            make()
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("", 10), (" 2.5\n", 2.5), ("1e3", 1000)])
+def test_a_time_is_read(monkeypatch, text, seconds):
+    monkeypatch.setenv("AIOTBRDMA_PEER_TIMEOUT", text)
+    assert _settings.peer_timeout() == seconds
+
+
+@pytest.mark.parametrize("text", ["30s", "0", "-1", "nan", "2,5"])
+def test_a_time_that_is_not_understood_is_refused(monkeypatch, text):
+    monkeypatch.setenv("AIOTBRDMA_PEER_TIMEOUT", text)
+    with pytest.raises(ValueError, match=r"AIOTBRDMA_PEER_TIMEOUT is .*seconds"):
+        _settings.peer_timeout()
+
+
+@pytest.mark.parametrize("between", [",", " , ", " ", "\n"])
+def test_rails_are_parted_by_commas_or_spaces(monkeypatch, between):
+    urls = ["shm://two words", "tcp://127.0.0.1:1"]
+    monkeypatch.setenv("AIOTBRDMA_RAILS", f" {between.join(urls)},\n")
+    assert _settings.rails() == urls
+
+
+@pytest.mark.parametrize(
+    ("text", "warns"), [("l?", False), ("lo,thunderblot*", True), ("^x", True)]
+)
+def test_a_pattern_that_matches_no_interface_gets_a_warning(monkeypatch, caplog, text, warns):
+    monkeypatch.setenv("AIOTBRDMA_INTERFACES", text)
+    rdma.Endpoint()
+    assert bool(re.search("AIOTBRDMA_INTERFACES: .* matches no interface", caplog.text)) == warns
+
+
+@pytest.mark.parametrize("form", ["text", "path", "path with a tilde"])
+async def test_a_secret_that_is_a_path_gets_a_warning(monkeypatch, caplog, form):
+    write_new(secret_path(), replace=False)
+    values = {"text": SECRET, "path": f"{secret_path()}\n"}
+    monkeypatch.setenv("AIOTBRDMA_SECRET", values.get(form, "~/.config/aiotbrdma/secret"))
+    async with pair_on(ANY_PORT):
+        assert ("AIOTBRDMA_SECRET is the path of a file" in caplog.text) == (form != "text")
+
+
+def test_no_other_module_names_a_variable_in_code():
+    naming = [
+        path.name
+        for path in (ROOT / "aiotbrdma").rglob("*.py")
+        if re.search(r"""["']AIOTBRDMA_\w*["'{]""", path.read_text())
+    ]
+    assert naming == ["_settings.py"]
