@@ -20,6 +20,8 @@ lint: $(VENV)/.with-lint,examples,torch
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tests/check_private.py
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 # BENCH names the rows to run, and takes options; see `make bench BENCH=--help`.
