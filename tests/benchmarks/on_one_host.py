@@ -144,6 +144,13 @@ def scaling(rig):
             job = {"work": "spread", "nbytes": 64, "depth": 10_000}
             title = f"The cost of a 64-byte write on TCP, with ten times the {name}"
             rig.race(title, stage, entries, MICROSECONDS, reference=base, **job)
+        entries = [
+            base := Entry("30 channels", ours, {"starved": 30}),
+            Entry("30,000 channels", ours, {"starved": 30_000}, "1.5"),
+        ]
+        title = "A message of 64 bytes and its echo, beside channels that wait for credit"
+        job = {"work": "beside_starved", "nbytes": 64}
+        rig.race(title, stage, entries, MICROSECONDS, reference=base, **job)
 
 
 def idle(rig):

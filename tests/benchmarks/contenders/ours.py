@@ -9,7 +9,7 @@ import numpy as np
 import aiotbrdma as rdma
 from benchmarks.contenders import Stopwatch, payload, room, until_the_end, verify
 
-from support import MIB, pattern
+from support import KIB, MIB, pattern
 from support.processes import tell
 
 
@@ -44,6 +44,8 @@ async def serve(job):
         urls = job.get("listen") or [f"tcp://{host}:{job['port']}" for host in job["hosts"]]
         listener = await endpoint.listen(*([] if job.get("finds") else urls))
         tell({"urls": job.get("connect") or listener.urls})
+        if "starved" in job:
+            await echo(listener)
         await until_the_end()
         if "rows" in job:
             target = table[picked_rows(job)].reshape(-1)
@@ -150,6 +152,28 @@ async def spread(job, endpoint, connection):
         order = range(len(slots))
         views = [wholes[at % len(wholes)][at] for at in order]
     await _time_calls(job, [(views[at].write, slots[at]) for at in order])
+
+
+async def beside_starved(job, endpoint, connection):
+    """A message and its echo, while each of `starved` channels has a send that waits for credit."""
+    for number in range(1, 17):
+        await connection.channel(number).send(bytes(4 * MIB - 32 * KIB))
+    load, source, watch = bytes(MIB), payload(job), Stopwatch(job)
+    waiting = [connection.channel(100 + number).send(load) for number in range(job["starved"])]
+    for _ in watch:
+        await connection.send(source)
+        echo = await connection.recv()
+    watch.report()
+    assert not any(send.done() for send in waiting)
+    await (await connection.region("target")).write(echo)
+    connection.abort()
+
+
+async def echo(listener):
+    connection = await listener.accept()
+    with contextlib.suppress(rdma.ConnectionClosedError):
+        while True:
+            await connection.send(await connection.recv())
 
 
 async def trickle(job, endpoint, connection):
