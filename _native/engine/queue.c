@@ -74,7 +74,15 @@ uint64_t tbr_submit(tbr_queue *queue)
 
 uint64_t tbr_post(tbr_queue *queue, tbr_connection *connection, uint64_t command, void *local,
                   uint64_t nbytes, uint64_t key, uint64_t offset, uint64_t operand,
-                  uint64_t user_data, const struct tbr_request *more)
+                  uint64_t user_data)
+{
+    return tbr_post_more(NULL, queue, connection, command, local, nbytes, key, offset, operand,
+                         user_data);
+}
+
+uint64_t tbr_post_more(const struct tbr_request *more, tbr_queue *queue, tbr_connection *connection,
+                       uint64_t command, void *local, uint64_t nbytes, uint64_t key,
+                       uint64_t offset, uint64_t operand, uint64_t user_data)
 {
     struct tbr_request *request = tbr_next_request(queue);
     if (!request)

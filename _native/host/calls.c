@@ -56,7 +56,7 @@ static uint64_t post(struct callee *callee, tbr_connection *connection, uint64_t
     if (!errand->is_receive)
         memcpy(errand->bytes, callee->call.bytes, nbytes);
     uint64_t operation = tbr_post(callee->queue, connection, command | TBR_PROMPT << 8,
-                                  errand->bytes, nbytes, 0, 0, 0, (uintptr_t)errand, NULL);
+                                  errand->bytes, nbytes, 0, 0, 0, (uintptr_t)errand);
     if (!operation)
         free(errand);
     return operation;

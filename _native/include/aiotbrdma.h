@@ -277,11 +277,14 @@ struct tbr_request *tbr_next_request(tbr_queue *queue);
  * Returns 0 if memory ran out; that entry and the later ones are dropped. */
 uint64_t tbr_submit(tbr_queue *queue);
 /* Fills one entry and rings, for callers to whom each call is dear.
- * `command` is opcode | flags << 8 | channel << 16 | reduction << 40. `more`, if not NULL, holds
- * the other fields. */
+ * `command` is opcode | flags << 8 | channel << 16 | reduction << 40. */
 uint64_t tbr_post(tbr_queue *queue, tbr_connection *connection, uint64_t command, void *local,
                   uint64_t nbytes, uint64_t key, uint64_t offset, uint64_t operand,
-                  uint64_t user_data, const struct tbr_request *more);
+                  uint64_t user_data);
+/* The same, with the other fields from `more`. */
+uint64_t tbr_post_more(const struct tbr_request *more, tbr_queue *queue, tbr_connection *connection,
+                       uint64_t command, void *local, uint64_t nbytes, uint64_t key,
+                       uint64_t offset, uint64_t operand, uint64_t user_data);
 /* What the last tbr_post returned if it had this user_data, and else 0. For a caller that an
  * exception has interrupted before it could store that. */
 uint64_t tbr_last_posted(tbr_queue *queue, uint64_t user_data);

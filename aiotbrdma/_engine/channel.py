@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from aiotbrdma._engine.session import Session
 
 BLOCKS_THE_LOOP = "a finalizer or a log handler cannot make a blocking call on this endpoint"
-_LEAST_TOKENS = 64
 # A receive's `finish`, by which `flush` knows it.
 _size = operator.index
 
@@ -38,9 +37,8 @@ class EngineChannel:
         self.notifications = ReceiveQueue(RECEIVE_NOTIFICATION)
         # Whether failures may go unseen, since its user learns of their cause in another way.
         self.is_quiet = False
-        # What `flush` waits for, among tokens of operations that have ended; and what it raises.
-        self.tokens: list[int] = []
-        self.most_tokens = _LEAST_TOKENS
+        # What `flush` waits for, and what it raises.
+        self.pending: dict[Operation, Operation] = {}
         self.failures: dict[int, Operation] = {}
 
     def send(self, memory: Handle, flags: int = 0) -> Operation:
@@ -60,17 +58,11 @@ class EngineChannel:
             raise RuntimeError(BLOCKS_THE_LOOP)
         return queue
 
-    def forget_ended(self) -> None:
-        self.tokens[:] = filter(self.session.engine.pending.__contains__, self.tokens)
-        self.most_tokens = 4 * len(self.tokens) + _LEAST_TOKENS
-
     async def flush(self) -> None:
         """Other threads wait for their own operations."""
-        self.forget_ended()
-        engine = self.session.engine
         # Operations tend to end in order, so waiting for the last one first wakes us least.
-        for operation in filter(None, map(engine.pending.get, self.tokens[::-1])):
-            is_ours = operation.queue is engine.queue and operation.finish is not _size
+        for operation in reversed(self.pending.copy()):
+            is_ours = operation.queue is self.session.engine.queue and operation.finish is not _size
             if is_ours and not operation.done():
                 await asyncio.wait([operation])
         if self.failures:

@@ -91,7 +91,7 @@ class LibraryProxy:
     def tbr_post(
         self, _queue: Handle, connection: Handle, command: int, memory: Handle, *more: Any
     ) -> int:
-        nbytes, *_, token, _ = more
+        nbytes, *_, token = more
         data = b"" if command & 0xFF == lib.TBR_RECEIVE else bytes(ffi.buffer(memory))
         if handle := self._call("post", connection, command, nbytes, token, data) or self._is_gone:
             self._pending[token] = memory

@@ -11,6 +11,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -56,7 +57,8 @@ class Queue:
             self.native = ffi.gc(checked(self._lib.tbr_queue_new(parent)), lambda _: parent)
             # Four words an entry: the operation, its status, its value and its token.
             entries = self._lib.tbr_completions(self.native)
-            self._ring = memoryview(ffi.buffer(entries, 32 * lib.TBR_RING_ENTRIES)).cast("Q")
+            ring = memoryview(ffi.buffer(entries, 32 * lib.TBR_RING_ENTRIES)).cast("Q")
+            self._columns = ring[1::4], ring[2::4], ring[3::4]
 
     def post(
         self,
@@ -84,46 +86,53 @@ class Queue:
             return operation
         if not self._turn_is_due:
             self._schedule_turn()
-        if len(channel.tokens) > channel.most_tokens:
-            channel.forget_ended()
-        channel.tokens.append(token := next(_tokens))
-        operation.memory = memory if more is NULL else (memory, more)
-        self._pending[token] = self.last = operation
-        command |= channel.bits | self._flags
+        if more is NULL:
+            post, operation.memory = self._post, memory
+        else:
+            post, operation.memory = partial(self._lib.tbr_post_more, more), (memory, more)
+        token, command = next(_tokens), command + channel.bits
+        if self._flags:
+            command |= self._flags
+        self._pending[token] = channel.pending[operation] = self.last = operation
         try:
-            operation.handle = handle = self._post(
-                native, connection, command, memory, nbytes, key, offset, operand, token, more
+            operation.handle = handle = post(
+                native, connection, command, memory, nbytes, key, offset, operand, token
             )
         except BaseException:
             operation.handle = self._lib.tbr_last_posted(native, token)
             raise
         if not handle:
-            self._pending.pop(token).complete(Status.NO_MEMORY, 0)
+            del self._pending[token], channel.pending[operation]
+            operation.complete(Status.NO_MEMORY, 0)
         return operation
 
     def reap(self, drive: Handle = NULL, flags: int = 0) -> int:
         """Resolves what has completed, and returns how many that were."""
         if (native := self.native) is None:
             return 0
-        ring, pending, first = self._ring, self._pending, self._head
-        tail = self._poll(native, first, drive, flags)
+        statuses, values, tokens = self._columns
+        pending, first, poll = self._pending, self._head, self._poll
+        tail = poll(native, first, drive, flags)
         while (head := self._head) < tail:
             self._head = head + 1
-            entry = (head & _RING_MASK) * 4
-            status, token = ring[entry + 1], ring[entry + 3]
+            entry = head & _RING_MASK
+            status, token = statuses[entry], tokens[entry]
             if status == _NEWS:
                 if session := self._sessions.get(token):
                     session.on_news()
                 continue
             operation = pending[token]
-            del pending[token]
+            del pending[token], operation.channel.pending[operation]
             operation.handle = 0
             if status or operation.finish is not None:
-                operation.value = -1 if status else ring[entry + 2]
-                operation.complete(status, ring[entry + 2])
-            elif not operation.done():
-                operation.memory = None
+                operation.value = -1 if status else values[entry]
+                operation.complete(status, values[entry])
+                continue
+            operation.memory = None
+            try:  # noqa: SIM105, since this is faster
                 _set_result(operation, operation.outcome)
+            except asyncio.InvalidStateError:  # it was cancelled
+                pass
         return tail - first
 
     def cancel(self, operation: Operation) -> None:

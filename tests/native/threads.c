@@ -52,7 +52,7 @@ static uint64_t post(struct side *side, unsigned index, unsigned opcode, void *l
     struct slot *slot = &side->slots[index];
     side->busy++;
     return tbr_post(side->queue, side->connection, opcode | index % 2 << 16, local, slot->nbytes,
-                    slot->is_fragile ? FRAGILE : ARENA, slot->offset, 0, index, NULL);
+                    slot->is_fragile ? FRAGILE : ARENA, slot->offset, 0, index);
 }
 
 static void release(struct slot *slot)
@@ -132,7 +132,7 @@ static void act(struct side *side)
     } else if (one_in(6)) {
         side->busy++;
         tbr_post(side->queue, side->connection, TBR_FETCH_ADD | 5 << 16, NULL, 0, COUNTER, 0, 1,
-                 SLOTS, NULL);
+                 SLOTS);
     } else if (!slot->operation) {
         struct slot before = *slot;
         *slot = (struct slot){.offset = index * SLOT_BYTES,
