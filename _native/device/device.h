@@ -299,7 +299,8 @@ static inline uint64_t address_plus(uint64_t address, uint64_t offset)
     return smaller(address, UINT64_MAX - offset) + offset;
 }
 
-/* A generation is the group of its requests, and this that of its fetches. */
+/* The engine cancels by group. A queue pair's own requests use its generation, and its reads of
+ * large sends use this, since the requester and the responder stop at different times. */
 static inline uint32_t fetch_group(const tbr_qp *qp)
 {
     return qp->generation - FIRST_GENERATION + 1;

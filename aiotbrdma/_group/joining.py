@@ -68,8 +68,9 @@ class Joining:
 
     async def close(self, *, abort: bool) -> None:
         connections = [*self.connections.values(), *self._strays]
-        for connection in connections * abort:
-            connection.abort()
+        if abort:
+            for connection in connections:
+                connection.abort()
         await asyncio.gather(*(connection.close() for connection in connections))
         for listener in self.listeners:
             await listener.close()
