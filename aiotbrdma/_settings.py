@@ -24,8 +24,8 @@ def _not_understood(variable: str, forms: str) -> ValueError:
 
 
 def secret() -> bytes:
-    """As it was typed. It is trimmed together with the secret's file, which must read alike."""
-    return os.environb.get(SECRET.encode(), b"")
+    """As bytes, which are then trimmed as the secret's file is, since the two must read alike."""
+    return os.environb.get(SECRET.encode(), b"").strip()
 
 
 def encrypt() -> bool:
@@ -49,8 +49,8 @@ def interfaces() -> str:
 
 
 def rails() -> list[str]:
-    """A space parts two only before a scheme, since a shm rail's name may hold one."""
-    urls = re.split(r",|\s+(?=\w+://)", _text(RAILS))
+    """A space or semicolon parts two only before a scheme, since a shm name may hold one."""
+    urls = re.split(r",|[\s;]+(?=\w+://)", _text(RAILS))
     return [url.strip() for url in urls if url.strip()]
 
 

@@ -10,7 +10,7 @@ from aiotbrdma._control.secret import secret_path, write_new
 
 from support import SECRET
 from support.pairs import ANY_PORT, pair_on
-from support.processes import ROOT
+from support.processes import ROOT, run_command
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,8 @@ def test_a_time_that_is_not_understood_is_refused(monkeypatch, text):
         _settings.peer_timeout()
 
 
-@pytest.mark.parametrize("between", [",", " , ", " ", "\n"])
-def test_rails_are_parted_by_commas_or_spaces(monkeypatch, between):
+@pytest.mark.parametrize("between", [",", " , ", " ", "\n", "; "])
+def test_rails_are_parted_in_any_usual_way(monkeypatch, between):
     urls = ["shm://two words", "tcp://127.0.0.1:1"]
     monkeypatch.setenv("AIOTBRDMA_RAILS", f" {between.join(urls)},\n")
     assert _settings.rails() == urls
@@ -68,6 +68,21 @@ async def test_a_secret_that_is_a_path_gets_a_warning(monkeypatch, caplog, form)
     monkeypatch.setenv("AIOTBRDMA_SECRET", values.get(form, "~/.config/aiotbrdma/secret"))
     async with pair_on(ANY_PORT):
         assert ("AIOTBRDMA_SECRET is the path of a file" in caplog.text) == (form != "text")
+
+
+async def test_a_blank_secret_counts_as_not_set(monkeypatch):
+    monkeypatch.setenv("AIOTBRDMA_SECRET", " \n")
+    async with pair_on(ANY_PORT):
+        assert secret_path().exists()
+
+
+@pytest.mark.parametrize(
+    ("variable", "command"),
+    [("AIOTBRDMA_ENCRYPT", ["doctor"]), ("AIOTBRDMA_SECRET", ["serve", ".", "--listen", ANY_PORT])],
+)
+def test_a_command_tells_of_a_bad_value_at_once(variable, command, tmp_path):
+    result = run_command(*command, env={variable: "y"}, cwd=tmp_path, seconds=30)
+    assert (result.returncode, variable in result.stdout + result.stderr) == (1, True)
 
 
 def test_no_other_module_names_a_variable_in_code():

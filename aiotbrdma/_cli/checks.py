@@ -220,9 +220,13 @@ def _shm() -> Finding:
 
 
 def _encryption() -> Finding:
+    try:
+        is_required = _settings.encrypt()
+    except ValueError as error:
+        return Finding("encryption", "problem", str(error))
     if rails.can_encrypt():
-        return Finding("encryption", "ok", "available")
-    return Finding("encryption", "note", rails.NO_OPENSSL)
+        return Finding("encryption", "ok", "required" if is_required else "available")
+    return Finding("encryption", "problem" if is_required else "note", rails.NO_OPENSSL)
 
 
 def _secret_file() -> Finding:

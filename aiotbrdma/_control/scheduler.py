@@ -51,6 +51,9 @@ class RailEvents:
             raise StopAsyncIteration
         return self._events.popleft()
 
+    def put_back(self, event: RailStats) -> None:
+        self._events.appendleft(event)
+
 
 class Scheduler:
     def __init__(self, peer: Peer) -> None:

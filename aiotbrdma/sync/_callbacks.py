@@ -7,6 +7,7 @@ for a later one, so after a moment the next begins beside it.
 import asyncio
 import collections
 import concurrent.futures
+import contextlib
 import logging
 import operator
 import os
@@ -41,22 +42,36 @@ class CallbackThreads:
         self._changed = _Condition()
         self._waiting: collections.deque[Callable[[], object]] = collections.deque()
         self._running: threading.Thread | None = None
-        self._free_threads, self._overdue_at = 0, 0.0
+        self._free_threads, self._unfinished, self._overdue_at = 0, 0, 0.0
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._waiting or self._running)
+    def wait_for_others(self) -> None:
+        """For a moment only, since one of them may be waiting for the caller."""
+        if self._unfinished:
+            self.submit((reached := threading.Event()).set)
+            reached.wait(4 * _PATIENCE_SECONDS)
+
+    def finish(self) -> None:
+        """At exit, when Python 3.12 starts no more threads."""
+        with self._changed:
+            is_needed = bool(self._waiting) and not self._free_threads
+            self._free_threads += is_needed
+        if is_needed:
+            self._work()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unfinished)
 
     def submit(self, callback: Callable[[], object]) -> None:
         with self._changed:
+            self._unfinished += 1
             self._waiting.append(callback)
             self._find_thread()
 
     def _find_thread(self) -> None:
         if not self._free_threads:
-            threading.Thread(target=self._work, name="aiotbrdma callbacks", daemon=True).start()
-            self._free_threads += 1
-        self._changed.notify()
+            with contextlib.suppress(RuntimeError):  # see `finish`
+                threading.Thread(target=self._work, name="aiotbrdma callbacks", daemon=True).start()
+                self._free_threads += 1
+        self._changed.notify_all()
 
     def _work(self) -> None:
         while callback := self._take():
@@ -67,8 +82,11 @@ class CallbackThreads:
             with self._changed:
                 callback = None  # it may hold the last reference to an endpoint
                 self._free_threads += 1
+                self._unfinished -= 1
                 if self._running is threading.current_thread():
                     self._running = None
+                if not self._unfinished:
+                    self._changed.notify_all()
 
     def _take(self) -> Callable[[], object] | None:
         with self._changed:

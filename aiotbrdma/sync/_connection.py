@@ -13,6 +13,7 @@ import numpy.typing as npt
 import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Array, Buffer
 from aiotbrdma._api.channel import messenger_of
+from aiotbrdma._control.scheduler import RailEvents
 from aiotbrdma._engine.native import DETACHED
 from aiotbrdma._engine.operation import Operation
 from aiotbrdma._engine.receive import Receive
@@ -203,13 +204,15 @@ class Connection(Channel):
     def rail_events(self) -> Iterator[rdma.RailStats]:
         events = self._thread.call(self._inner.rail_events)
 
-        def each() -> Iterator[rdma.RailStats]:
-            while self._thread.is_running and (
-                rail := self._thread.call(lambda: anext(events, None))
-            ):
-                yield rail
+        def next_event() -> rdma.RailStats | None:
+            is_open = self._thread.is_running
+            return self._thread.call(lambda: anext(events, None), None, undo) if is_open else None
 
-        return each()
+        def undo(rail: rdma.RailStats | None) -> None:
+            if rail:
+                cast(RailEvents, events).put_back(rail)
+
+        return iter(next_event, None)  # unlike a generator, it outlives Ctrl-C
 
     def close(self) -> None:
         self._thread.finish(self._inner.close)

@@ -1,6 +1,5 @@
 """The blocking endpoint and listener. Their async namesakes describe each call."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -32,9 +31,13 @@ class Listener:
         return self._thread.call(accept, timeout, lambda c: server.put_back(peer_of(c._inner)))
 
     def __iter__(self) -> Iterator[Connection]:
-        with contextlib.suppress(rdma.ConnectionClosedError):
-            while self._thread.is_running:
-                yield self.accept()
+        def next_connection() -> Connection | None:
+            try:
+                return self.accept() if self._thread.is_running else None
+            except rdma.ConnectionClosedError:
+                return None
+
+        return iter(next_connection, None)  # unlike a generator, it outlives Ctrl-C
 
     def close(self) -> None:
         self._thread.finish(self._inner.close)

@@ -90,10 +90,10 @@ class LoopThread:
             self._loop.call_soon_threadsafe(job.begin, on_end)
 
     def start(self, work: Callable[[], Any]) -> LoopFuture[Any]:
-        """Work begins in the order of these calls."""
+        """Work begins in the order of these calls, and keeps the endpoint open until it ends."""
         future: LoopFuture[Any] = LoopFuture()
 
-        def pass_on() -> None:
+        def pass_on(_keeps_open: LoopThread = self) -> None:
             try:
                 future.set_result(job.result())
             except Exception as error:
@@ -161,10 +161,7 @@ def _serve(loop: asyncio.AbstractEventLoop, endpoint: rdma.Endpoint, stop: async
     try:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(main())
-        # The process may exit next, so the callbacks of what has just failed get their turn.
-        if _callbacks.threads.is_busy:
-            _callbacks.threads.submit((reached := threading.Event()).set)
-            reached.wait()
+        _callbacks.threads.wait_for_others()  # those of the futures that have just failed
     finally:
         _running.pop(threading.current_thread(), None)
 
@@ -174,6 +171,7 @@ def _close_endpoints() -> None:
     for thread, stop in list(_running.items()):
         stop()
         thread.join()
+    _callbacks.threads.finish()
 
 
 os.register_at_fork(after_in_child=_running.clear)

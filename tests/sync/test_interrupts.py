@@ -196,6 +196,31 @@ def test_an_interrupted_connect_accept_or_register_leaves_nothing_behind():
     assert outcome_of(interrupt_setting_up) > 50
 
 
+def interrupt_iterators():
+    interrupter = Interrupter()
+    with ends("tcp") as (server, to_server, _):
+        (url,) = (listener := server.listen(ANY_PORT)).urls
+        events, connections = to_server.rail_events(), iter(listener)
+        for _ in range(50):
+            to_server.add_rail(url)
+            to_server.remove_rail(url)
+            for state in ("up", "down"):
+                while not (got := interrupter.attempt(next, events)):
+                    pass
+                assert got[0].state == state
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 1)
+        with pytest.raises(KeyboardInterrupt):
+            next(connections)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        server.connect(url)
+        assert next(connections).peer == server.name
+    return interrupter.count
+
+
+def test_an_interrupted_iterator_goes_on():
+    assert outcome_of(interrupt_iterators) > 10
+
+
 def interrupt_collectives(count):
     interrupter, meeting, rounds = Interrupter(), shm_url(), 60
 

@@ -1,6 +1,7 @@
 """The blocking API's callbacks, its one order, and what threads may do to each other."""
 
 import gc
+import os
 import queue
 import threading
 import time
@@ -170,3 +171,30 @@ def test_a_connection_keeps_its_endpoint_open():
         assert accepted.recv(timeout=30) == b"still here"
         with pytest.raises(rdma.ConnectionClosedError):
             accepted.recv(timeout=30)
+
+
+def test_a_pending_future_keeps_its_endpoint_open():
+    with sync.Endpoint() as server:
+        listener = server.listen(ANY_PORT)
+        future, accepted = sync.Endpoint().connect(*listener.urls).start_recv(), listener.accept()
+        gc.collect()
+        time.sleep(0.05)
+        accepted.send(b"late")
+        assert future.result(30) == b"late"
+        with pytest.raises(rdma.ConnectionClosedError):
+            accepted.recv(timeout=30)
+
+
+def exit_with_callbacks(closes):
+    endpoint = sync.Endpoint()
+    connection = endpoint.connect(*endpoint.listen(ANY_PORT).urls)
+    for _ in range(8):
+        connection.start_recv().add_done_callback(lambda _: (time.sleep(0.3), os.write(1, b".")))
+    if closes:
+        endpoint.close()
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_exit_waits_for_callbacks(closes):
+    with spawn(exit_with_callbacks, closes) as process:
+        assert process.communicate(timeout=60)[0] == "." * 8
