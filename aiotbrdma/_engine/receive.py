@@ -65,10 +65,7 @@ class Receive(Turn):
             queue.deadline = deadline_after(timeout)
             self.enter(self._queue)
             self.block(queue.deadline)
-            size = self._size_held()
-            while not self._is_stored(size):
-                size = self._post(size).wait()
-            return self._hand_over(size)
+            return self._hand_over(self._block_until_stored())
         except BaseException as error:
             try:
                 self.give_up(error)
@@ -77,6 +74,13 @@ class Receive(Turn):
             raise
         finally:
             queue.deadline = outer
+
+    def _block_until_stored(self) -> int:
+        """Not inline: in Python 3.13.0, Ctrl-C in a `while` can escape the `try` round it."""
+        size = self._size_held()
+        while not self._is_stored(size):
+            size = self._post(size).wait()
+        return size
 
     def _size_held(self) -> int:
         return -1 if self._queue.held is None else len(self._queue.held)
