@@ -18,6 +18,7 @@ import aiotbrdma as rdma
 from aiotbrdma import sync, verbs
 from aiotbrdma._engine import native
 from aiotbrdma.verbs import enums as e
+from aiotbrdma.verbs._setup.resolver import GidResolver
 
 from support import KIB, MIB, eventually, pattern, shm_url, stays_pending
 from support.pairs import verbs_devices
@@ -364,6 +365,22 @@ async def test_an_unreachable_gid_fails_its_requests_and_is_explained(gid, cause
         a.post(SEND, 0, 8)
         assert await a.statuses() == [e.IBV_WC_RETRY_EXC_ERR]
     assert cause in caplog.text
+
+
+async def test_a_peer_that_leaves_while_its_rails_settle_was_not_unreachable(monkeypatch, caplog):
+    async def settle_until_it_has_left(resolver):
+        await eventually(lambda: not resolver._peers)
+
+    monkeypatch.setattr(GidResolver, "_settle", settle_until_it_has_left)
+    with verbs.Context(rails=SHM) as here:
+        with verbs.Context(rails=SHM) as there:
+            (a := new_end(here)).qp.connect(there.query_gid(1, 0), (b := new_end(there)).qp.qp_num)
+            b.qp.connect(here.query_gid(1, 0), a.qp.qp_num)
+            b.receive(0, 8)
+            a.post(SEND, 0, 8)
+            assert await a.statuses() == [e.IBV_WC_SUCCESS]
+        await eventually(lambda: not here._directory._searches)
+    assert "cannot reach" not in caplog.text
 
 
 async def hold_a_queue_pair(rails, gid, qp_num):

@@ -66,10 +66,10 @@ class Directory:
         return self._searches[gid]
 
     async def _search(self, gid: bytes) -> bool:
-        self._arrivals[gid] = arrival = asyncio.Event()
         troubles: list[str] = []
         try:
             if not self._is_attached(gid):
+                self._arrivals[gid] = arrival = asyncio.Event()
                 looking = asyncio.create_task(self._look(gid, troubles))
                 looking.add_done_callback(lambda _: arrival.set())
                 try:
@@ -80,11 +80,13 @@ class Directory:
             if self._is_attached(gid):
                 await self._settle()
         finally:
-            del self._arrivals[gid], self._searches[gid]
+            del self._searches[gid]
+            never_came = self._arrivals.pop(gid, None)
         if self._is_attached(gid):
             return True
-        cause = troubles[-1] if troubles else self._why_silent()
-        logger.warning("cannot reach the device with GID %s: %s", gids.text(gid), cause)
+        if never_came:  # or else it has done its work and left already
+            cause = troubles[-1] if troubles else self._why_silent()
+            logger.warning("cannot reach the device with GID %s: %s", gids.text(gid), cause)
         self.device.detach(gid)
         return False
 
@@ -172,7 +174,7 @@ class Directory:
         self._peers[gid] = (connection, incoming)
         connection.on_close(lambda: self._detach_if_ended(gid))
         if gid in self._arrivals:
-            self._arrivals[gid].set()
+            self._arrivals.pop(gid).set()
 
     def _detach_if_ended(self, gid: bytes) -> None:
         if gid in self._peers and self._peers[gid][0].session.has_ended():
