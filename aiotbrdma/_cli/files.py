@@ -11,9 +11,9 @@ from rich.progress_bar import ProgressBar
 
 import aiotbrdma as rdma
 from aiotbrdma import _settings, files
+from aiotbrdma._api.endpoint import parts_of
 from aiotbrdma._cli import display
 from aiotbrdma._cli.options import encrypt_option
-from aiotbrdma._control.secret import Secret
 
 # As for scp, a colon before any slash names a host.
 _REMOTE = re.compile(r"(?P<host>\[[^\]/]+\]|[^/:]+):(?P<path>.*)", re.DOTALL)
@@ -39,7 +39,8 @@ def serve(
         async with rdma.Endpoint(encrypt=encrypt) as endpoint:
             listener = await endpoint.listen(*urls, port=port)
             if _settings.secret() and not all(url.startswith("shm:") for url in listener.urls):
-                Secret(None).value()  # or else a bad one would show only when a client comes
+                # Or else a bad one would show only when a client comes.
+                parts_of(endpoint)[0].identity.secret.value()
             how = "writable" if writable else "read-only"
             click.echo(
                 f"serving {click.format_filename(directory)}, {how}, on {' '.join(listener.urls)}"

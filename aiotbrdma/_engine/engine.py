@@ -19,6 +19,8 @@ from aiotbrdma._engine.rails import RailMaker
 if TYPE_CHECKING:
     from aiotbrdma._engine.session import Session
 
+FORKED = "an endpoint does not survive fork; make a new one in the child"
+
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -88,7 +90,7 @@ class Engine:
 
     def check_fork(self) -> None:
         if self.forked:
-            raise RuntimeError("an endpoint does not survive fork; make a new one in the child")
+            raise RuntimeError(FORKED)
 
     def check_caller(self) -> None:
         self.check_fork()

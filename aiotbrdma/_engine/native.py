@@ -24,7 +24,7 @@ Handle: TypeAlias = Any
 BUILT = Path(_ffi.__file__).parent
 
 pin = ffi.from_buffer
-# Takes the part of an accumulate's command above 40 bits, a target, a source and their size.
+# Takes an accumulate's command >> REDUCTION_SHIFT, a target, a source and their size.
 reduce = lib.tbr_reduce
 copy = ffi.memmove
 NULL = ffi.NULL
@@ -55,14 +55,15 @@ INTO_A_FILE = lib.TBR_INTO_A_FILE << 8
 DETACHED = lib.TBR_DETACHED << 8
 
 # The command of an accumulate is one of each.
+REDUCTION_SHIFT = 40
 ACCUMULATE_BY_OPERATOR = {
-    "sum": lib.TBR_ACCUMULATE | lib.TBR_SUM << 40,
-    "min": lib.TBR_ACCUMULATE | lib.TBR_MINIMUM << 40,
-    "max": lib.TBR_ACCUMULATE | lib.TBR_MAXIMUM << 40,
-    "prod": lib.TBR_ACCUMULATE | lib.TBR_PRODUCT << 40,
+    "sum": lib.TBR_ACCUMULATE | lib.TBR_SUM << REDUCTION_SHIFT,
+    "min": lib.TBR_ACCUMULATE | lib.TBR_MINIMUM << REDUCTION_SHIFT,
+    "max": lib.TBR_ACCUMULATE | lib.TBR_MAXIMUM << REDUCTION_SHIFT,
+    "prod": lib.TBR_ACCUMULATE | lib.TBR_PRODUCT << REDUCTION_SHIFT,
 }
 ELEMENTS: dict[str, int] = {
-    name: getattr(lib, f"TBR_{name.upper()}") << 40
+    name: getattr(lib, f"TBR_{name.upper()}") << REDUCTION_SHIFT
     for name in ["float16", "bfloat16", "float32", "float64"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 }

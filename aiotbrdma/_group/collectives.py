@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiotbrdma._api.buffers import Array, Buffer, bytes_of, check_writable, elements_of
-from aiotbrdma._engine.native import Handle, copy, pin, reduce
+from aiotbrdma._engine.native import REDUCTION_SHIFT, Handle, copy, pin, reduce
 from aiotbrdma._engine.turn import Turn
 from aiotbrdma._errors import MismatchError, release_frames, releasing_frames
 from aiotbrdma._group import routes
@@ -180,7 +180,7 @@ class Collective(Turn):
         return routes.plan_for(router, self.team.layout, self.team.rank, nbytes, self.root)
 
     def _fold(self, out: Handle, payloads: list[Handle], start: int) -> None:
-        nbytes, reduction = len(out), self.reduction.command >> 40
+        nbytes, reduction = len(out), self.reduction.command >> REDUCTION_SHIFT
         copy(out, payloads[0] + start, nbytes)
         for payload in payloads[1:]:
             reduce(reduction, out, payload + start, nbytes)
@@ -254,7 +254,7 @@ class ReduceScatter(Collective):
             await asyncio.sleep(0)
         await self.team.run(self.label, plan, source, working, self.reduction.command)
         await _copy(out, working[self.team.rank * chunk :][:chunk])
-        second, reduction = working[len(source) :], self.reduction.command >> 40
+        second, reduction = working[len(source) :], self.reduction.command >> REDUCTION_SHIFT
         await _in_steps(
             len(second),
             lambda part: reduce(reduction, pin(out[part]), pin(second[part]), len(out[part])),

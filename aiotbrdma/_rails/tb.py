@@ -109,7 +109,7 @@ async def answer(
         return _are_ends(hopids, asked["hopids"]) and _are_ends(controllers, asked["controllers"])
 
     drop_rail(asked["rail"])
-    devices = [acceptor.device for acceptor in acceptors if isinstance(acceptor, _StreamAcceptor)]
+    devices = [acceptor.device for acceptor in _of_streams(acceptors)]
     for device in devices:
         if (
             not (device.is_lent or device.is_claimed)
@@ -156,19 +156,17 @@ class _StreamAcceptor:
             self.device.on_bytes = None
 
 
+def _of_streams(acceptors: Sequence[Acceptor]) -> list[_StreamAcceptor]:
+    return [acceptor for acceptor in acceptors if isinstance(acceptor, _StreamAcceptor)]
+
+
 def places_of(acceptors: Sequence[Acceptor]) -> list[Place]:
-    return [
-        acceptor.device.place for acceptor in acceptors if isinstance(acceptor, _StreamAcceptor)
-    ]
+    return [acceptor.device.place for acceptor in _of_streams(acceptors)]
 
 
 def unpairable(acceptors: Sequence[Acceptor]) -> list[RailUrl]:
     """The streams that configfs does not know, so that no search finds them."""
-    return [
-        d.url
-        for d in acceptors
-        if isinstance(d, _StreamAcceptor) and not d.device.place.controllers
-    ]
+    return [each.url for each in _of_streams(acceptors) if not each.device.place.controllers]
 
 
 async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:

@@ -14,6 +14,7 @@ import uvloop
 
 import aiotbrdma as rdma
 from aiotbrdma._engine.channel import BLOCKS_THE_LOOP
+from aiotbrdma._engine.engine import FORKED
 from aiotbrdma._errors import ConnectionClosedError
 from aiotbrdma.sync import _callbacks
 from aiotbrdma.sync._callbacks import LoopFuture
@@ -83,7 +84,7 @@ class LoopThread:
 
     def _submit(self, job: _Job, on_end: Callable[[], object]) -> None:
         if os.getpid() != self._pid:
-            raise RuntimeError("an endpoint does not survive fork; make a new one in the child")
+            raise RuntimeError(FORKED)
         with self._lock:
             if not self.is_running:
                 raise RuntimeError("the endpoint is closed")
