@@ -146,7 +146,8 @@ class Engine:
 @atexit.register
 def _stop_engines() -> None:
     """The engine's threads must not touch the arrays that the interpreter is about to free."""
-    for engine in list(_engines):
+    # One that is closed, or is the parent's after a fork, has nothing of ours to stop.
+    for engine in [engine for engine in _engines if engine.native]:
         thread = engine.thread
         if thread is None or thread is threading.current_thread() or not thread.is_alive():
             for session in list(engine.sessions.values()):

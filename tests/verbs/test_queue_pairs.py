@@ -464,6 +464,8 @@ def fork_and_exit_with_work_in_flight():
     if not os.fork():
         with pytest.raises(verbs.VerbsError, match="forked"):
             a.post(WRITE, 0, 8, to=b.mr)
+        # The device is the parent's, so the child's exit must leave it alone.
+        here._directory.device.close = lambda: os._exit(3)
         return None
     assert os.wait()[1] == 0
     assert asyncio.run(a.statuses()) == [0]
