@@ -12,18 +12,27 @@ _Thread_local uint64_t seed, random_state;
 enum { BYTES = 2 << 16 };
 static _Alignas(8) uint8_t source[BYTES + 8], fast[BYTES], portable[BYTES];
 
+/* By the definition. */
+static uint32_t bit_by_bit(uint32_t crc, const uint8_t *bytes, size_t nbytes)
+{
+    uint32_t state = ~crc;
+    for (size_t bit = 0; bit < 8 * nbytes; bit++)
+        state = state >> 1 ^ ((state ^ bytes[bit / 8] >> bit % 8) & 1 ? 0x82f63b78 : 0);
+    return ~state;
+}
+
 static void check_checksums(void)
 {
     /* The check value of CRC-32C, and the first test vector of RFC 3720. */
     CHECK(crc32c(0, "123456789", 9) == 0xe3069283);
     CHECK(crc32c(0, (uint8_t[32]){0}, 32) == 0x8a9136aa);
     fill_randomly(source, BYTES);
-    for (int round = 0; round < 3000; round++) {
-        size_t start = below(64), nbytes = below(round % 2 ? 1000 : 40000),
-               split = below(nbytes + 1);
+    for (size_t round = 0; round < 1800; round++) {
+        size_t start = below(64), nbytes = round < 1600 ? round : below(40000);
+        size_t split = one_in(2) ? 0 : below(nbytes + 1);
         uint32_t salt = (uint32_t)random_word(), first = crc32c(salt, source + start, split);
         CHECK(crc32c(first, source + start + split, nbytes - split) ==
-              crc32c_portable(salt, source + start, nbytes));
+              bit_by_bit(salt, source + start, nbytes));
     }
 }
 
@@ -56,11 +65,18 @@ static uint32_t check_reduction(unsigned reduction, uint32_t digest)
 int main(void)
 {
     uint32_t digest = 0;
-    check_checksums();
+    printf("checksums ");
+    for (enum crc32c_method method = CRC32C_TABLES; method <= CRC32C_FOLD_512; method++) {
+        if (crc32c_choose(method)) {
+            check_checksums();
+            printf("%d", method);
+        }
+    }
+    random_state = 0;
     for (unsigned round = 0; round < 4; round++)
         for (unsigned op = TBR_SUM; op <= TBR_PRODUCT; op += TBR_MINIMUM)
             for (unsigned element = TBR_INT8; element <= TBR_FLOAT64; element++)
                 digest = check_reduction(element | op, digest);
-    printf("vectors %d digest %08x\n", reduce_has_vectors(), digest);
+    printf(" vectors %d digest %08x\n", reduce_has_vectors(), digest);
     return 0;
 }

@@ -111,7 +111,7 @@ def test_a_short_fuzz_finds_nothing(target):
     make(f"fuzz-{target}", "SECONDS=5", "SEED=1", f"PYTHON={sys.executable}")
 
 
-DIGEST = "digest 4f6a2dfc\n"
+DIGEST = "digest 7a245788\n"
 
 
 def test_the_cpus_instructions_agree_with_the_portable_code():
@@ -122,9 +122,13 @@ def test_the_cpus_instructions_agree_with_the_portable_code():
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="emulates other CPUs from x86-64")
 def test_other_cpus_give_the_same_bits():
     need("qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-gcc")
-    assert output_of("qemu-aarch64", build("arithmetic-arm64")) == "vectors 1 " + DIGEST
-    for cpu, vectors in (("qemu64", 0), ("Nehalem", 0), ("max", 1)):
-        assert (
-            output_of("qemu-x86_64", "-cpu", cpu, build("arithmetic"))
-            == f"vectors {vectors} {DIGEST}"
-        )
+    # The digits are the methods of crc32c.h that the CPU has. 2 is PMULL.
+    on_arm = output_of("qemu-aarch64", build("arithmetic-arm64"))
+    assert on_arm == f"checksums 012 vectors 1 {DIGEST}"
+    for cpu, has in [
+        ("qemu64", "0 vectors 0"),
+        ("Nehalem", "01 vectors 0"),
+        ("max,-vpclmulqdq", "01 vectors 1"),
+    ]:
+        on_x86 = output_of("qemu-x86_64", "-cpu", cpu, build("arithmetic"))
+        assert on_x86 == f"checksums {has} {DIGEST}"
