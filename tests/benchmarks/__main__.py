@@ -5,12 +5,11 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import on_one_host, on_rails, queue_pairs, training
+from benchmarks import collectives, on_one_host, on_rails, queue_pairs, training
 from benchmarks.rig import Rig, Skipped
 
-ROWS = {
-    row.__name__: row for row in on_rails.ROWS + on_one_host.ROWS + training.ROWS + queue_pairs.ROWS
-}
+MODULES = [on_rails, on_one_host, collectives, training, queue_pairs]
+ROWS = {row.__name__: row for module in MODULES for row in module.ROWS}
 
 
 @click.command()

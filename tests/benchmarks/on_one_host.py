@@ -1,5 +1,6 @@
 """The rows that need no root."""
 
+import contextlib
 import os
 
 from benchmarks import plots
@@ -28,6 +29,7 @@ from benchmarks.rig import (
 )
 
 from support import GIB, KIB, MIB, shm_url
+from support.processes import python
 from support.streams import stand_in
 
 SHM = {"listen": [shm_url()]}
@@ -59,7 +61,7 @@ def shm_peers():
 
 
 def loopback(rig):
-    plain, sealed = writes_and_reads("", "0.85"), writes_and_reads(", encrypted", encrypt=True)
+    plain, sealed = writes_and_reads("", "1.0"), writes_and_reads(", encrypted", encrypt=True)
     entries = [
         reference := uvloop(),
         *plain,
@@ -98,6 +100,26 @@ def latency(rig):
         rig.race(title, stage, entries, MICROSECONDS, reference=reference, nbytes=64)
 
 
+def round_trip(rig):
+    cores, mean = len(os.sched_getaffinity(0)), Figure("µs", lambda result: result["mean"] * 1e6)
+    for how, computing, figure, target in [
+        ("", 0, MICROSECONDS, "0.9"),
+        (", as a mean, while another process computes", 1, mean, "2"),
+        (", as a mean, while other processes keep every core busy", cores, mean, "2"),
+    ]:
+        entries = [
+            reference := uvloop(),
+            Entry("**aiotbrdma** `send` and `recv`, TCP", ours, {"work": "round_trip"}, target),
+            Entry("**aiotbrdma** `send` and `recv`, shm", ours, {"work": "round_trip"} | SHM),
+            Entry("**aiotbrdma** write, TCP", ours, {"work": "write"}),
+        ]
+        with one_host() as stage, contextlib.ExitStack() as others:
+            for _ in range(computing):
+                others.enter_context(python("-c", "while True: pass"))
+            title = f"64 bytes there and back{how}"
+            rig.race(title, stage, entries, figure, reference=reference, nbytes=64)
+
+
 def one_core(rig):
     entries = [
         reference := uvloop(),
@@ -126,7 +148,10 @@ def rows(rig):
     for kind, rails in (("TCP", {}), ("shm", SHM)):
         entries = [
             whole := Entry("one contiguous write", ours, {"work": "write"}),
-            Entry("512 scattered rows", ours, {"work": "scatter", "rows": 512}, "0.9"),
+            *(
+                Entry(f"rows of {n} B", ours, {"work": "scatter", "rows": 32 * MIB // n}, target)
+                for n, target in ((64 * KIB, "0.8"), (4 * KIB, "0.8"), (512, "0.5"))
+            ),
         ]
         with one_host() as stage:
             title = f"32 MiB in one call, on {kind}"
@@ -217,4 +242,4 @@ def sizes(rig):
 
 
 SIZES = (64, 4 * KIB, 64 * KIB, MIB, 8 * MIB, 64 * MIB)
-ROWS = [loopback, shm, latency, one_core, rate, rows, scaling, idle, memory, stream, sizes]
+ROWS = [loopback, shm, latency, round_trip, one_core, rate, rows, scaling, idle, memory, stream, sizes]

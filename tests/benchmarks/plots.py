@@ -1,4 +1,4 @@
-"""The two plots of docs/performance.md."""
+"""The plots of docs/performance.md."""
 
 import contextlib
 
@@ -15,7 +15,8 @@ def _axes(path, **labels):
     axes = drawing.subplots()
     yield axes
     axes.set(**labels)
-    axes.set_ylim(bottom=0)
+    if axes.get_yscale() == "linear":
+        axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
     axes.legend()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
@@ -32,6 +33,19 @@ def bandwidth_by_size(directory, curves):
                 sizes = [entry.job["nbytes"] for entry in entries]
                 rates = [median_of(entry, GIGABYTES) for entry in entries]
                 axes.plot(sizes, rates, "o-" if "aiotbrdma" in label else ".--", label=label)
+
+
+def all_reduce_by_size(directory, sizes, entries):
+    if not directory:
+        return
+    labels = {"xlabel": "bytes of float32, on two ranks", "ylabel": "µs for one all_reduce"}
+    with _axes(directory / "all-reduce.svg", **labels) as axes:
+        axes.set_xscale("log", base=2)
+        axes.set_yscale("log")
+        for entry in entries:
+            runs = [[run["cases"][f"all_reduce {n}"] for n in sizes] for run in entry.results]
+            style = "o-" if "aiotbrdma" in entry.label else ".--"
+            axes.plot(sizes, np.median(runs, axis=0) * 1e6, style, label=entry.label)
 
 
 def throughput_through_a_cut(directory, entries):

@@ -210,10 +210,10 @@ def show(title, entries, figure, reference=None):
             ratio = f"{statistics.median(figures) / reference:.1%}"
         if figure in (GIGABITS, GIGABYTES) and "operations" in entry.results[0]:
             cpu = f"{statistics.median(map(cpu_per_gigabyte, entry.results)):.2f}"
-        low, middle, high = map(_digits, (min(figures), statistics.median(figures), max(figures)))
+        low, middle, high = map(digits, (min(figures), statistics.median(figures), max(figures)))
         print(f"| {entry.label} | {middle} | {low}-{high} | {ratio} | {entry.target} | {cpu} |")
     print(end="", flush=True)
 
 
-def _digits(number):
+def digits(number):
     return f"{number:.{2 if number < 10 else 1 if number < 100 else 0}f}"

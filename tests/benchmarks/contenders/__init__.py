@@ -57,6 +57,7 @@ class Stopwatch:
         tell(
             {
                 "seconds": np.median(steps),
+                "mean": np.mean(steps),
                 "p99": np.quantile(steps, 0.99),
                 "operations": len(steps) * self._job["depth"],
                 "times": self.times if self._job.get("timeline") else [],

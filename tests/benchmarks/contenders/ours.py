@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from functools import partial
 
 import numpy as np
 
@@ -44,7 +45,7 @@ async def serve(job):
         urls = job.get("listen") or [f"tcp://{host}:{job['port']}" for host in job["hosts"]]
         listener = await endpoint.listen(*([] if job.get("finds") else urls))
         tell({"urls": job.get("connect") or listener.urls})
-        if "starved" in job:
+        if job["work"] in ("round_trip", "beside_starved"):
             await echo(listener)
         await until_the_end()
         if "rows" in job:
@@ -78,6 +79,11 @@ async def _time_calls(job, calls):
 async def write(job, endpoint, connection):
     remote, source = await connection.region("target"), placed(endpoint, payload(job), job)
     await _time_calls(job, [(view.write, part) for view, part in _slots(job, remote, source)])
+
+
+async def fenced(job, endpoint, connection):
+    slots = _slots(job, await connection.region("target"), payload(job))
+    await _time_calls(job, [(partial(view.write, fence=True), part) for view, part in slots])
 
 
 async def read(job, endpoint, connection):
@@ -152,6 +158,15 @@ async def spread(job, endpoint, connection):
         order = range(len(slots))
         views = [wholes[at % len(wholes)][at] for at in order]
     await _time_calls(job, [(views[at].write, slots[at]) for at in order])
+
+
+async def round_trip(job, endpoint, connection):
+    source, watch = payload(job).tobytes(), Stopwatch(job)
+    for _ in watch:
+        await connection.send(source)
+        echo = await connection.recv()
+    watch.report()
+    await (await connection.region("target")).write(echo)
 
 
 async def beside_starved(job, endpoint, connection):
