@@ -66,7 +66,7 @@ bool write_spans_parts(struct session *session, const struct frame *frame)
 {
     struct placement placement = {0};
     region_locate(session, frame->key, frame->offset, frame->length, 0, TBR_MAY_WRITE, &placement);
-    return placement.spans_parts;
+    return placement.is_indirect;
 }
 
 void session_forget_region(struct session *session, const struct region *region)

@@ -52,8 +52,8 @@ struct op {
     uint64_t missing;   /* stripes of a message that have not landed */
     unsigned unsettled; /* stripes without a final answer */
     unsigned holds;     /* reasons to delay the report of an operation that has ended */
-    bool chained, charged, dropping, is_notification;
-    uint64_t number;    /* of a message in its lane, or of a chained operation's stripe */
+    bool chained, has_waited, charged, dropping, is_notification;
+    uint64_t number;    /* of a message in its lane, or of a chained operation's last stripe */
     struct op *partner; /* a write and its notification */
     uint64_t body[4];   /* an atomic's operands, or a struct tbr_notification */
 };
@@ -76,6 +76,7 @@ struct link_traits {
     struct tbr_rail_options options;
     uint64_t handicap_ns; /* added to the round trip when rails compete for a small operation */
     bool lossy;           /* the rail damages and loses bytes, and cannot be redialled */
+    bool scatters;        /* it can store into a space of rows */
 };
 
 /* ---- Operations ---- */

@@ -1,8 +1,8 @@
-/* Cutting operations into stripes. A small one is cut when it starts. The others queue by channel,
- * and links cut from them as they have room, with the channels taking turns. */
+/* Cutting operations into stripes. A small or a chained one is cut when it starts. The others queue
+ * by channel, and links cut from them as they have room, with the channels taking turns. */
 #include "session.h"
 
-/* The target gathers an accumulate's stripe before it applies it, and this much stays in cache. */
+/* The target gathers a stripe of sums or of rows before it applies it, and this much stays in cache. */
 #define STAGED_STRIPE (16 * LEAST_SHARE)
 
 /* With one rail there is nothing to share, and one stripe is cheaper than several. */
@@ -57,12 +57,15 @@ static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes
     return stripe;
 }
 
-struct stripe *cut_small(struct op *op, struct link *link, const struct stripe *after)
+struct stripe *cut_now(struct op *op, uint64_t nbytes, struct link *link, const struct stripe *after)
 {
-    struct stripe *stripe = cut(op, op->request.offset, op->request.nbytes);
+    struct stripe *stripe = cut(op, op->request.offset + op->cursor, nbytes);
     op->state = OP_CUT;
-    if (after)
+    if (after) {
         stripe->frame.after = (uint16_t)(stripe->frame.sequence - after->frame.sequence);
+        link->session->holdable_bytes += frame_held_bytes(&stripe->frame);
+        assert(link->session->holdable_bytes <= HELD_BYTES);
+    }
     stripe->frame.flags |= op->request.flags & TBR_PATIENT ? FLAG_PATIENT : 0;
     stripe_assign(stripe, link);
     return stripe;
@@ -125,6 +128,38 @@ static uint64_t locate_rows(struct op *op, uint64_t *nbytes)
     return offset;
 }
 
+/* How many whole rows from the cursor on can share a stripe of this size. */
+static uint32_t count_rows(const struct op *op, const struct link *link, uint64_t nbytes)
+{
+    const struct tbr_request *request = &op->request;
+    /* Otherwise the peer copies them once more, which a wide row's own stripe would not need. */
+    bool goes_direct = link->traits.scatters && request->opcode == TBR_WRITE;
+    if (op->cursor % request->row_bytes || (!goes_direct && request->row_bytes > INLINE_PAYLOAD))
+        return 0;
+    nbytes = smaller(goes_direct ? nbytes : smaller(nbytes, STAGED_STRIPE),
+                     request->nbytes - op->cursor);
+    const uint64_t *rows = request->rows + op->cursor / request->row_bytes;
+    uint64_t most = smaller(nbytes / request->row_bytes, MOST_ROWS);
+    uint32_t count = 0;
+    while (count < most && rows[count] != UINT64_MAX)
+        count++;
+    return count;
+}
+
+static struct stripe *cut_rows(struct op *op, const struct link *link, uint64_t nbytes)
+{
+    uint64_t run = nbytes, offset = locate_rows(op, &run), row_bytes = op->request.row_bytes;
+    uint32_t count = count_rows(op, link, nbytes);
+    if (count * row_bytes <= run)
+        return cut(op, offset, run);
+    const uint64_t *rows = op->request.rows + op->cursor / row_bytes;
+    struct stripe *stripe = cut(op, op->low, count * row_bytes);
+    stripe->frame.flags |= FLAG_ROWS;
+    stripe->rows = rows;
+    stripe->row_count = count;
+    return stripe;
+}
+
 /* The session must have a backlog in this direction, and room for a stripe. */
 struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes)
 {
@@ -141,8 +176,8 @@ struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nb
     uint64_t before = op->cursor, left = op->request.nbytes - before;
     if (left <= smaller(nbytes + LEAST_SHARE / 2, TBR_MAX_STRIPE))
         nbytes = left;
-    uint64_t offset = op->request.rows ? locate_rows(op, &nbytes) : op->request.offset + before;
-    struct stripe *stripe = cut(op, offset, nbytes);
+    struct stripe *stripe = op->request.rows ? cut_rows(op, link, nbytes)
+                                             : cut(op, op->request.offset + before, nbytes);
     stripe->is_small = false;
     session->backlog[direction] -= op->cursor - before;
     if (op->cursor == op->request.nbytes)

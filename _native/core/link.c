@@ -38,6 +38,7 @@ struct link *link_new(struct session *session, const struct link_traits *traits,
     }
     session_enter(session, now);
     link->session = session;
+    assert(!(traits->lossy && traits->scatters));
     link->traits = *traits;
     link->answered_at = session->heard_at = session->now;
     link->ping_due = true;
@@ -66,6 +67,8 @@ void link_free(struct link *link, uint64_t now)
     while (session->links[at] != link)
         at++;
     session->links[at] = session->links[--session->link_count];
+    link_drop_answers(link);
+    free(link->rx.rows);
     free(link->rx.buffer);
     free(link->acks.entries);
     free(link->answers.entries);

@@ -27,6 +27,7 @@ struct answer {
     uint64_t sequence, key, offset;
     uint32_t nbytes;
     uint8_t type, attempt, flags, status;
+    struct rows *rows;
 };
 
 /* A bounded queue that grows as needed. What does not fit is dropped; the peer asks again. */
@@ -57,7 +58,9 @@ struct link_tx {
 struct placement {
     uint8_t *target;
     int status;
-    bool spans_parts;    /* of `region`, so that it has no one target */
+    bool is_indirect;    /* no rail can store it, as when it spans parts of `region` */
+    const struct rows *rows; /* in the place of `target` */
+    struct held *held;   /* it came early, and `target` lies in this */
     struct link **claim; /* names this link as the stripe's one writer */
     const struct region *region;
     struct message *message;
@@ -73,7 +76,9 @@ struct link_rx {
     struct frame frame;
     struct placement placement;
     size_t remaining;
-    uint8_t *arriving; /* where the read in progress puts it */
+    struct space arriving; /* where the read in progress puts it */
+    struct rows *rows; /* the last that came, for the stripe with this sequence */
+    uint64_t rows_sequence;
     uint32_t crc;
     bool spoiled, busy;
 };
@@ -89,8 +94,9 @@ struct link {
     uint64_t queued_bytes, stripes_sent, stripes_served;
     struct flow flows[DIRECTIONS];
     struct backlog acks, answers;
-    unsigned patient_acks;
-    bool acks_due, answers_go_first;
+    size_t queued_offsets; /* of the rows of `answers` */
+    unsigned patient_acks, turn;
+    bool acks_due;
     struct link_tx tx;
     struct link_rx rx;
 
@@ -116,6 +122,8 @@ void link_take_bye(struct link *link, const struct frame *frame);
 bool pacing_has_room(const struct link *link, enum direction direction);
 struct link *pacing_quickest(const struct session *session, enum direction direction,
                              uint64_t nbytes, bool needs_room);
+struct link *pacing_next_in_chain(const struct session *session, const struct stripe *last,
+                                  uint64_t nbytes);
 uint64_t pacing_finish_ns(const struct link *link, enum direction direction, uint64_t nbytes);
 uint64_t pacing_share(const struct link *link, enum direction direction);
 void pacing_delivered(struct link *link, const struct stripe *stripe);
@@ -131,6 +139,7 @@ void liveness_take_pong(struct link *link, const struct frame *frame);
 /* transmit.c */
 void link_acknowledge(struct link *link, const struct frame *frame, int status, uint64_t value);
 void link_answer(struct link *link, const struct frame *frame, int status);
+void link_drop_answers(struct link *link);
 
 /* link_tx.c */
 bool link_tx_init(struct link_tx *tx);
@@ -146,6 +155,7 @@ bool link_rx_init(struct link_rx *rx);
 void link_rx_divert(struct link *link);
 bool placement_claim(struct link *link, const struct frame *frame, struct link **claim,
                      struct placement *placement);
+void placement_check(struct session *session, const struct frame *frame, struct placement *placement);
 void placement_release(struct placement *placement);
 
 #endif

@@ -29,6 +29,7 @@ void placement_release(struct placement *placement)
         *placement->claim = NULL;
     if (placement->message)
         placement->message->writers--;
+    held_free(placement->held);
     *placement = (struct placement){.status = placement->status};
 }
 
@@ -62,7 +63,7 @@ bool placement_claim(struct link *link, const struct frame *frame, struct link *
 
 static bool is_answer(int status)
 {
-    return status <= TBR_CANCELLED || (status >= RETRY_DAMAGED && status <= RETRY_EARLY);
+    return status <= TBR_CANCELLED || (status >= RETRY_DAMAGED && status <= STRIPE_HELD);
 }
 
 static void place_answer(struct link *link, const struct frame *frame, struct placement *placement)
@@ -72,7 +73,7 @@ static void place_answer(struct link *link, const struct frame *frame, struct pl
     if (!stripe)
         return;
     if (stripe->frame.type != FRAME_READ || !is_answer(frame->status) ||
-        frame->status == TBR_CANCELLED || frame->length != (frame->status ? 0 : stripe->nbytes)) {
+        frame->status == TBR_CANCELLED || frame->status == STRIPE_HELD || frame->length != (frame->status ? 0 : stripe->nbytes)) {
         session_fail(link->session, TBR_PEER_FAULTY);
     } else if (placement_claim(link, frame, &stripe->writer, placement)) {
         placement->status = frame->status;
@@ -103,7 +104,8 @@ static bool take_ack(struct link *link, const struct ack *ack)
         if (!stripe)
             continue;
         bool was_given_up = !stripe->op || stripe->op->status || stripe->op->is_notification;
-        if (stripe->frame.type == FRAME_READ || (ack->status == TBR_CANCELLED && !was_given_up))
+        if (stripe->frame.type == FRAME_READ || (ack->status == TBR_CANCELLED && !was_given_up) ||
+            (ack->status == STRIPE_HELD && !stripe->frame.after))
             return false;
         stripe_answered(link, stripe, ack->attempt, ack->status, ack->value);
     }
@@ -145,6 +147,14 @@ static bool is_suspect(const struct frame *frame, const struct placement *placem
            (placement->region && (placement->region->rights & TBR_MAPS_A_FILE));
 }
 
+void placement_check(struct session *session, const struct frame *frame, struct placement *placement)
+{
+    size_t nbytes = frame->type == FRAME_COMPARE_SWAP ? sizeof(uint64_t) : frame->length;
+    if (!placement->status && !placement->held &&
+        memory_refuses(session, is_suspect(frame, placement), placement->target, nbytes, true))
+        refuse_store(placement);
+}
+
 static void place(struct link *link, const struct frame *frame, struct placement *placement)
 {
     *placement = (struct placement){0};
@@ -154,10 +164,7 @@ static void place(struct link *link, const struct frame *frame, struct placement
         place_answer(link, frame, placement);
     else
         target_place(link, frame, placement);
-    size_t nbytes = frame->type == FRAME_COMPARE_SWAP ? sizeof(uint64_t) : frame->length;
-    if (!placement->status && memory_refuses(link->session, is_suspect(frame, placement),
-                                             placement->target, nbytes, true))
-        refuse_store(placement);
+    placement_check(link->session, frame, placement);
 }
 
 /* Without `payload`, it is in its place already. */
@@ -188,6 +195,8 @@ static void take_whole(struct link *link, const struct frame *frame, const uint8
         return;
     } else if (frame->type == FRAME_ACK) {
         take_acks(link, frame, payload);
+    } else if (frame->type == FRAME_ROWS) {
+        rows_take(link, frame, payload);
     } else if (frame->type == FRAME_PING) {
         link_answer(link, frame, TBR_OK);
     } else if (frame->type == FRAME_PONG) {
@@ -197,15 +206,29 @@ static void take_whole(struct link *link, const struct frame *frame, const uint8
 
 static bool goes_direct(struct link *link, const struct frame *frame)
 {
-    return frame->length > INLINE_PAYLOAD && !(frame->flags & FLAG_CAREFUL) &&
-           (frame->type == FRAME_ANSWER || frame->type == FRAME_MESSAGE ||
-            (frame->type == FRAME_WRITE && !write_spans_parts(link->session, frame)));
+    if (frame->length <= INLINE_PAYLOAD || (frame->flags & FLAG_CAREFUL))
+        return false;
+    if (frame->type != FRAME_WRITE)
+        return frame->type == FRAME_ANSWER || frame->type == FRAME_MESSAGE;
+    return frame->flags & FLAG_ROWS ? rows_go_direct(link, frame)
+                                    : !write_spans_parts(link->session, frame);
 }
 
-static uint8_t *next_target(const struct link_rx *rx)
+/* Where the rest of the payload goes. */
+static struct space next_space(const struct link_rx *rx)
 {
-    uint8_t *target = rx->placement.status ? NULL : rx->placement.target;
-    return target ? target + (rx->frame.length - rx->remaining) : NULL;
+    const struct placement *placement = &rx->placement;
+    size_t done = rx->frame.length - rx->remaining;
+    struct space space = {.nbytes = rx->remaining,
+                          .extent = extent_of(op_of(placement), placement->region)};
+    if (!placement->status && placement->rows) {
+        space.data = placement->region->memory;
+        space.rows = placement->rows;
+        space.skipped = done;
+    } else if (!placement->status && placement->target) {
+        space.data = placement->target + done;
+    }
+    return space;
 }
 
 static void advance_direct(struct link *link, size_t nbytes)
@@ -231,12 +254,13 @@ static void begin_direct(struct link *link, const struct frame *frame)
     rx->crc = 0;
     place(link, frame, &rx->placement);
     /* Its region was mapped anew a moment ago. */
-    if (rx->placement.spans_parts)
+    if (rx->placement.is_indirect)
         link_rx_divert(link);
     const uint8_t *early = rx->buffer + rx->start;
     size_t nbytes = smaller(rx->end - rx->start, frame->length);
-    if (next_target(rx)) {
-        memcpy(next_target(rx), early, nbytes);
+    struct space space = next_space(rx);
+    if (space.data) {
+        space_store(&space, 0, early, nbytes);
         if (frame->flags & FLAG_CHECKED)
             rx->crc = crc32c(0, early, nbytes);
     }
@@ -335,18 +359,15 @@ unsigned link_expect(struct link *link, struct space spaces[2])
     struct link_rx *rx = &link->rx;
     unsigned count = 0;
     rx->busy = true;
-    rx->arriving = rx->remaining ? next_target(rx) : NULL;
+    rx->arriving = rx->remaining ? next_space(rx) : (struct space){0};
     /* Even what is discarded must be looked at, for end_frame_at_probe. */
-    if (rx->remaining && !rx->arriving && link->traits.lossy) {
-        rx->arriving = rx->buffer;
-        spaces[0] =
+    if (rx->remaining && !rx->arriving.data && link->traits.lossy) {
+        spaces[0] = rx->arriving =
             (struct space){.data = rx->buffer, .nbytes = smaller(rx->remaining, rx->capacity)};
         return 1;
     }
-    const struct placement *placement = &rx->placement;
     if (rx->remaining)
-        spaces[count++] = (struct space){rx->arriving, rx->remaining,
-                                         extent_of(op_of(placement), placement->region)};
+        spaces[count++] = rx->arriving;
     size_t room = smaller(rx->capacity - rx->end, rx->shortfall + rx->lookahead);
     spaces[count++] = (struct space){.data = rx->buffer + rx->end, .nbytes = room};
     return count;
@@ -356,8 +377,14 @@ void link_digest(struct link *link, size_t nbytes, bool spoiled)
 {
     struct link_rx *rx = &link->rx;
     rx->spoiled |= spoiled;
-    if (rx->remaining && (rx->frame.flags & FLAG_CHECKED) && next_target(rx))
-        rx->crc = crc32c(rx->crc, next_target(rx), smaller(nbytes, rx->remaining));
+    if (!rx->arriving.data || !(rx->frame.flags & FLAG_CHECKED))
+        return;
+    nbytes = smaller(nbytes, rx->remaining);
+    for (size_t done = 0; done < nbytes;) {
+        struct iovec run = space_run(&rx->arriving, done, nbytes - done);
+        rx->crc = crc32c(rx->crc, run.iov_base, run.iov_len);
+        done += run.iov_len;
+    }
 }
 
 /* A rail that could not load is left in the middle of a frame, and must be dialled again. */
@@ -388,7 +415,7 @@ void link_received(struct link *link, size_t nbytes, uint64_t now)
     else if (nbytes >= rx->shortfall + rx->lookahead)
         rx->lookahead = smaller(16 * rx->lookahead, BUFFER_BYTES);
     if (rx->remaining)
-        end_frame_at_probe(link, rx->arriving, direct);
+        end_frame_at_probe(link, rx->arriving.data, direct);
     while (!rx->remaining && !link->failed && parse_frame(link)) {
     }
     if (rx->shortfall)

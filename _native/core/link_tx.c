@@ -6,7 +6,9 @@
 
 #include "session.h"
 
-#define BUFFER_BYTES (5 * (INLINE_PAYLOAD + sizeof(struct frame)))
+#define LARGEST_INLINE (sizeof(struct frame) + INLINE_PAYLOAD)
+#define LARGEST_ROWS (sizeof(struct frame) + MOST_ROWS * sizeof(uint64_t))
+#define BUFFER_BYTES (5 * LARGEST_INLINE + LARGEST_ROWS)
 /* Enough for one system call to pay, little enough for a small frame not to wait long. */
 #define BATCH_BYTES (16 * INLINE_PAYLOAD)
 
@@ -19,7 +21,7 @@ bool link_tx_init(struct link_tx *tx)
 bool link_tx_has_room(const struct link *link)
 {
     const struct link_tx *tx = &link->tx;
-    return tx->used + sizeof(struct frame) + INLINE_PAYLOAD <= BUFFER_BYTES &&
+    return tx->used + LARGEST_ROWS + LARGEST_INLINE <= BUFFER_BYTES &&
            tx->count + 2 <= MAX_PIECES && tx->nbytes < larger(BATCH_BYTES, link->stripe_bytes);
 }
 

@@ -177,7 +177,8 @@ void session_tick(struct session *session, uint64_t now)
         session->deadline = session->now + BUSY_TICK;
         return;
     }
-    uint64_t pause = heartbeat(session);
+    stripes_watch_held(session);
+    uint64_t pause = list_empty(&session->held_by_peer) ? heartbeat(session) : BUSY_TICK;
     for (unsigned at = 0; at < session->link_count; at++)
         pause = smaller(pause, tick_link(session->links[at]));
     if (session->measured && session->now - session->news_at >= NEWS_INTERVAL) {

@@ -1,9 +1,9 @@
 /* When a channel's writes, reads and atomics may start.
  *
- * They start in posting order, and one that must follow another has two ways to do so. A small one
- * joins the chain: it goes on the same rail right behind the last chained stripe and names it, and
- * the peer refuses it until that stripe is done. This costs no round trip. All others are loose,
- * and wait here until the operations that they conflict with have ended. */
+ * They start in posting order, and one that must follow another has two ways to do so. A store of
+ * up to LARGEST_CHAINED joins the chain: each of its stripes names the last chained one, and goes
+ * on any rail. The peer holds it until that is done, so order costs no round trip. All others are
+ * loose, and wait here until the operations that they conflict with have ended. */
 #include "session.h"
 
 void channel_init(struct channel *channel, struct session *session, uint32_t number)
@@ -80,36 +80,85 @@ void channel_retire(struct channel *channel, struct op *op)
     channel_schedule(channel);
 }
 
-static enum start start_small(struct channel *channel, struct op *op)
+/* Alone, an operation is shared among the links. Behind others it need not be. */
+static uint64_t chained_stripe_bytes(const struct op *op, const struct stripe *last)
+{
+    const struct session *session = op->channel->session;
+    if (op_is_small(op))
+        return larger(op->request.nbytes, 1);
+    uint64_t usable = 0;
+    for (unsigned at = 0; at < session->link_count; at++)
+        usable += link_is_usable(session->links[at]);
+    if (usable <= 1)
+        return 16 * LEAST_SHARE;
+    uint64_t share = op->request.nbytes / usable + LEAST_SHARE - 1;
+    return last ? 4 * LEAST_SHARE : clamp(share / LEAST_SHARE, 1, 4) * LEAST_SHARE;
+}
+
+static enum start start_chained(struct channel *channel, struct op *op, const struct stripe *last)
+{
+    struct session *session = channel->session;
+    uint64_t left = op->request.nbytes, each = chained_stripe_bytes(op, last);
+    struct link *link = pacing_next_in_chain(session, last, smaller(left, each));
+    if (!link || !stripes_may_chain(session, larger((left + each - 1) / each, 1), left))
+        return AWAITS_ROOM;
+    activate(channel, op, true);
+    for (uint8_t flags = 0;; flags = FLAG_NEEDS_SUCCESS) {
+        struct stripe *stripe = cut_now(op, smaller(left, each), link, last);
+        stripe->frame.flags |= flags;
+        channel->chain_is_spread = last && (channel->chain_is_spread || last->link != link);
+        op->number = channel->chain_end = stripe->frame.sequence;
+        last = stripe;
+        if (!(left -= stripe->nbytes))
+            return STARTED;
+        /* The rest may overfill the windows. */
+        if (!(link = pacing_next_in_chain(session, last, smaller(left, each))))
+            link = pacing_quickest(session, PUSH, smaller(left, each), false);
+    }
+}
+
+/* Nothing may be chained to a read: if it is repeated, it must not see a later write. And since the
+ * peer does not hold one, it follows the chain only if all of that is ahead of it on one link. */
+static enum start start_small_loose(struct channel *channel, struct op *op,
+                                    const struct stripe *after)
 {
     struct session *session = channel->session;
     enum direction direction = op_direction(op);
-    if (!stripes_have_room(session, false))
-        return AWAITS_ROOM;
-    struct stripe *last = stripe_find(session, channel->chain_end);
-    bool follows = last && last->link && pacing_has_room(last->link, direction);
-    struct link *link =
-        follows ? last->link : pacing_quickest(session, direction, op->request.nbytes, true);
-    if (!link)
-        return AWAITS_ROOM;
-    if (last && !follows && must_follow_any(op, &channel->chained))
+    if (after && (channel->chain_is_spread || !after->link ||
+                  !pacing_has_room(after->link, direction)))
         return AWAITS_ITS_CHANNEL;
-    /* Nothing may be chained to a read: if it is repeated, it must not see a later write. */
-    activate(channel, op, modifies(op) && (follows || !last));
-    struct stripe *stripe = cut_small(op, link, follows ? last : NULL);
-    if (op->chained)
-        op->number = channel->chain_end = stripe->frame.sequence;
+    struct link *link =
+        after ? after->link : pacing_quickest(session, direction, op->request.nbytes, true);
+    if (!link || !(after ? stripes_may_chain(session, 1, 0) : stripes_have_room(session, false)))
+        return AWAITS_ROOM;
+    activate(channel, op, false);
+    cut_now(op, op->request.nbytes, link, after);
     return STARTED;
 }
 
 static enum start start_memory_op(struct channel *channel)
 {
     struct op *op = LIST_FIRST(&channel->waiting, struct op, queue_node);
-    if (!op || channel->active >= ACTIVE_LIMIT || must_follow_loose(channel, op))
+    if (!op || channel->active >= ACTIVE_LIMIT)
         return AWAITS_ITS_CHANNEL;
-    if (op_is_small(op))
-        return start_small(channel, op);
-    if (must_follow_any(op, &channel->chained))
+    if (must_follow_loose(channel, op)) {
+        op->has_waited = true;
+        return AWAITS_ITS_CHANNEL;
+    }
+    const struct stripe *last = stripe_find(channel->session, channel->chain_end);
+    bool is_small = op_is_small(op);
+    bool may_chain = modifies(op) && !op->request.rows && (is_small || op->request.nbytes <= LARGEST_CHAINED);
+    /* A chain that stays on one link costs nothing, and spares what follows a wait. */
+    if (may_chain && is_small &&
+        (!last || (last->link &&
+                   last->link == pacing_next_in_chain(channel->session, last, op->request.nbytes))))
+        return start_chained(channel, op, last);
+    bool follows = last && must_follow_any(op, &channel->chained);
+    if (may_chain && (follows || op->has_waited || (op->request.flags & TBR_FENCE)))
+        return start_chained(channel, op, last);
+    if (is_small)
+        return start_small_loose(channel, op, follows ? last : NULL);
+    if (follows)
         return AWAITS_ITS_CHANNEL;
     activate(channel, op, false);
     cut_in_turn(op);

@@ -2,6 +2,8 @@
 #include "session.h"
 
 #define UNMEASURED_RATE 1.0 /* bytes a nanosecond: about one DMA ring */
+/* A smaller stripe shows the speed of the CPUs, and not that of its rail. */
+#define LEAST_MEASURED (LEAST_SHARE / 4)
 #define RATE_MEMORY (20 * MILLISECOND)
 #define TWO_WAY_QUEUE (3 * MILLISECOND)
 #define REMEASURE_AFTER (100 * MILLISECOND)
@@ -80,6 +82,23 @@ static bool deserves_a_trial(const struct link *link, enum direction direction)
     return !flow->bytes && link->session->now - flow->delivered_at > smaller(pause, 5 * SECOND);
 }
 
+/* The link for a stripe that follows `last`, or NULL if none has room. On the same link it need not
+ * be held, and shares a system call, so it leaves only for one that is clearly quicker. */
+struct link *pacing_next_in_chain(const struct session *session, const struct stripe *last,
+                                  uint64_t nbytes)
+{
+    struct link *same = last && last->link && pacing_has_room(last->link, PUSH) ? last->link : NULL;
+    if (same && nbytes < LEAST_MEASURED)
+        return same;
+    for (unsigned at = 0; last && nbytes >= LEAST_SHARE && at < session->link_count; at++)
+        if (link_is_usable(session->links[at]) && deserves_a_trial(session->links[at], PUSH))
+            return session->links[at];
+    struct link *quickest = pacing_quickest(session, PUSH, nbytes, true);
+    bool stays = same && pacing_finish_ns(same, PUSH, nbytes) <
+                             pacing_finish_ns(quickest, PUSH, nbytes + LEAST_SHARE / 2);
+    return stays ? same : quickest;
+}
+
 /* How many bytes of the backlog the link should take now. */
 uint64_t pacing_share(const struct link *link, enum direction direction)
 {
@@ -140,7 +159,7 @@ void pacing_delivered(struct link *link, const struct stripe *stripe)
     if (stripe->frame.flags & FLAG_PATIENT)
         return;
     link->delay = (7 * link->delay + age) / 8;
-    if (!stripe->is_small || stripe->nbytes >= LEAST_SHARE)
+    if (!stripe->is_small || stripe->nbytes >= (stripe->led_the_way ? LEAST_SHARE : LEAST_MEASURED))
         measure(link, flow, stripe->nbytes, smaller(age, now - flow->delivered_at));
     else if (stripe->led_the_way)
         pacing_round_trip(link, age);

@@ -1,6 +1,5 @@
 /* Regions whose parts lie in different buffers. A stripe within one part is placed like any other.
  * One that spans several goes through private memory. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "session.h"
@@ -35,9 +34,9 @@ int parts_locate(uint64_t address, uint64_t nbytes, struct placement *placement)
         if (at == whole->part_count || whole->parts[at]->origin > reached)
             return TBR_OUT_OF_RANGE;
     const struct region *part = whole->parts[first];
-    placement->spans_parts = at - first > 1;
-    placement->region = placement->spans_parts ? whole : part;
-    placement->target = placement->spans_parts ? NULL : part->memory + (address - part->origin);
+    placement->is_indirect = at - first > 1;
+    placement->region = placement->is_indirect ? whole : part;
+    placement->target = placement->is_indirect ? NULL : part->memory + (address - part->origin);
     return TBR_OK;
 }
 
@@ -59,14 +58,11 @@ void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *
     }
 }
 
-/* Returns a copy for the caller to free, or NULL. */
-uint8_t *parts_gather(const struct region *whole, uint64_t address, size_t nbytes)
+void parts_gather(const struct region *whole, uint64_t address, uint8_t *target, size_t nbytes)
 {
-    uint8_t *copy = malloc(nbytes);
-    for (size_t done = 0; copy && done < nbytes;) {
+    for (size_t done = 0; done < nbytes;) {
         struct space run = next_run(whole, address + done, nbytes - done);
-        memcpy(copy + done, run.data, run.nbytes);
+        memcpy(target + done, run.data, run.nbytes);
         done += run.nbytes;
     }
-    return copy;
 }

@@ -5,8 +5,12 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
+#include <sys/uio.h>
 
 #define MAX_PIECES 33
+/* The most that one system call takes. */
+#define MAX_RUNS 1024
 
 /* The whole of the user's memory that a run is part of. It stays until it is recalled, or until its
  * owner ends. So a rail may register it, and may pass an address in place of the bytes. */
@@ -22,10 +26,56 @@ struct piece {
     struct extent extent;
 };
 
+struct rows {
+    size_t count, row_bytes;
+    uintptr_t base; /* the address of offset 0 */
+    uint64_t offsets[];
+};
+
 struct space {
     uint8_t *data; /* NULL to discard */
     size_t nbytes;
     struct extent extent;
+    /* Only for a rail that scatters: the space is these rows, less their first `skipped` bytes. */
+    const struct rows *rows;
+    size_t skipped;
 };
+
+/* The bytes from `start` on that lie together, and at most `nbytes`. */
+static inline struct iovec space_run(const struct space *space, size_t start, size_t nbytes)
+{
+    const struct rows *rows = space->rows;
+    if (!rows)
+        return (struct iovec){space->data + start, nbytes};
+    start += space->skipped;
+    size_t within = start % rows->row_bytes, left = rows->row_bytes - within;
+    return (struct iovec){(void *)(rows->base + rows->offsets[start / rows->row_bytes] + within),
+                          left < nbytes ? left : nbytes};
+}
+
+static inline void space_store(const struct space *space, size_t start, const uint8_t *bytes,
+                               size_t nbytes)
+{
+    for (size_t done = 0; done < nbytes;) {
+        struct iovec run = space_run(space, start + done, nbytes - done);
+        memcpy(run.iov_base, bytes + done, run.iov_len);
+        done += run.iov_len;
+    }
+}
+
+/* Lists the runs of a range, and returns their count. `nbytes` shrinks to what `room` holds. */
+static inline size_t space_runs(const struct space *space, size_t start, size_t *nbytes,
+                                struct iovec *runs, size_t room)
+{
+    size_t count = 0, done = 0;
+    for (; count < room && done < *nbytes; done += runs[count++].iov_len) {
+        runs[count] = space_run(space, start + done, *nbytes - done);
+        /* The kernel's copy would wait for memory at the start of each row. */
+        for (size_t at = 0; space->rows && at < runs[count].iov_len && at < 512; at += 64)
+            __builtin_prefetch((const uint8_t *)runs[count].iov_base + at, 1, 2);
+    }
+    *nbytes = done;
+    return count;
+}
 
 #endif

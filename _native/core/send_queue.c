@@ -99,25 +99,36 @@ static enum start pursue_offer(struct op *op)
     return STARTED;
 }
 
+/* Where earlier stripes keep the links busy, sharing a middle one among them would gain no time. */
+static bool is_one_stripe(const struct op *op)
+{
+    const struct session *session = op->channel->session;
+    if (op_is_small(op) || op->request.nbytes > 4 * SMALL_OPERATION)
+        return op_is_small(op);
+    uint64_t in_flight = 0;
+    for (unsigned at = 0; at < session->link_count; at++)
+        in_flight += session->links[at]->flows[PUSH].bytes;
+    return in_flight >= op->request.nbytes;
+}
+
 static enum start start_small(struct op *op, bool follows_chain)
 {
     struct session *session = op->channel->session;
-    if (!stripes_have_room(session, false))
-        return AWAITS_ROOM;
     /* A notification names its own write, so that the peer can drop it if that fails. */
     bool needs_success = op->partner && op->partner->state != OP_ENDED;
     struct stripe *after = NULL;
     if (follows_chain)
         after = stripe_find(session, needs_success ? op->partner->number : op->channel->chain_end);
-    if (after && !(after->link && pacing_has_room(after->link, PUSH)))
+    if (needs_success && !after)
         return AWAITS_ITS_CHANNEL;
-    struct link *link =
-        after ? after->link : pacing_quickest(session, PUSH, op->request.nbytes, true);
-    if (!link)
+    struct link *link = pacing_next_in_chain(session, after, op->request.nbytes);
+    if (!link || !(after ? stripes_may_chain(session, 1, op->request.nbytes)
+                         : stripes_have_room(session, false)))
         return AWAITS_ROOM;
     take_number(op);
     charge(op);
-    cut_small(op, link, after)->frame.flags |= needs_success ? FLAG_NEEDS_SUCCESS : 0;
+    struct stripe *stripe = cut_now(op, op->request.nbytes, link, after);
+    stripe->frame.flags |= needs_success ? FLAG_NEEDS_SUCCESS : 0;
     return STARTED;
 }
 
@@ -142,7 +153,7 @@ enum start send_queue_start(struct channel *channel, enum lane_kind kind)
     if (!op || channel_has_earlier(channel, op, false))
         return AWAITS_ITS_CHANNEL;
     bool follows_chain = channel_has_earlier(channel, op, true);
-    if (has_credit(op) && op_is_small(op))
+    if (has_credit(op) && is_one_stripe(op))
         return start_small(op, follows_chain);
     if (follows_chain)
         return AWAITS_ITS_CHANNEL;

@@ -17,7 +17,7 @@ struct session *session_new(const struct session_host *host, uint64_t timeout_ns
     session->best_standing = GONE;
     struct list *lists[] = {&session->live,      &session->runnable,   &session->owing,
                             &session->due,       &session->unassigned, &session->bulk[PUSH],
-                            &session->bulk[PULL]};
+                            &session->bulk[PULL], &session->held_by_peer};
     for (size_t at = 0; at < LANE_KINDS * SIZE_CLASSES; at++)
         list_init(&session->starved[at / SIZE_CLASSES][at % SIZE_CLASSES]);
     for (size_t at = 0; at < sizeof lists / sizeof *lists; at++)
@@ -29,6 +29,8 @@ void session_free(struct session *session)
 {
     assert(session->finished && !session->link_count);
     assert(list_empty(&session->live) && !session->backlog[PUSH] && !session->backlog[PULL]);
+    assert(!session->holdable_bytes);
+    held_free_all(session);
     table_clear(&session->messages, message_free);
     table_clear(&session->channels, free);
     table_clear(&session->gates, free);

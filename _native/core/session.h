@@ -8,14 +8,17 @@
 #include "wire.h"
 
 /* Operations up to SMALL_OPERATION are one stripe. No rail is given less than LEAST_SHARE of a
- * larger one. ACTIVE_LIMIT bounds the search for overlaps. */
+ * larger one. Beyond LARGEST_CHAINED, a round trip costs less than holding the stripes would.
+ * ACTIVE_LIMIT bounds the search for overlaps. */
 #ifndef SMALL_LIMITS
 #define SMALL_OPERATION (32 * KIB)
 #define LEAST_SHARE (16 * KIB)
+#define LARGEST_CHAINED MIB
 #define ACTIVE_LIMIT 512
 #else
 #define SMALL_OPERATION UINT64_C(160)
 #define LEAST_SHARE UINT64_C(64)
+#define LARGEST_CHAINED UINT64_C(640)
 #define ACTIVE_LIMIT 8
 #endif
 
@@ -31,21 +34,31 @@ struct stripe {
     struct frame frame; /* its sequence is 0 when the entry is free */
     struct list node;
     struct op *op;       /* NULL for credit, grants and closing */
-    struct link *link;   /* NULL while there is none */
+    struct link *link;   /* NULL while there is none, or while the peer holds it */
     struct link *writer; /* the link that is storing a read's answer */
     uint8_t *data;
+    const uint64_t *rows; /* with FLAG_ROWS */
     uint64_t since;    /* when it was given to its link */
     uint64_t position; /* among the stripes sent on its link; 0 while it is queued */
-    uint32_t nbytes;
-    bool is_small, led_the_way;
+    uint32_t nbytes, row_count;
+    bool is_small, led_the_way, is_due;
+};
+
+/* One of the peer's stripes that came before its predecessor was carried out. */
+struct held {
+    struct session *session;
+    struct held *next;
+    struct frame frame;
+    uint8_t payload[];
 };
 
 /* What became of one of the peer's stripes. */
 struct receipt {
     uint64_t sequence, value;
     struct link *writer;
+    struct held *successors; /* those that wait for a stripe with this entry */
     uint8_t status;
-    bool done;
+    bool done, is_held;
 };
 
 struct credit {
@@ -91,6 +104,7 @@ struct channel {
     struct list chained, loose;
     unsigned active, loose_writers;
     uint64_t chain_end; /* the sequence of the last chained stripe */
+    bool chain_is_spread; /* over several links */
     struct list bulk[DIRECTIONS];
     struct list bulk_nodes[DIRECTIONS], runnable_node;
     struct send_queue send_queues[LANE_KINDS];
@@ -120,12 +134,15 @@ struct session {
     struct list owing;            /* receive queues with credit to return */
     struct list due;              /* receive queues that must tell the peer something now */
     struct list unassigned;       /* stripes that wait for a link */
+    struct list held_by_peer;     /* stripes that wait there for their turn */
     struct list bulk[DIRECTIONS]; /* channels that take turns to be cut into stripes */
     uint64_t backlog[DIRECTIONS]; /* their bytes */
     struct credit used[LANE_KINDS], held[LANE_KINDS];
     uint64_t open_offers;
     struct list starved[LANE_KINDS][SIZE_CLASSES]; /* offers that lack only the session's credit */
 
+    /* What the peer might have to hold of ours, and what we hold of the peer's. */
+    uint64_t holdable_bytes, holding_bytes;
     uint64_t oldest_sequence, next_sequence;
     struct stripe stripes[STRIPE_WINDOW];
     struct receipt receipts[RECEIPTS];
@@ -139,6 +156,11 @@ static inline struct extent extent_of(const struct op *op, const struct region *
     if (region)
         return (struct extent){region, region->memory, region->nbytes};
     return op ? (struct extent){op, op->request.local, op->request.nbytes} : (struct extent){0};
+}
+
+static inline struct receipt *receipt_of(struct session *session, uint64_t sequence)
+{
+    return &session->receipts[sequence % RECEIPTS];
 }
 
 /* For assertions. */
@@ -196,6 +218,7 @@ void message_free(void *message);
 
 /* stripe.c */
 bool stripes_have_room(const struct session *session, bool for_bulk);
+bool stripes_may_chain(const struct session *session, uint64_t count, uint64_t nbytes);
 struct stripe *stripe_find(struct session *session, uint64_t sequence);
 struct stripe *stripe_new(struct session *session, struct op *op, enum frame_type type);
 enum direction stripe_direction(const struct stripe *stripe);
@@ -207,11 +230,12 @@ void stripe_answered(struct link *link, struct stripe *stripe, uint8_t attempt, 
 void stripes_lost_before(struct link *link, enum direction direction, uint64_t position);
 void stripes_evacuate(struct link *link);
 void stripes_reassign(struct session *session);
+void stripes_watch_held(struct session *session);
 
 /* cutting.c */
 bool op_is_small(const struct op *op);
 enum direction op_direction(const struct op *op);
-struct stripe *cut_small(struct op *op, struct link *link, const struct stripe *after);
+struct stripe *cut_now(struct op *op, uint64_t nbytes, struct link *link, const struct stripe *after);
 void cut_in_turn(struct op *op);
 void cut_no_more(struct op *op);
 struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes);
@@ -228,9 +252,26 @@ void gate_bar(struct session *session, uint64_t key);
 int parts_locate(uint64_t address, uint64_t nbytes, struct placement *placement);
 void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
                    size_t nbytes);
-uint8_t *parts_gather(const struct region *whole, uint64_t address, size_t nbytes);
+void parts_gather(const struct region *whole, uint64_t address, uint8_t *target, size_t nbytes);
+
+/* holding.c */
+struct held *held_new(struct session *session, const struct frame *frame);
+void held_free(struct held *held);
+void held_keep(struct held *held);
+void held_release(struct session *session, uint64_t sequence, struct held **due);
+void held_free_all(struct session *session);
+
+/* rows.c */
+void rows_take(struct link *link, const struct frame *frame, const uint8_t *payload);
+bool rows_go_direct(struct link *link, const struct frame *frame);
+int rows_place(struct link *link, const struct frame *frame, struct placement *placement);
+int rows_keep(struct link *link, const struct frame *frame, struct rows **kept);
+void rows_free_kept(struct link *link, struct rows *rows);
+int rows_gather(struct session *session, uint64_t key, const struct rows *rows, uint8_t *target);
 
 /* target.c */
+/* Ends the session of a peer that broke the protocol, and returns a status for its stripe. */
+int target_reject(struct session *session);
 void target_place(struct link *link, const struct frame *frame, struct placement *placement);
 void target_finish(struct link *link, const struct frame *frame, struct placement *placement,
                    const uint8_t *payload);

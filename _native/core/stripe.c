@@ -8,6 +8,15 @@ bool stripes_have_room(const struct session *session, bool for_bulk)
     return session->next_sequence - session->oldest_sequence < limit;
 }
 
+/* Whether there is room for this many stripes, and the peer could hold them all. */
+bool stripes_may_chain(const struct session *session, uint64_t count, uint64_t nbytes)
+{
+    /* A compare-and-swap's payload is longer than its operation. */
+    uint64_t most_held = count * sizeof(struct frame) + larger(nbytes, 2 * sizeof(uint64_t));
+    return session->next_sequence - session->oldest_sequence + count <= STRIPE_WINDOW &&
+           session->holdable_bytes + most_held <= HELD_BYTES;
+}
+
 struct stripe *stripe_find(struct session *session, uint64_t sequence)
 {
     struct stripe *stripe = &session->stripes[sequence % STRIPE_WINDOW];
@@ -36,7 +45,7 @@ enum direction stripe_direction(const struct stripe *stripe)
 
 static uint64_t cost(const struct stripe *stripe)
 {
-    return stripe->nbytes + sizeof(struct frame);
+    return stripe->nbytes + sizeof(struct frame) + stripe->row_count * sizeof *stripe->rows;
 }
 
 void stripe_assign(struct stripe *stripe, struct link *link)
@@ -46,6 +55,7 @@ void stripe_assign(struct stripe *stripe, struct link *link)
     stripe->link = link;
     stripe->since = link->session->now;
     stripe->position = 0;
+    stripe->is_due = false;
     stripe->led_the_way = !link->flows[PUSH].bytes && !link->flows[PULL].bytes;
     flow->bytes += cost(stripe);
     flow->small_bytes += stripe->is_small ? cost(stripe) : 0;
@@ -88,11 +98,12 @@ void stripe_dispatch(struct session *session, struct stripe *stripe)
 
 static void resend(struct session *session, struct stripe *stripe)
 {
-    if (stripe->link && stripe->position) {
+    if (stripe->link && stripe->position)
         stripe->link->stats.retransmits++;
+    if (stripe->position)
         stripe->frame.attempt++;
-    }
     unassign(stripe);
+    stripe->position = 0;
     stripe_dispatch(session, stripe);
 }
 
@@ -104,6 +115,7 @@ void stripe_settle(struct session *session, struct stripe *stripe, int status, u
         link_rx_divert(stripe->writer);
     unassign(stripe);
     stripe->frame.sequence = 0;
+    session->holdable_bytes -= frame.after ? frame_held_bytes(&frame) : 0;
     while (session->oldest_sequence != session->next_sequence &&
            !stripe_find(session, session->oldest_sequence))
         session->oldest_sequence++;
@@ -126,13 +138,19 @@ void stripe_answered(struct link *link, struct stripe *stripe, uint8_t attempt, 
                      uint64_t value)
 {
     struct session *session = link->session;
-    bool is_latest = stripe->link == link && stripe->position && stripe->frame.attempt == attempt;
+    bool is_in_flight = stripe->link && stripe->position && stripe->frame.attempt == attempt;
+    bool is_latest = is_in_flight && stripe->link == link;
     if (is_latest)
         stripes_lost_before(link, stripe_direction(stripe), stripe->position);
     if (status <= TBR_CANCELLED) {
-        if (is_latest)
-            pacing_delivered(link, stripe);
+        /* A held stripe's status comes on its predecessor's link, and may overtake the news. */
+        if (is_latest || (is_in_flight && stripe->frame.after))
+            pacing_delivered(stripe->link, stripe);
         stripe_settle(session, stripe, status, value);
+    } else if (is_latest && status == STRIPE_HELD) {
+        pacing_delivered(link, stripe);
+        unassign(stripe);
+        list_append(&session->held_by_peer, &stripe->node);
     } else if (is_latest) {
         /* Perhaps no rail is at fault, and the memory at one end changes as it moves. */
         if (status == RETRY_DAMAGED)
@@ -161,4 +179,19 @@ void stripes_evacuate(struct link *link)
 void stripes_reassign(struct session *session)
 {
     resend_all(session, &session->unassigned);
+}
+
+/* No link answers for a held stripe. If its predecessor has been settled for a whole tick, its
+ * status was lost, and probably those behind it too. The peer answers a second copy of each. */
+void stripes_watch_held(struct session *session)
+{
+    struct list *all = &session->held_by_peer;
+    for (struct list *node = all->next; node != all; node = node->next) {
+        struct stripe *stripe = CONTAINER_OF(node, struct stripe, node);
+        if (stripe->is_due) {
+            resend_all(session, all);
+            return;
+        }
+        stripe->is_due = !stripe_find(session, stripe->frame.sequence - stripe->frame.after);
+    }
 }

@@ -5,11 +5,6 @@
 #include "session.h"
 #include "util/store.h"
 
-static struct receipt *receipt_of(struct session *session, uint64_t sequence)
-{
-    return &session->receipts[sequence % RECEIPTS];
-}
-
 static const struct receipt *predecessor(struct session *session, const struct frame *frame)
 {
     uint64_t sequence = frame->sequence - frame->after;
@@ -22,7 +17,7 @@ static struct channel *channel_of(struct session *session, const struct frame *f
     return frame->lane >> 1 < TBR_CHANNELS ? session_channel(session, frame->lane >> 1) : NULL;
 }
 
-static int faulty(struct session *session)
+int target_reject(struct session *session)
 {
     session_fail(session, TBR_PEER_FAULTY);
     return RETRY_BUSY;
@@ -35,13 +30,11 @@ static int place_message(struct session *session, const struct frame *frame,
     if (!channel ||
         ((frame->lane & 1) == NOTIFICATIONS &&
          (frame->size != sizeof(struct tbr_notification) || frame->length != frame->size)))
-        return faulty(session);
-    if ((frame->flags & FLAG_NEEDS_SUCCESS) && frame->after && predecessor(session, frame)->status)
-        return TBR_CANCELLED;
+        return target_reject(session);
     struct message *message =
         receive_queue_admit(session, &channel->receive_queues[frame->lane & 1], frame);
     if (!message)
-        return faulty(session);
+        return target_reject(session);
     message->writers++;
     placement->message = message;
     placement->target = frame->length ? message->data + frame->offset : NULL;
@@ -54,7 +47,7 @@ static int place_elements(struct session *session, const struct frame *frame, ui
     int status = region_locate(session, frame->key, frame->offset, nbytes, frame->size,
                                TBR_MAY_MODIFY, placement);
     bool fits =
-        !placement->spans_parts && !(((uintptr_t)placement->target | nbytes) % element_bytes);
+        !placement->is_indirect && !(((uintptr_t)placement->target | nbytes) % element_bytes);
     return status || fits ? status : TBR_MISALIGNED;
 }
 
@@ -62,7 +55,7 @@ static int place_atomic(struct session *session, const struct frame *frame,
                         struct placement *placement)
 {
     if (frame->length != (frame->type == FRAME_FETCH_ADD ? 1 : 2) * sizeof(uint64_t))
-        return faulty(session);
+        return target_reject(session);
     return place_elements(session, frame, sizeof(uint64_t), sizeof(uint64_t), placement);
 }
 
@@ -97,25 +90,51 @@ static int place_by_type(struct session *session, const struct frame *frame,
     }
 }
 
+static int place_in_turn(struct link *link, const struct frame *frame, struct placement *placement)
+{
+    struct session *session = link->session;
+    if (frame->flags & FLAG_ROWS) {
+        bool may_have = frame->type == FRAME_WRITE || frame->type == FRAME_ACCUMULATE;
+        return may_have && !frame->after ? rows_place(link, frame, placement)
+                                         : target_reject(session);
+    }
+    const struct receipt *before = frame->after ? predecessor(session, frame) : NULL;
+    if (frame->after && !before) {
+        placement->held = held_new(session, frame);
+        placement->target = placement->held ? placement->held->payload : NULL;
+        return placement->held ? TBR_OK : RETRY_BUSY;
+    }
+    if (before && before->status && (frame->flags & FLAG_NEEDS_SUCCESS))
+        return frame->type == FRAME_MESSAGE ? TBR_CANCELLED : before->status;
+    return place_by_type(session, frame, placement);
+}
+
+/* A read is never held: its sender may forget it, and so could not count it. */
+static int place_read(struct session *session, const struct frame *frame)
+{
+    if (frame->after && !predecessor(session, frame))
+        return RETRY_EARLY;
+    return frame->size > TBR_MAX_STRIPE ? target_reject(session) : TBR_OK;
+}
+
 void target_place(struct link *link, const struct frame *frame, struct placement *placement)
 {
     struct session *session = link->session;
     struct receipt *receipt = receipt_of(session, frame->sequence);
-    bool is_read = frame->type == FRAME_READ;
-    if (!is_read && (receipt->sequence > frame->sequence ||
-                     (receipt->sequence == frame->sequence && receipt->done))) {
+    if (frame->type == FRAME_READ) {
+        placement->status = place_read(session, frame);
+    } else if (receipt->sequence > frame->sequence ||
+               (receipt->sequence == frame->sequence && receipt->done)) {
         placement->status = RETRY_BUSY;
-    } else if (frame->after && !predecessor(session, frame)) {
-        placement->status = RETRY_EARLY;
-    } else if (is_read) {
-        placement->status = frame->size > TBR_MAX_STRIPE ? faulty(session) : TBR_OK;
     } else if (frame->after >= STRIPE_WINDOW ||
-               (receipt->writer && receipt->sequence != frame->sequence)) {
-        placement->status = faulty(session);
+               ((receipt->writer || receipt->is_held) && receipt->sequence != frame->sequence)) {
+        placement->status = target_reject(session);
+    } else if (receipt->is_held) {
+        placement->status = STRIPE_HELD;
     } else if (placement_claim(link, frame, &receipt->writer, placement)) {
         receipt->sequence = frame->sequence;
         receipt->done = false;
-        placement->status = place_by_type(session, frame, placement);
+        placement->status = place_in_turn(link, frame, placement);
     }
 }
 
@@ -193,8 +212,8 @@ static bool take_lane_control(struct session *session, const struct frame *frame
 static void store(const struct placement *placement, uint64_t offset, const uint8_t *bytes,
                   size_t nbytes)
 {
-    assert(placement->target || placement->spans_parts || !nbytes);
-    if (placement->spans_parts)
+    assert(placement->target || placement->is_indirect || !nbytes);
+    if (placement->is_indirect)
         parts_scatter(placement->region, offset, bytes, nbytes);
     else
         store_in_order(placement->target, bytes, nbytes);
@@ -216,12 +235,12 @@ static int apply_packed(struct session *session, const struct frame *frame, cons
     struct tbr_packed_write write;
     for (size_t at = 0; at < frame->length; at += (write.nbytes + 7) & ~UINT64_C(7), ++*count) {
         if (frame->length - at < sizeof write)
-            return faulty(session);
+            return target_reject(session);
         memcpy(&write, payload + at, sizeof write);
         at += sizeof write;
         int status =
             write.nbytes > frame->length - at
-                ? faulty(session)
+                ? target_reject(session)
                 : session_store(session, frame->key, write.offset, payload + at, write.nbytes);
         if (status)
             return status;
@@ -254,7 +273,67 @@ static int apply(struct session *session, const struct frame *frame, struct plac
             take_close(session);
         return TBR_OK;
     default:
-        return take_lane_control(session, frame) ? TBR_OK : faulty(session);
+        return take_lane_control(session, frame) ? TBR_OK : target_reject(session);
+    }
+}
+
+/* Each row is placed and applied as a stripe of its own would be. */
+static int apply_rows(struct session *session, const struct frame *frame, const struct rows *rows,
+                      const uint8_t *payload)
+{
+    struct frame row = *frame;
+    row.size = row.length = (uint32_t)rows->row_bytes;
+    for (size_t at = 0; at < rows->count; at++, payload += row.length) {
+        struct placement placement = {0};
+        row.offset = rows->offsets[at];
+        placement.status = place_by_type(session, &row, &placement);
+        placement_check(session, &row, &placement);
+        if (placement.status)
+            return placement.status;
+        apply(session, &row, &placement, payload, NULL);
+    }
+    return TBR_OK;
+}
+
+static void carry_out(struct link *link, const struct frame *frame, struct placement *placement,
+                      const uint8_t *payload, struct held **due)
+{
+    struct session *session = link->session;
+    struct receipt *receipt = receipt_of(session, frame->sequence);
+    int status = placement->status;
+    uint64_t value = 0;
+    if (!status)
+        status = placement->rows && payload ? apply_rows(session, frame, placement->rows, payload)
+                                            : apply(session, frame, placement, payload, &value);
+    placement_release(placement);
+    if (status && status <= TBR_CANCELLED)
+        gate_bar(session, frame->key);
+    if (status <= TBR_CANCELLED) {
+        receipt->value = value;
+        receipt->status = (uint8_t)status;
+        receipt->done = true;
+        held_release(session, frame->sequence, due);
+    }
+    if (receipt->sequence == frame->sequence && receipt->done)
+        link_acknowledge(link, frame, receipt->status, receipt->value);
+    else
+        link_acknowledge(link, frame, status, 0);
+}
+
+/* Its predecessor may have been carried out while it arrived. */
+static void hold(struct link *link, const struct frame *frame, struct placement *placement,
+                 const uint8_t *payload, struct held **due)
+{
+    struct held *held = placement->held;
+    if (payload)
+        memcpy(held->payload, payload, frame->length);
+    placement->held = NULL;
+    placement_release(placement);
+    if (predecessor(link->session, frame)) {
+        *due = held;
+    } else {
+        held_keep(held);
+        link_acknowledge(link, frame, STRIPE_HELD, 0);
     }
 }
 
@@ -262,7 +341,6 @@ void target_finish(struct link *link, const struct frame *frame, struct placemen
                    const uint8_t *payload)
 {
     struct session *session = link->session;
-    struct receipt *receipt = receipt_of(session, frame->sequence);
     link->stripes_served++;
     session->progress_at = session->now;
     if (frame->type == FRAME_READ) {
@@ -271,17 +349,18 @@ void target_finish(struct link *link, const struct frame *frame, struct placemen
     }
     if (frame_carries_data(frame))
         link->stats.bytes_received += frame->length;
-    int status = placement->status;
-    uint64_t value = 0;
-    if (!status)
-        status = apply(session, frame, placement, payload, &value);
-    placement_release(placement);
-    if (status && status <= TBR_CANCELLED)
-        gate_bar(session, frame->key);
-    if (status <= TBR_CANCELLED)
-        *receipt = (struct receipt){frame->sequence, value, NULL, (uint8_t)status, true};
-    if (receipt->sequence == frame->sequence && receipt->done)
-        link_acknowledge(link, frame, receipt->status, receipt->value);
-    else
-        link_acknowledge(link, frame, status, 0);
+    struct held *due = NULL;
+    (placement->held && !placement->status ? hold : carry_out)(link, frame, placement, payload,
+                                                               &due);
+    for (struct held *held; (held = due); held_free(held)) {
+        due = held->next;
+        if (session->verdict)
+            continue;
+        struct placement turn = {0};
+        /* Only a peer that reuses the numbers in its window can make it early again. */
+        turn.status = predecessor(session, &held->frame) ? place_in_turn(link, &held->frame, &turn)
+                                                         : target_reject(session);
+        placement_check(session, &held->frame, &turn);
+        carry_out(link, &held->frame, &turn, held->payload, &due);
+    }
 }

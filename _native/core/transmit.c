@@ -1,4 +1,4 @@
-/* What a link sends next: acknowledgements, then small stripes, then answers and bulk in turn. */
+/* What a link sends next: acknowledgements, then small stripes, then all that is large in turn. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -58,6 +58,9 @@ void link_acknowledge(struct link *link, const struct frame *frame, int status, 
 void link_answer(struct link *link, const struct frame *frame, int status)
 {
     struct answer *answer = backlog_push(&link->answers, sizeof *answer);
+    struct rows *rows = NULL;
+    if (answer && !status && frame->type == FRAME_READ && (frame->flags & FLAG_ROWS))
+        status = rows_keep(link, frame, &rows);
     if (answer)
         *answer = (struct answer){
             .sequence = frame->sequence,
@@ -68,7 +71,21 @@ void link_answer(struct link *link, const struct frame *frame, int status)
             .attempt = frame->attempt,
             .flags = frame->flags & FLAG_CAREFUL,
             .status = (uint8_t)status,
+            .rows = rows,
         };
+}
+
+static void drop_answer(struct link *link)
+{
+    const struct answer *answer = backlog_at(&link->answers, 0, sizeof *answer);
+    rows_free_kept(link, answer->rows);
+    backlog_drop(&link->answers, 1);
+}
+
+void link_drop_answers(struct link *link)
+{
+    while (link->answers.count)
+        drop_answer(link);
 }
 
 static void send_plain(struct link *link, struct frame frame, const void *payload)
@@ -100,6 +117,32 @@ static void send_ping(struct link *link)
     send_plain(link, ping, NULL);
 }
 
+/* Finds a read's bytes. If they do not lie together, the owner is a copy. */
+static int load(struct session *session, const struct answer *answer, const uint8_t **bytes,
+                struct piece_owner *owner)
+{
+    struct placement source = {0};
+    int status = answer->rows ? TBR_OK
+                              : region_locate(session, answer->key, answer->offset, answer->nbytes,
+                                              0, TBR_MAY_READ, &source);
+    if (status)
+        return status;
+    if (!answer->rows && !source.is_indirect) {
+        *bytes = source.target;
+        owner->region = source.region;
+        bool maps_a_file = source.region->rights & TBR_MAPS_A_FILE;
+        return memory_refuses(session, maps_a_file, source.target, answer->nbytes, false)
+                   ? TBR_FAULT
+                   : TBR_OK;
+    }
+    if (!(*bytes = owner->copy = malloc(answer->nbytes)))
+        return RETRY_BUSY;
+    if (answer->rows)
+        return rows_gather(session, answer->key, answer->rows, owner->copy);
+    parts_gather(source.region, answer->offset, owner->copy, answer->nbytes);
+    return TBR_OK;
+}
+
 static bool send_answer(struct link *link)
 {
     if (!link->answers.count)
@@ -111,25 +154,24 @@ static bool send_answer(struct link *link)
                           .status = answer->status,
                           .sequence = answer->sequence,
                           .offset = answer->offset};
-    struct placement source = {0};
-    if (answer->type == FRAME_ANSWER && !frame.status)
-        frame.status = (uint8_t)region_locate(link->session, answer->key, answer->offset,
-                                              answer->nbytes, 0, TBR_MAY_READ, &source);
-    bool maps_a_file = source.region && (source.region->rights & TBR_MAPS_A_FILE);
-    if (memory_refuses(link->session, maps_a_file, source.target, answer->nbytes, false)) {
-        frame.status = TBR_FAULT;
-        source.target = NULL;
+    const uint8_t *bytes = NULL;
+    struct piece_owner owner = {0};
+    if (answer->type == FRAME_ANSWER && !frame.status) {
+        frame.status = (uint8_t)load(link->session, answer, &bytes, &owner);
+        frame.length = frame.status ? 0 : answer->nbytes;
     }
-    struct piece_owner owner = {.region = source.region};
-    if (source.spans_parts) {
-        source.target = parts_gather(source.region, answer->offset, answer->nbytes);
-        owner = (struct piece_owner){.copy = source.target};
-        frame.status = source.target ? TBR_OK : RETRY_BUSY;
-    }
-    frame.length = source.target ? answer->nbytes : 0;
-    link_tx_add(link, frame, source.target, owner);
-    backlog_drop(&link->answers, 1);
+    link_tx_add(link, frame, bytes, owner);
+    drop_answer(link);
     return true;
+}
+
+static void send_rows(struct link *link, const struct stripe *stripe)
+{
+    struct frame frame = {.type = FRAME_ROWS,
+                          .length = stripe->row_count * (uint32_t)sizeof *stripe->rows,
+                          .sequence = stripe->frame.sequence,
+                          .size = stripe->op->request.row_bytes};
+    send_plain(link, frame, stripe->rows);
 }
 
 static void send_stripe(struct link *link, struct stripe *stripe)
@@ -150,7 +192,10 @@ static void send_stripe(struct link *link, struct stripe *stripe)
     if (frame.length && stripe->op->status) {
         frame.type = FRAME_VOID;
         frame.length = 0;
+        frame.flags &= (uint8_t)~FLAG_ROWS;
     }
+    if (frame.flags & FLAG_ROWS)
+        send_rows(link, stripe);
     link_tx_add(link, frame, stripe->data, (struct piece_owner){.op = stripe->op});
 }
 
@@ -162,17 +207,27 @@ static bool send_bulk(struct link *link, enum direction direction)
     return share != 0;
 }
 
+static bool send_queued(struct link *link, uint64_t most_bytes)
+{
+    struct stripe *stripe = LIST_FIRST(&link->queued, struct stripe, node);
+    if (!stripe || stripe->nbytes > most_bytes)
+        return false;
+    send_stripe(link, stripe);
+    return true;
+}
+
 static bool send_next(struct link *link)
 {
-    if (!list_empty(&link->queued)) {
-        send_stripe(link, CONTAINER_OF(link->queued.next, struct stripe, node));
+    if (send_queued(link, LEAST_SHARE) || send_bulk(link, PULL))
         return true;
+    for (unsigned tries = 0; tries < 3; tries++) {
+        link->turn = (link->turn + 1) % 3;
+        if (link->turn == 0   ? send_queued(link, UINT64_MAX)
+            : link->turn == 1 ? send_answer(link)
+                              : send_bulk(link, PUSH))
+            return true;
     }
-    if (send_bulk(link, PULL))
-        return true;
-    link->answers_go_first = !link->answers_go_first;
-    return link->answers_go_first ? send_answer(link) || send_bulk(link, PUSH)
-                                  : send_bulk(link, PUSH) || send_answer(link);
+    return false;
 }
 
 bool link_has_output(const struct link *link)

@@ -8,6 +8,7 @@
 
 #include "aiotbrdma.h"
 #include "crc32c.h"
+#include "piece.h"
 #include "util/numbers.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-endian structs");
@@ -21,13 +22,19 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-end
 #define LANE_CREDIT_BYTES (4 * MIB)
 #define SESSION_CREDIT_BYTES (64 * MIB)
 #define SESSION_CREDIT_MESSAGES 262144
+#define HELD_BYTES (16 * MIB)
+#define MOST_ROWS 1024u
 #else
 #define STRIPE_WINDOW 32
 #define INLINE_PAYLOAD UINT64_C(96)
 #define LANE_CREDIT_BYTES (2 * KIB)
 #define SESSION_CREDIT_BYTES (3 * KIB)
 #define SESSION_CREDIT_MESSAGES 12
+#define HELD_BYTES UINT64_C(1400)
+#define MOST_ROWS 4u
 #endif
+
+_Static_assert(MOST_ROWS <= MAX_RUNS, "one call stores a stripe");
 
 enum frame_type {
     /* These concern one rail, and are never repeated. */
@@ -36,6 +43,7 @@ enum frame_type {
     FRAME_PING = 3,
     FRAME_PONG = 4,
     FRAME_BYE = 5,
+    FRAME_ROWS = 6,
     /* Stripes: numbered, repeated on any rail until answered, and carried out once. */
     FRAME_FIRST_STRIPE = 16,
     FRAME_WRITE = 16,
@@ -56,13 +64,15 @@ enum frame_type {
 enum frame_flag {
     FLAG_CHECKED = 1,       /* payload_crc is set */
     FLAG_CAREFUL = 2,       /* the payload moves between private copies */
-    FLAG_NEEDS_SUCCESS = 4, /* void unless the stripe named by `after` succeeded */
+    FLAG_NEEDS_SUCCESS = 4, /* it fails if the stripe named by `after` did */
     FLAG_CHARGED = 8,       /* the message uses credit */
     FLAG_PATIENT = 16, /* the acknowledgement may wait for other output, or for the next tick */
+    FLAG_ROWS = 32,    /* the payload is several rows, whose offsets came in a FRAME_ROWS */
 };
 
-/* Besides an enum tbr_status, a stripe can be answered with a reason to send it again. */
-enum retry_status { RETRY_DAMAGED = 64, RETRY_BUSY = 65, RETRY_EARLY = 66 };
+/* Besides an enum tbr_status, a stripe can be answered with a reason to send it again, or with the
+ * news that it is held until its turn. Its status then follows unasked. */
+enum interim_status { RETRY_DAMAGED = 64, RETRY_BUSY = 65, RETRY_EARLY = 66, STRIPE_HELD = 67 };
 
 enum bye_reason { BYE_RAIL = 0, BYE_CLOSED = 1, BYE_ABORTED = 2, BYE_LOST = 3 };
 
@@ -106,6 +116,12 @@ static inline bool frame_carries_data(const struct frame *frame)
     return frame->type == FRAME_WRITE || frame->type == FRAME_ANSWER ||
            frame->type == FRAME_ACCUMULATE || frame->type == FRAME_PACKED ||
            (frame->type == FRAME_MESSAGE && (frame->lane & 1) == MESSAGES);
+}
+
+/* What a stripe that names a predecessor counts towards HELD_BYTES, until it is settled. */
+static inline uint64_t frame_held_bytes(const struct frame *frame)
+{
+    return sizeof *frame + frame->length;
 }
 
 static inline uint32_t frame_crc(const struct frame *frame, uint32_t salt)

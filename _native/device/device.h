@@ -25,6 +25,9 @@
 /* With more operations in flight, a request may wait a moment to travel with others. */
 #define FEW_OPERATIONS 8
 #define LARGEST_PACKED 1024u
+/* Reads of middle size overlap each other. They arrive in private memory, and are stored in turn. */
+#define LARGEST_STAGED (256 * KIB)
+#define MOST_STAGED 64
 
 #define FOR_EACH(type, entry, head, member) \
     for (struct list *entry##_at = (head)->next, *entry##_next; \
@@ -135,6 +138,7 @@ struct send {
     struct tbr_wr wr; /* its list is the queue pair's copy */
     uint64_t loan;    /* the key under which the responder reads it */
     uint8_t *pack;    /* a copy of it and of the next ones, `packed` in all */
+    uint8_t *staged;  /* where a read arrives */
     uint32_t nbytes;
     uint16_t packed;
     uint8_t status, operations; /* of the engine's, still pending */
@@ -160,7 +164,7 @@ struct requester {
     struct tbr_sge *sges;
     uint8_t *inline_bytes;
     uint32_t head, next, tail, mask;
-    uint32_t operations, reads, atomics; /* pending */
+    uint32_t operations, reads, staged, atomics; /* pending */
     uint32_t announced, acknowledged, ack_cursor;
     bool is_halted, has_asked;
     uint64_t deadline;
@@ -227,6 +231,9 @@ unsigned rights_of(unsigned access);
 uint8_t *memory_of(const tbr_qp *qp, const struct tbr_sge *sge, bool for_writing);
 uint64_t length_of(const struct tbr_sge *sges, uint32_t count);
 bool list_is_usable(const tbr_qp *qp, const struct tbr_sge *sges, uint32_t count, bool for_writing);
+/* The list must be usable. Its last bytes are stored last. */
+void list_store(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped, const uint8_t *bytes,
+                size_t nbytes);
 
 /* cq.c */
 int cq_take(tbr_cq *cq, uint32_t wanted, struct tbr_wc *completions);
@@ -325,6 +332,12 @@ static inline bool may_be_packed(const struct send *send)
 {
     return send->wr.opcode == TBR_WR_RDMA_WRITE && send->wr.num_sge == 1 &&
            send->nbytes - 1 < LARGEST_PACKED && !(send->wr.send_flags & TBR_SEND_FENCE);
+}
+
+static inline bool is_staged(const struct send *send)
+{
+    return send->wr.opcode == TBR_WR_RDMA_READ && send->nbytes > TBR_ORDERED_BYTES &&
+           send->nbytes <= LARGEST_STAGED;
 }
 
 static inline bool consumes_receive(uint32_t opcode)

@@ -46,6 +46,19 @@ static void move_list(tbr_qp *qp, struct send *send, uint32_t index, uint8_t opc
     }
 }
 
+/* All that is pending is other such reads, so it needs no fence. */
+static void stage(tbr_qp *qp, struct send *send, uint32_t index)
+{
+    if (!(send->staged = malloc(send->nbytes))) {
+        send->status = TBR_WC_GENERAL_ERR;
+        return;
+    }
+    struct tbr_request *request = add_operation(qp, send, index, TBR_READ);
+    request->flags &= (uint8_t)~TBR_FENCE;
+    request->local = send->staged;
+    request->nbytes = send->nbytes;
+}
+
 /* Lets the responder, and no other peer, read the whole message under one key. */
 static bool lend(tbr_qp *qp, struct send *send)
 {
@@ -121,6 +134,8 @@ void issue(tbr_qp *qp, struct send *send, uint32_t index)
     } else if (consumes_receive(wr->opcode) || !send->nbytes) {
         /* An empty write or read has no key to check, but still needs a responder. */
         announce(qp, send, index);
+    } else if (is_staged(send)) {
+        stage(qp, send, index);
     } else {
         move_list(qp, send, index, wr->opcode == TBR_WR_RDMA_READ ? TBR_READ : TBR_WRITE,
                   send->nbytes);

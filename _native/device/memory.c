@@ -1,5 +1,6 @@
 /* Protection domains and memory regions. */
 #include "device.h"
+#include "util/store.h"
 
 enum {
     CHANGING = TBR_ACCESS_REMOTE_WRITE | TBR_ACCESS_REMOTE_ATOMIC,
@@ -155,4 +156,17 @@ bool list_is_usable(const tbr_qp *qp, const struct tbr_sge *sges, uint32_t count
         if (sges[at].length && !memory_of(qp, &sges[at], for_writing))
             return false;
     return true;
+}
+
+void list_store(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped, const uint8_t *bytes,
+                size_t nbytes)
+{
+    for (; nbytes; sges++) {
+        size_t lead = smaller(skipped, sges->length), length = sges->length - lead;
+        if (length)
+            store_in_order(memory_of(qp, sges, true) + lead, bytes, length);
+        skipped -= lead;
+        bytes += length;
+        nbytes -= length;
+    }
 }

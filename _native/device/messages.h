@@ -37,8 +37,8 @@ struct envelope {
     uint8_t opcode, is_solicited, rnr_retry, reserved[5];
 };
 
-#define MESSAGE_BYTES TBR_ORDERED_BYTES
-#define MOST_CARRIED (MESSAGE_BYTES - sizeof(struct envelope))
+#define MOST_CARRIED 65536u
+#define MESSAGE_BYTES (sizeof(struct envelope) + MOST_CARRIED)
 _Static_assert(sizeof(struct note) == 24 && sizeof(struct envelope) == 40, "no padding");
 
 #endif

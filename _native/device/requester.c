@@ -32,8 +32,9 @@ static void release(tbr_qp *qp, struct send *send)
     if (send->loan)
         tbr_unregister(qp->device->engine, send->loan);
     free(send->pack);
+    free(send->staged);
     send->loan = 0;
-    send->pack = NULL;
+    send->pack = send->staged = NULL;
 }
 
 /* Takes all memory back from the engine. */
@@ -63,12 +64,17 @@ static void complete_in_order(tbr_qp *qp)
 {
     struct requester *requester = &qp->requester;
     while (requester->head != requester->next) {
-        const struct send *send = send_at(qp, requester->head);
+        struct send *send = send_at(qp, requester->head);
         if (send->operations || (send->awaits_ack && !send->status))
             return;
         if (send->status) {
             qp_fail(qp, send->status);
             return;
+        }
+        if (send->staged) {
+            list_store(qp, send->wr.sg_list, 0, send->staged, send->nbytes);
+            release(qp, send);
+            requester->staged--;
         }
         requester->reads -= send->wr.opcode == TBR_WR_RDMA_READ;
         requester->atomics -= is_atomic(send->wr.opcode);
@@ -156,7 +162,7 @@ static bool uses_key(const struct send *send, uint32_t key)
 {
     for (uint32_t at = 0; at < send->wr.num_sge; at++)
         if (send->wr.sg_list[at].lkey == key && send->wr.sg_list[at].length)
-            return send->operations || send->loan;
+            return send->operations || send->loan || send->staged;
     return false;
 }
 
@@ -209,6 +215,11 @@ static void await_partner(tbr_qp *qp)
  * bar the gate, and after a message, which only the responder's device carries out. */
 static bool must_wait(const struct requester *requester, const struct send *send)
 {
+    if (is_staged(send) && !(send->wr.send_flags & TBR_SEND_FENCE))
+        return requester->next - requester->head != requester->staged ||
+               requester->staged == MOST_STAGED;
+    if (is_staged(send) || requester->staged)
+        return requester->next != requester->head;
     bool is_only_a_message = is_send(send->wr.opcode) ||
                              send->nbytes <= (consumes_receive(send->wr.opcode) ? MOST_CARRIED : 0);
     if (requester->announced != requester->acknowledged && !is_only_a_message)
@@ -245,6 +256,7 @@ void requester_advance(tbr_qp *qp)
         requester->is_halted = send->status;
         requester->announced += send->awaits_ack;
         requester->reads += send->wr.opcode == TBR_WR_RDMA_READ;
+        requester->staged += send->staged != NULL;
         requester->atomics += is_atomic(send->wr.opcode);
     }
     if (requester->is_halted)

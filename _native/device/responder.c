@@ -1,7 +1,6 @@
 /* The receive queue, and the partner's requests that consume it. A large send is read from the
  * requester's memory straight into the posted buffers, so nothing waits here for a receive. */
 #include "device.h"
-#include "util/store.h"
 
 static const struct receive *oldest(const tbr_qp *qp)
 {
@@ -153,18 +152,6 @@ void responder_take_completion(tbr_qp *qp, uint64_t status)
     }
 }
 
-static void scatter(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped,
-                    const uint8_t *bytes, size_t nbytes)
-{
-    for (; nbytes; sges++) {
-        size_t lead = smaller(skipped, sges->length), length = sges->length - lead;
-        store_in_order(memory_of(qp, sges, true) + lead, bytes, length);
-        skipped -= lead;
-        bytes += length;
-        nbytes -= length;
-    }
-}
-
 static enum reception land_send(tbr_qp *qp, const struct envelope *envelope, size_t carried)
 {
     struct tbr_sge sges[TBR_MAX_SGE];
@@ -177,7 +164,7 @@ static enum reception land_send(tbr_qp *qp, const struct envelope *envelope, siz
         return NOT_YET;
     }
     qp->responder.has_fetched = false;
-    scatter(qp, sges, envelope->nbytes - carried, (const uint8_t *)(envelope + 1), carried);
+    list_store(qp, sges, envelope->nbytes - carried, (const uint8_t *)(envelope + 1), carried);
     return TAKEN;
 }
 

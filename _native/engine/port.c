@@ -178,7 +178,8 @@ int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *
     port->output_fd = rail->kind->doze ? os_event_new() : os_duplicate(rail->fd);
     if (port->output_fd >= 0 && os_watch(poller, rail->fd, token_of(port)) &&
         os_watch(poller, port->output_fd, token_of(port) | OUTPUT_TOKEN)) {
-        struct link_traits traits = {*options, rail->kind->handicap_ns, rail->kind->lossy};
+        struct link_traits traits = {*options, rail->kind->handicap_ns, rail->kind->lossy,
+ rail->kind->scatters};
         port->link = link_new(connection->session, &traits, os_now());
     }
     int error = port->link ? 0 : errno;

@@ -323,10 +323,9 @@ void *os_map_sealed(int fd, size_t nbytes)
     return fits ? map_shared(fd, nbytes, PROT_READ | PROT_WRITE) : NULL;
 }
 
-ssize_t os_read_process(int pid, void *local, size_t nbytes, const struct iovec *remote)
+ssize_t os_read_process(int pid, const struct iovec *local, size_t runs, const struct iovec *remote)
 {
-    struct iovec target = {local, nbytes};
-    long count = syscall(SYS_process_vm_readv, pid, &target, 1L, remote, 1L, 0L);
+    long count = syscall(SYS_process_vm_readv, pid, local, runs, remote, 1L, 0L);
     return count < 0 ? -errno : count;
 }
 

@@ -53,7 +53,7 @@ void *os_map_peer_memory(int pid, int fd, uint64_t inode, uint64_t *nbytes);
 /* Maps memory that another process shares, if it has this size and cannot shrink. */
 void *os_map_sealed(int fd, size_t nbytes);
 /* The kernel reads `remote` when the call begins. Returns the count, or a negative errno. */
-ssize_t os_read_process(int pid, void *local, size_t nbytes, const struct iovec *remote);
+ssize_t os_read_process(int pid, const struct iovec *local, size_t runs, const struct iovec *remote);
 int os_thread_id(void);
 /* False only if the thread is known to be neither running nor blocked within a system call. */
 bool os_thread_may_be_copying(int pid, int thread_id);

@@ -38,7 +38,7 @@ struct rail_kind {
 
     /* See struct link_traits. */
     uint64_t handicap_ns;
-    bool lossy;
+    bool lossy, scatters;
 };
 
 struct tbr_rail {

@@ -82,8 +82,8 @@ static ssize_t read_ring(struct shm_rail *shm, uint64_t available, const struct 
         size_t nbytes = smaller(spaces->nbytes, available - total);
         size_t before_wrap = smaller(nbytes, RING_BYTES - start);
         if (spaces->data) {
-            memcpy(spaces->data, shm->in->ring + start, before_wrap);
-            memcpy(spaces->data + before_wrap, shm->in->ring, nbytes - before_wrap);
+            space_store(spaces, 0, shm->in->ring + start, before_wrap);
+            space_store(spaces, before_wrap, shm->in->ring, nbytes - before_wrap);
         }
         total += nbytes;
     }
@@ -159,13 +159,14 @@ static const struct rail_kind shm_kind = {
     .recall = shm_recall,
     .doze = shm_doze,
     .answer = shm_answer,
+    .scatters = true,
 };
 
 /* The kernel checks our right before it looks at the address. */
 bool tbr_shm_can_pull(int peer_pid)
 {
     uint8_t byte;
-    return os_read_process(peer_pid, &byte, 1, &(struct iovec){NULL, 1}) == -EFAULT;
+    return os_read_process(peer_pid, &(struct iovec){&byte, 1}, 1, &(struct iovec){NULL, 1}) == -EFAULT;
 }
 
 tbr_rail *tbr_shm_rail(int socket_fd, int memory_fd, bool dialler, int peer_pid)

@@ -75,7 +75,7 @@ void shm_recall(tbr_rail *rail, const void *memory, size_t nbytes)
 struct fetch {
     struct shm_rail *shm;
     struct loan *loan;
-    uint8_t *target;
+    const struct space *space;
     const uint8_t *mapped;
     bool past_cache;
     atomic_bool failed;
@@ -86,6 +86,8 @@ static void pull(void *job, unsigned member, size_t start, size_t nbytes)
     struct fetch *fetch = job;
     struct controls *controls = &fetch->shm->in->controls;
     struct puller *puller = &controls->pullers[member];
+    struct iovec runs[MAX_RUNS];
+    size_t listed = nbytes, run_count = space_runs(fetch->space, start, &listed, runs, MAX_RUNS);
     ssize_t count = 0;
     /* A recall of another loan may void this pull too. */
     for (int attempt = 0; attempt < 4 && !count; attempt++) {
@@ -95,7 +97,7 @@ static void pull(void *job, unsigned member, size_t start, size_t nbytes)
         atomic_store(&puller->source[1], nbytes);
         atomic_fetch_add(&puller->pulls, 1);
         if (atomic_load(&fetch->loan->address))
-            count = os_read_process(fetch->shm->peer_pid, fetch->target + start, nbytes,
+            count = os_read_process(fetch->shm->peer_pid, runs, run_count,
                                     (void *)puller->source);
         atomic_fetch_add(&puller->pulls, 1);
     }
@@ -145,14 +147,10 @@ static inline bool copy_gulp(const struct loan *loan, uint8_t *target, const uin
 #endif
 }
 
-static void copy_mapped(void *job, unsigned member, size_t start, size_t nbytes)
+static void copy_run(struct fetch *fetch, uint8_t *target, const uint8_t *source, size_t nbytes)
 {
-    (void)member;
-    struct fetch *fetch = job;
     const struct loan *loan = fetch->loan;
     const bool past_cache = fetch->past_cache;
-    const uint8_t *source = fetch->mapped + start;
-    uint8_t *target = fetch->target + start;
     size_t done = smaller(-(uintptr_t)target % LINE, nbytes);
     bool is_lent = copy_few(loan, target, source, done);
     for (; is_lent && done + GULP <= nbytes; done += GULP) {
@@ -161,11 +159,22 @@ static void copy_mapped(void *job, unsigned member, size_t start, size_t nbytes)
         __builtin_prefetch(source + done + 2048 + LINE);
         is_lent = copy_gulp(loan, target + done, source + done, past_cache);
     }
+    if (!is_lent || !copy_few(loan, target + done, source + done, nbytes - done))
+        fetch->failed = true;
+}
+
+static void copy_mapped(void *job, unsigned member, size_t start, size_t nbytes)
+{
+    (void)member;
+    struct fetch *fetch = job;
+    for (size_t end = start + nbytes; start < end;) {
+        struct iovec run = space_run(fetch->space, start, end - start);
+        copy_run(fetch, run.iov_base, fetch->mapped + start, run.iov_len);
+        start += run.iov_len;
+    }
 #ifdef __SSE2__
     _mm_sfence();
 #endif
-    if (!is_lent || !copy_few(loan, target + done, source + done, nbytes - done))
-        fetch->failed = true;
 }
 
 static const uint8_t *find_mapped(struct shm_rail *shm, const struct loan *loan, uint64_t length)
@@ -194,7 +203,7 @@ ssize_t shm_read_loan(struct shm_rail *shm, struct loan *loan, const struct spac
         struct fetch fetch = {
             .shm = shm,
             .loan = loan,
-            .target = space->data,
+            .space = space,
             .mapped = find_mapped(shm, loan, length),
             .past_cache = space->extent.nbytes >= BEYOND_CACHE && nbytes > TBR_MAX_STRIPE / 2,
         };

@@ -35,10 +35,12 @@ static ssize_t tcp_read(tbr_rail *rail, const struct space *spaces, unsigned cou
     } else if (count == 1) {
         received = recv(rail->fd, spaces->data, spaces->nbytes, MSG_DONTWAIT);
     } else {
-        struct iovec parts[] = {{spaces[0].data, spaces[0].nbytes},
-                                {spaces[1].data, spaces[1].nbytes}};
+        struct iovec runs[MAX_RUNS];
+        size_t nbytes = spaces->nbytes, used = space_runs(spaces, 0, &nbytes, runs, MAX_RUNS - 1);
+        if (nbytes == spaces->nbytes)
+            runs[used++] = (struct iovec){spaces[1].data, spaces[1].nbytes};
         received =
-            recvmsg(rail->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_DONTWAIT);
+            recvmsg(rail->fd, &(struct msghdr){.msg_iov = runs, .msg_iovlen = used}, MSG_DONTWAIT);
     }
     return received ? outcome(received) : -ECONNRESET;
 }
@@ -60,6 +62,7 @@ static const struct rail_kind tcp_kind = {
     .is_readable = tcp_is_readable,
     .close = tcp_close,
     .handicap_ns = 100 * MICROSECOND,
+    .scatters = true,
 };
 
 tbr_rail *tbr_tcp_rail(int socket_fd)

@@ -341,17 +341,20 @@ def _checked_indices(index: object, count: int) -> Array:
             "a region is indexed along its first axis alone, "
             "by an integer, a slice or a 1-D array of integers"
         )
-    for extreme in (int(indices.min()), int(indices.max())):
+    lowest = int(indices.min())
+    for extreme in (lowest, int(indices.max())):
         if not -count <= extreme < count:
             raise IndexError(f"index {extreme} is out of bounds for {count} rows")
-    return np.asarray(indices.astype(np.int64) % count)
+    indices = indices.astype(np.int64, copy=False)
+    return np.asarray(indices % count if lowest < 0 else indices)
 
 
 def _last_of_each(rows: Array) -> Array:
     """Skips every row that a later one overwrites, since rails deliver them in any order."""
-    _, first_from_end = np.unique(rows[::-1], return_index=True)
-    if len(first_from_end) == len(rows):
+    ordered = np.sort(rows)
+    if (ordered[1:] != ordered[:-1]).all():
         return rows
+    _, first_from_end = np.unique(rows[::-1], return_index=True)
     kept = len(rows) - 1 - first_from_end
     thinned = np.full(len(rows), SKIPPED_ROW, np.uint64)
     thinned[kept] = rows[kept]

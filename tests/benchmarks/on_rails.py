@@ -20,6 +20,7 @@ from benchmarks.rig import GIGABITS, Entry, Figure, shaped_rails, show
 from support import MIB
 
 FOUR = (2000,) * 4
+UNEVEN = (4000, 2000, 1000, 500)
 
 
 def multipath(**more):
@@ -47,7 +48,7 @@ def even(rig):
 
 def uneven(rig):
     entries = [*writes_and_reads("", "95%"), *rig.peers(*rail_peers())]
-    with shaped_rails(4000, 2000, 1000, 500) as stage:
+    with shaped_rails(*UNEVEN) as stage:
         title = "64 MiB on rails of 4, 2, 1 and 0.5 Gbit/s"
         rig.race(title, stage, entries, GIGABITS, reference=7.5, nbytes=64 * MIB)
 

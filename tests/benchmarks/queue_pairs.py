@@ -2,9 +2,9 @@
 
 import threading
 
-from benchmarks.contenders import mailbox, perftest, rings, ucx_perftest
+from benchmarks.contenders import mailbox, ours, perftest, rings, ucx_perftest
 from benchmarks.on_one_host import SHM
-from benchmarks.on_rails import FOUR
+from benchmarks.on_rails import FOUR, UNEVEN
 from benchmarks.rig import GIGABITS, MICROSECONDS, THOUSANDS, Entry, one_host, shaped_rails
 
 from support import KIB, MIB
@@ -32,9 +32,6 @@ def programs(rig):
             Entry(f"`ib_{kind}_bw`", perftest, {"test": f"ib_{kind}_bw"}, "90%" * (kind == "write"))
             for kind in ("write", "read", "send")
         ]
-        entries.append(
-            Entry("`ib_write_bw`, 64 KiB", perftest, entries[0].job | {"nbytes": 64 * KIB})
-        )
         title = "1 MiB at a time on one queue pair, on four rails of 2 Gbit/s"
         rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=MIB)
 
@@ -55,4 +52,22 @@ def programs(rig):
         rig.race("8 bytes on one unshaped TCP rail", stage, entries, MICROSECONDS, nbytes=8)
 
 
-ROWS = [ring_rate, mailboxes, programs]
+def ordered(rig):
+    for rates, target in ((FOUR, "90%"), (UNEVEN, "85%")):
+        entries = [
+            Entry(f"`{test}`, {kib} KiB", perftest, {"test": test, "nbytes": kib * KIB}, target)
+            for test, kib in [
+                ("ib_write_bw", 32),
+                ("ib_write_bw", 64),
+                ("ib_read_bw", 64),
+                ("ib_send_bw", 64),
+            ]
+        ]
+        job = {"work": "fenced", "nbytes": 64 * KIB, "depth": 1024}
+        entries.append(Entry("1,024 writes of 64 KiB with `fence=True`", ours, job, target))
+        with shaped_rails(*rates) as stage:
+            title = f"Requests in one order, on rails of {', '.join(map(str, rates))} Mbit/s"
+            rig.race(title, stage, entries, GIGABITS, reference=sum(rates) / 1000)
+
+
+ROWS = [ring_rate, mailboxes, programs, ordered]

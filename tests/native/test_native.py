@@ -48,8 +48,8 @@ def test_sanitizers_find_nothing(program, seeds):
 PLANTED_FAULTS = {
     "a stripe that comes twice is applied twice": (
         "target.c",
-        "receipt->sequence == frame->sequence && receipt->done))) {",
-        "false))) {",
+        "(receipt->sequence == frame->sequence && receipt->done)) {",
+        "false) {",
     ),
     "a payload is not verified in its place": (
         "link_rx.c",
@@ -68,8 +68,23 @@ PLANTED_FAULTS = {
     ),
     "a stripe does not wait for its predecessor": (
         "target.c",
-        "frame->after && !predecessor(session, frame)",
-        "frame->after && !predecessor(session, frame) && (frame->flags & FLAG_NEEDS_SUCCESS)",
+        "if (frame->after && !before) {",
+        "if (frame->after && !before && (frame->flags & FLAG_NEEDS_SUCCESS)) {",
+    ),
+    "a held stripe's status is lost with its rail": (
+        "stripe.c",
+        "if (stripe->is_due) {",
+        "if (false) {",
+    ),
+    "the target holds less than the sender counts on": (
+        "holding.c",
+        "> HELD_BYTES - session->holding_bytes",
+        "+ session->holding_bytes > HELD_BYTES - 8",
+    ),
+    "a stripe takes the rows of another": (
+        "rows.c",
+        "link->rx.rows_sequence == frame->sequence ?",
+        "frame ?",
     ),
     "a cancelled buffer stays in the batch": (
         "op.c",

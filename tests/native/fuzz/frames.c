@@ -99,7 +99,7 @@ static void feed(struct session *session, struct link *link, const uint8_t *byte
         size_t nbytes = smaller(spaces[0].nbytes, left);
         CHECK(nbytes);
         if (spaces[0].data)
-            memcpy(spaces[0].data, bytes, nbytes);
+            space_store(spaces, 0, bytes, nbytes);
         link_digest(link, nbytes, false);
         link_received(link, nbytes, now);
         bytes += nbytes;
@@ -173,7 +173,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
     struct link *links[LINKS];
     for (unsigned at = 0; at < LINKS; at++)
         links[at] =
-            link_new(session, &(struct link_traits){.options.checksum = at, .lossy = at}, now);
+            link_new(session, &(struct link_traits){.options.checksum = at, .lossy = at, .scatters = !at}, now);
     while (input.left && !session_verdict(session)) {
         step(session, links, &input, &now);
         reap();

@@ -9,7 +9,7 @@ static void connect_rail(struct rail *rail)
     rail->is_cut = false;
     for (unsigned side = 0; side < 2; side++) {
         struct end *end = &rail->ends[side];
-        struct link_traits traits = {{salts[side], salts[!side], rail->checksum}, 0, rail->lossy};
+        struct link_traits traits = {{salts[side], salts[!side], rail->checksum}, 0, rail->lossy, rail->scatters};
         end->link = link_new(world.sides[side].session, &traits, world.now);
         CHECK(end->link);
         end->learns_of_cut_at = NEVER;
@@ -26,6 +26,7 @@ void rails_init(void)
     for (unsigned at = 0; at < world.rail_count; at++) {
         struct rail *rail = &world.rails[at];
         rail->lossy = one_in(3);
+        rail->scatters = !rail->lossy && !one_in(3);
         rail->checksum = rail->lossy || !one_in(3);
         rail->delay = MICROSECOND << below(13);
         rail->capacity = PIPE_BYTES >> below(7);
@@ -93,7 +94,7 @@ static void finish_read(struct end *end, struct pipe *pipe)
     for (unsigned at = 0; at < end->space_count; at++) {
         size_t nbytes = smaller(end->spaces[at].nbytes, left - total);
         if (end->spaces[at].data)
-            memcpy(end->spaces[at].data, pipe->bytes + total, nbytes);
+            space_store(&end->spaces[at], 0, pipe->bytes + total, nbytes);
         total += nbytes;
     }
     memmove(pipe->bytes, pipe->bytes + total, pipe->count - total);

@@ -76,7 +76,7 @@ struct end {
 
 struct rail {
     struct end ends[2];
-    bool lossy, checksum, is_cut;
+    bool lossy, scatters, checksum, is_cut;
     uint64_t delay, capacity, damage_odds, returns_at;
 };
 
@@ -86,7 +86,7 @@ struct world {
     struct side sides[2];
     struct rail rails[RAILS];
     unsigned rail_count;
-    uint64_t fault_odds;
+    uint64_t fault_odds, fence_odds;
 };
 
 extern struct world world;
