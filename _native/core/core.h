@@ -76,7 +76,8 @@ struct link_traits {
     struct tbr_rail_options options;
     uint64_t handicap_ns; /* added to the round trip when rails compete for a small operation */
     bool lossy;           /* the rail damages and loses bytes, and cannot be redialled */
-    bool scatters;        /* it can store into a space of rows */
+    /* It stores rows of this width and more straight to their places. 0 if it cannot. */
+    unsigned least_row_bytes;
 };
 
 /* ---- Operations ---- */

@@ -133,7 +133,7 @@ static uint32_t count_rows(const struct op *op, const struct link *link, uint64_
 {
     const struct tbr_request *request = &op->request;
     /* Otherwise the peer copies them once more, which a wide row's own stripe would not need. */
-    bool goes_direct = link->traits.scatters && request->opcode == TBR_WRITE;
+    bool goes_direct = link_scatters(link, request->row_bytes) && request->opcode == TBR_WRITE;
     if (op->cursor % request->row_bytes || (!goes_direct && request->row_bytes > INLINE_PAYLOAD))
         return 0;
     nbytes = smaller(goes_direct ? nbytes : smaller(nbytes, STAGED_STRIPE),

@@ -38,7 +38,7 @@ struct link *link_new(struct session *session, const struct link_traits *traits,
     }
     session_enter(session, now);
     link->session = session;
-    assert(!(traits->lossy && traits->scatters));
+    assert(!(traits->lossy && traits->least_row_bytes));
     link->traits = *traits;
     link->answered_at = session->heard_at = session->now;
     link->ping_due = true;

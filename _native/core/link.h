@@ -112,6 +112,11 @@ struct link {
 
 struct stripe;
 
+static inline bool link_scatters(const struct link *link, uint64_t row_bytes)
+{
+    return link->traits.least_row_bytes && row_bytes >= link->traits.least_row_bytes;
+}
+
 /* link.c */
 void links_rank(struct session *session);
 bool link_is_usable(const struct link *link);

@@ -41,6 +41,13 @@ struct space {
     size_t skipped;
 };
 
+/* A copy would wait for memory at the start of each row, until the CPU has seen where it goes. */
+static inline void row_prefetch(const void *row, size_t nbytes)
+{
+    for (size_t at = 0; at < nbytes && at < 512; at += 64)
+        __builtin_prefetch((const uint8_t *)row + at, 1, 2);
+}
+
 /* The bytes from `start` on that lie together, and at most `nbytes`. */
 static inline struct iovec space_run(const struct space *space, size_t start, size_t nbytes)
 {
@@ -70,9 +77,8 @@ static inline size_t space_runs(const struct space *space, size_t start, size_t 
     size_t count = 0, done = 0;
     for (; count < room && done < *nbytes; done += runs[count++].iov_len) {
         runs[count] = space_run(space, start + done, *nbytes - done);
-        /* The kernel's copy would wait for memory at the start of each row. */
-        for (size_t at = 0; space->rows && at < runs[count].iov_len && at < 512; at += 64)
-            __builtin_prefetch((const uint8_t *)runs[count].iov_base + at, 1, 2);
+        if (space->rows)
+            row_prefetch(runs[count].iov_base, runs[count].iov_len);
     }
     *nbytes = done;
     return count;

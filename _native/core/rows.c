@@ -48,7 +48,8 @@ bool rows_go_direct(struct link *link, const struct frame *frame)
     struct placement placement = {0};
     region_locate(link->session, frame->key, frame->offset, 0, frame->size, TBR_MAY_WRITE,
                   &placement);
-    return link->traits.scatters && is_plain(link->session, placement.region);
+    const struct rows *rows = rows_of(link, frame);
+    return rows && link_scatters(link, rows->row_bytes) && is_plain(link->session, placement.region);
 }
 
 static bool lie_within(const struct rows *rows, uint64_t low, uint64_t nbytes)
@@ -78,6 +79,17 @@ int rows_place(struct link *link, const struct frame *frame, struct placement *p
     placement->is_indirect = !is_plain(session, placement->region);
     rows->base = (uintptr_t)placement->region->memory - placement->region->origin;
     return TBR_OK;
+}
+
+/* The placement must not be indirect. */
+void rows_store(const struct rows *rows, const uint8_t *payload)
+{
+    enum { AHEAD = 8 };
+    for (size_t at = 0; at < rows->count; at++, payload += rows->row_bytes) {
+        if (at + AHEAD < rows->count)
+            row_prefetch((void *)(rows->base + rows->offsets[at + AHEAD]), rows->row_bytes);
+        memcpy((void *)(rows->base + rows->offsets[at]), payload, rows->row_bytes);
+    }
 }
 
 /* Takes the offsets of a read away from the link's input, for its answer. */

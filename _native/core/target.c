@@ -277,10 +277,15 @@ static int apply(struct session *session, const struct frame *frame, struct plac
     }
 }
 
-/* Each row is placed and applied as a stripe of its own would be. */
-static int apply_rows(struct session *session, const struct frame *frame, const struct rows *rows,
-                      const uint8_t *payload)
+static int apply_rows(struct session *session, const struct frame *frame,
+                      const struct placement *whole, const uint8_t *payload)
 {
+    const struct rows *rows = whole->rows;
+    if (frame->type == FRAME_WRITE && !whole->is_indirect) {
+        rows_store(rows, payload);
+        return TBR_OK;
+    }
+    /* Each row is placed and applied as a stripe of its own would be. */
     struct frame row = *frame;
     row.size = row.length = (uint32_t)rows->row_bytes;
     for (size_t at = 0; at < rows->count; at++, payload += row.length) {
@@ -303,7 +308,7 @@ static void carry_out(struct link *link, const struct frame *frame, struct place
     int status = placement->status;
     uint64_t value = 0;
     if (!status)
-        status = placement->rows && payload ? apply_rows(session, frame, placement->rows, payload)
+        status = placement->rows && payload ? apply_rows(session, frame, placement, payload)
                                             : apply(session, frame, placement, payload, &value);
     placement_release(placement);
     if (status && status <= TBR_CANCELLED)

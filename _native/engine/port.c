@@ -179,7 +179,7 @@ int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *
     if (port->output_fd >= 0 && os_watch(poller, rail->fd, token_of(port)) &&
         os_watch(poller, port->output_fd, token_of(port) | OUTPUT_TOKEN)) {
         struct link_traits traits = {*options, rail->kind->handicap_ns, rail->kind->lossy,
- rail->kind->scatters};
+ rail->kind->least_row_bytes};
         port->link = link_new(connection->session, &traits, os_now());
     }
     int error = port->link ? 0 : errno;

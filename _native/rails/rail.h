@@ -38,7 +38,8 @@ struct rail_kind {
 
     /* See struct link_traits. */
     uint64_t handicap_ns;
-    bool lossy, scatters;
+    bool lossy;
+    unsigned least_row_bytes;
 };
 
 struct tbr_rail {

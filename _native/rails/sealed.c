@@ -287,7 +287,7 @@ tbr_rail *tbr_sealed_rail(tbr_rail *inner, const uint8_t *key_out, const uint8_t
     sealed->kind.read = sealed_read;
     sealed->kind.is_readable = sealed_is_readable;
     sealed->kind.close = sealed_close;
-    sealed->kind.scatters = false;
+    sealed->kind.least_row_bytes = 0;
     sealed->kind.recall = NULL;
     sealed->kind.forget = NULL;
     sealed->kind.doze = inner->kind->doze ? sealed_doze : NULL;

@@ -145,7 +145,8 @@ class RemoteRegion:
 
     def _pick(self, indices: Array, row_bytes: int) -> RemoteRegion:
         if self._rows is None:
-            rows = (indices * row_bytes + self._offset).astype(np.uint64)
+            rows = (indices * row_bytes).view(np.uint64)
+            rows += np.uint64(self._offset)
         else:
             rows = self._rows[indices]
         return self._derive((len(rows), *self._shape[1:]), len(rows) * row_bytes, 0, rows)
@@ -351,7 +352,8 @@ def _checked_indices(index: object, count: int) -> Array:
 
 def _last_of_each(rows: Array) -> Array:
     """Skips every row that a later one overwrites, since rails deliver them in any order."""
-    ordered = np.sort(rows)
+    ordered = rows.astype(np.uint32)  # sorts faster, and at worst sees a repeat that is none
+    ordered.sort()
     if (ordered[1:] != ordered[:-1]).all():
         return rows
     _, first_from_end = np.unique(rows[::-1], return_index=True)

@@ -173,7 +173,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
     struct link *links[LINKS];
     for (unsigned at = 0; at < LINKS; at++)
         links[at] =
-            link_new(session, &(struct link_traits){.options.checksum = at, .lossy = at, .scatters = !at}, now);
+            link_new(session, &(struct link_traits){.options.checksum = at, .lossy = at, .least_row_bytes = !at}, now);
     while (input.left && !session_verdict(session)) {
         step(session, links, &input, &now);
         reap();
