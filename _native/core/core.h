@@ -82,6 +82,11 @@ struct link_traits {
 
 /* ---- Operations ---- */
 
+static inline bool opcode_receives(unsigned opcode)
+{
+    return opcode == TBR_RECEIVE || opcode == TBR_RECEIVE_NOTIFICATION;
+}
+
 struct op *op_new(const struct tbr_request *request);
 /* Makes a new operation of one that only the host owns, or else releases that and returns NULL. */
 struct op *op_renew(struct op *op, const struct tbr_request *request);
@@ -96,6 +101,9 @@ struct session *session_new(const struct session_host *host, uint64_t timeout_ns
 /* The session must be finished, and have no links. */
 void session_free(struct session *session);
 void session_post(struct session *session, struct op *op, uint64_t now);
+/* As tbr_take_message. */
+int64_t session_take_message(struct session *session, uint32_t channel, uint8_t *target,
+                             uint64_t room);
 /* Reports the operation before it returns. */
 void session_cancel(struct session *session, struct op *op, uint64_t now);
 /* The session must be quiet for these three, unless the region is in parts that all stay. */
@@ -122,6 +130,11 @@ bool session_take_news(struct session *session);
 /* Payload bytes that are in flight or ready to go, in either direction. */
 uint64_t session_load(const struct session *session);
 uint64_t session_messages_waiting(const struct session *session);
+/* How many have ever arrived whole. */
+uint64_t session_messages_landed(const struct session *session);
+unsigned session_usable_links(const struct session *session);
+/* While true, acknowledgements leave only with other output. */
+void session_defer_acks(struct session *session, bool defers);
 
 /* ---- Links ---- */
 

@@ -2,7 +2,8 @@
  * by channel, and links cut from them as they have room, with the channels taking turns. */
 #include "session.h"
 
-/* The target gathers a stripe of sums or of rows before it applies it, and this much stays in cache. */
+/* The target gathers a stripe of sums or of rows before it applies it, and this much stays in
+ * cache. */
 #define STAGED_STRIPE (16 * LEAST_SHARE)
 
 /* With one rail there is nothing to share, and one stripe is cheaper than several. */
@@ -57,7 +58,8 @@ static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes
     return stripe;
 }
 
-struct stripe *cut_now(struct op *op, uint64_t nbytes, struct link *link, const struct stripe *after)
+struct stripe *cut_now(struct op *op, uint64_t nbytes, struct link *link,
+                       const struct stripe *after)
 {
     struct stripe *stripe = cut(op, op->request.offset + op->cursor, nbytes);
     op->state = OP_CUT;

@@ -58,10 +58,10 @@ struct link_tx {
 struct placement {
     uint8_t *target;
     int status;
-    bool is_indirect;    /* no rail can store it, as when it spans parts of `region` */
+    bool is_indirect;        /* no rail can store it, as when it spans parts of `region` */
     const struct rows *rows; /* in the place of `target` */
-    struct held *held;   /* it came early, and `target` lies in this */
-    struct link **claim; /* names this link as the stripe's one writer */
+    struct held *held;       /* it came early, and `target` lies in this */
+    struct link **claim;     /* names this link as the stripe's one writer */
     const struct region *region;
     struct message *message;
     const struct op *read;
@@ -77,7 +77,7 @@ struct link_rx {
     struct placement placement;
     size_t remaining;
     struct space arriving; /* where the read in progress puts it */
-    struct rows *rows; /* the last that came, for the stripe with this sequence */
+    struct rows *rows;     /* the last that came, for the stripe with this sequence */
     uint64_t rows_sequence;
     uint32_t crc;
     bool spoiled, busy;
@@ -160,7 +160,8 @@ bool link_rx_init(struct link_rx *rx);
 void link_rx_divert(struct link *link);
 bool placement_claim(struct link *link, const struct frame *frame, struct link **claim,
                      struct placement *placement);
-void placement_check(struct session *session, const struct frame *frame, struct placement *placement);
+void placement_check(struct session *session, const struct frame *frame,
+                     struct placement *placement);
 void placement_release(struct placement *placement);
 
 #endif

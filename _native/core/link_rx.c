@@ -73,7 +73,8 @@ static void place_answer(struct link *link, const struct frame *frame, struct pl
     if (!stripe)
         return;
     if (stripe->frame.type != FRAME_READ || !is_answer(frame->status) ||
-        frame->status == TBR_CANCELLED || frame->status == STRIPE_HELD || frame->length != (frame->status ? 0 : stripe->nbytes)) {
+        frame->status == TBR_CANCELLED || frame->status == STRIPE_HELD ||
+        frame->length != (frame->status ? 0 : stripe->nbytes)) {
         session_fail(link->session, TBR_PEER_FAULTY);
     } else if (placement_claim(link, frame, &stripe->writer, placement)) {
         placement->status = frame->status;
@@ -147,7 +148,8 @@ static bool is_suspect(const struct frame *frame, const struct placement *placem
            (placement->region && (placement->region->rights & TBR_MAPS_A_FILE));
 }
 
-void placement_check(struct session *session, const struct frame *frame, struct placement *placement)
+void placement_check(struct session *session, const struct frame *frame,
+                     struct placement *placement)
 {
     size_t nbytes = frame->type == FRAME_COMPARE_SWAP ? sizeof(uint64_t) : frame->length;
     if (!placement->status && !placement->held &&

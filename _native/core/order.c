@@ -86,9 +86,7 @@ static uint64_t chained_stripe_bytes(const struct op *op, const struct stripe *l
     const struct session *session = op->channel->session;
     if (op_is_small(op))
         return larger(op->request.nbytes, 1);
-    uint64_t usable = 0;
-    for (unsigned at = 0; at < session->link_count; at++)
-        usable += link_is_usable(session->links[at]);
+    unsigned usable = session_usable_links(session);
     if (usable <= 1)
         return 16 * LEAST_SHARE;
     uint64_t share = op->request.nbytes / usable + LEAST_SHARE - 1;
@@ -124,8 +122,8 @@ static enum start start_small_loose(struct channel *channel, struct op *op,
 {
     struct session *session = channel->session;
     enum direction direction = op_direction(op);
-    if (after && (channel->chain_is_spread || !after->link ||
-                  !pacing_has_room(after->link, direction)))
+    if (after &&
+        (channel->chain_is_spread || !after->link || !pacing_has_room(after->link, direction)))
         return AWAITS_ITS_CHANNEL;
     struct link *link =
         after ? after->link : pacing_quickest(session, direction, op->request.nbytes, true);
@@ -147,7 +145,8 @@ static enum start start_memory_op(struct channel *channel)
     }
     const struct stripe *last = stripe_find(channel->session, channel->chain_end);
     bool is_small = op_is_small(op);
-    bool may_chain = modifies(op) && !op->request.rows && (is_small || op->request.nbytes <= LARGEST_CHAINED);
+    bool may_chain =
+        modifies(op) && !op->request.rows && (is_small || op->request.nbytes <= LARGEST_CHAINED);
     /* A chain that stays on one link costs nothing, and spares what follows a wait. */
     if (may_chain && is_small &&
         (!last || (last->link &&

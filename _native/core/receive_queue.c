@@ -238,6 +238,20 @@ void receive_queue_post(struct channel *channel, struct op *op)
     receive_queue_deliver(channel->session, receive_queue_of(op));
 }
 
+int64_t receive_queue_take(struct channel *channel, uint8_t *target, uint64_t room)
+{
+    struct receive_queue *queue = &channel->receive_queues[MESSAGES];
+    struct message *message = find(channel->session, queue, queue->next_number);
+    if (!message || !message->whole || message->size > room || !list_empty(&queue->receives))
+        return -1;
+    uint64_t size = message->size;
+    if (size)
+        memcpy(target, message->data, size);
+    consume(channel->session, queue, message);
+    receive_queue_deliver(channel->session, queue);
+    return (int64_t)size;
+}
+
 static struct message *message_filling(const struct op *op)
 {
     struct message *message =
@@ -336,6 +350,7 @@ void receive_queue_landed(struct session *session, struct receive_queue *queue,
         return;
     }
     message->whole = true;
+    session->messages_landed++;
     receive_queue_deliver(session, queue);
 }
 

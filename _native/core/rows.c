@@ -49,7 +49,8 @@ bool rows_go_direct(struct link *link, const struct frame *frame)
     region_locate(link->session, frame->key, frame->offset, 0, frame->size, TBR_MAY_WRITE,
                   &placement);
     const struct rows *rows = rows_of(link, frame);
-    return rows && link_scatters(link, rows->row_bytes) && is_plain(link->session, placement.region);
+    return rows && link_scatters(link, rows->row_bytes) &&
+           is_plain(link->session, placement.region);
 }
 
 static bool lie_within(const struct rows *rows, uint64_t low, uint64_t nbytes)
@@ -70,9 +71,9 @@ int rows_place(struct link *link, const struct frame *frame, struct placement *p
     if (rows->count * rows->row_bytes != frame->length ||
         !lie_within(rows, frame->offset, frame->size))
         return target_reject(session);
-    int status = region_locate(session, frame->key, frame->offset, 0, frame->size,
-                               frame->type == FRAME_WRITE ? TBR_MAY_WRITE : TBR_MAY_MODIFY,
-                               placement);
+    int status =
+        region_locate(session, frame->key, frame->offset, 0, frame->size,
+                      frame->type == FRAME_WRITE ? TBR_MAY_WRITE : TBR_MAY_MODIFY, placement);
     if (status)
         return status;
     placement->rows = rows;

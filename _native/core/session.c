@@ -15,8 +15,8 @@ struct session *session_new(const struct session_host *host, uint64_t timeout_ns
     session->now = session->heard_at = session->deadline = now;
     session->oldest_sequence = session->next_sequence = 1;
     session->best_standing = GONE;
-    struct list *lists[] = {&session->live,      &session->runnable,   &session->owing,
-                            &session->due,       &session->unassigned, &session->bulk[PUSH],
+    struct list *lists[] = {&session->live,       &session->runnable,    &session->owing,
+                            &session->due,        &session->unassigned,  &session->bulk[PUSH],
                             &session->bulk[PULL], &session->held_by_peer};
     for (size_t at = 0; at < LANE_KINDS * SIZE_CLASSES; at++)
         list_init(&session->starved[at / SIZE_CLASSES][at % SIZE_CLASSES]);
@@ -92,7 +92,7 @@ void session_advance(struct session *session)
 
 static bool is_receive(const struct op *op)
 {
-    return op->request.opcode == TBR_RECEIVE || op->request.opcode == TBR_RECEIVE_NOTIFICATION;
+    return opcode_receives(op->request.opcode);
 }
 
 static bool post_notification(struct channel *channel, struct op *write)
@@ -140,6 +140,15 @@ void session_post(struct session *session, struct op *op, uint64_t now)
             op_abandon(op, TBR_NO_MEMORY);
     }
     session_advance(session);
+}
+
+int64_t session_take_message(struct session *session, uint32_t number, uint8_t *target,
+                             uint64_t room)
+{
+    struct channel *channel = session->messages.count ? session_channel(session, number) : NULL;
+    int64_t size = channel ? receive_queue_take(channel, target, room) : -1;
+    session_advance(session);
+    return size;
 }
 
 bool op_is_moving(const struct op *op)
@@ -248,4 +257,22 @@ uint64_t session_load(const struct session *session)
 uint64_t session_messages_waiting(const struct session *session)
 {
     return session->messages.count;
+}
+
+uint64_t session_messages_landed(const struct session *session)
+{
+    return session->messages_landed;
+}
+
+unsigned session_usable_links(const struct session *session)
+{
+    unsigned usable = 0;
+    for (unsigned at = 0; at < session->link_count; at++)
+        usable += link_is_usable(session->links[at]);
+    return usable;
+}
+
+void session_defer_acks(struct session *session, bool defers)
+{
+    session->defers_acks = defers;
 }

@@ -38,8 +38,8 @@ struct stripe {
     struct link *writer; /* the link that is storing a read's answer */
     uint8_t *data;
     const uint64_t *rows; /* with FLAG_ROWS */
-    uint64_t since;    /* when it was given to its link */
-    uint64_t position; /* among the stripes sent on its link; 0 while it is queued */
+    uint64_t since;       /* when it was given to its link */
+    uint64_t position;    /* among the stripes sent on its link; 0 while it is queued */
     uint32_t nbytes, row_count;
     bool is_small, led_the_way, is_due;
 };
@@ -103,7 +103,7 @@ struct channel {
     /* Started memory operations. The peer itself keeps the chained ones in order. */
     struct list chained, loose;
     unsigned active, loose_writers;
-    uint64_t chain_end; /* the sequence of the last chained stripe */
+    uint64_t chain_end;   /* the sequence of the last chained stripe */
     bool chain_is_spread; /* over several links */
     struct list bulk[DIRECTIONS];
     struct list bulk_nodes[DIRECTIONS], runnable_node;
@@ -117,6 +117,7 @@ struct session {
     uint64_t heard_at, progress_at, deadline, news_at;
     int verdict;
     bool closing, close_sent, close_acknowledged, peer_closed, finished, news, measured;
+    bool defers_acks;
     bool excused;       /* the last tick came late, and judged nothing */
     bool has_met_fault; /* so all memory is checked before it is used */
 
@@ -138,7 +139,7 @@ struct session {
     struct list bulk[DIRECTIONS]; /* channels that take turns to be cut into stripes */
     uint64_t backlog[DIRECTIONS]; /* their bytes */
     struct credit used[LANE_KINDS], held[LANE_KINDS];
-    uint64_t open_offers;
+    uint64_t open_offers, messages_landed;
     struct list starved[LANE_KINDS][SIZE_CLASSES]; /* offers that lack only the session's credit */
 
     /* What the peer might have to hold of ours, and what we hold of the peer's. */
@@ -201,6 +202,7 @@ uint32_t op_lane(const struct op *op);
 
 /* receive_queue.c */
 void receive_queue_post(struct channel *channel, struct op *op);
+int64_t receive_queue_take(struct channel *channel, uint8_t *target, uint64_t room);
 void receive_queue_cancel(struct op *op);
 bool receive_queue_is_filling(const struct op *op);
 void receive_queue_deliver(struct session *session, struct receive_queue *queue);
@@ -235,7 +237,8 @@ void stripes_watch_held(struct session *session);
 /* cutting.c */
 bool op_is_small(const struct op *op);
 enum direction op_direction(const struct op *op);
-struct stripe *cut_now(struct op *op, uint64_t nbytes, struct link *link, const struct stripe *after);
+struct stripe *cut_now(struct op *op, uint64_t nbytes, struct link *link,
+                       const struct stripe *after);
 void cut_in_turn(struct op *op);
 void cut_no_more(struct op *op);
 struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes);

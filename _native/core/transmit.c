@@ -236,8 +236,9 @@ bool link_has_output(const struct link *link)
         return false;
     if (link->tx.nbytes || link->parting)
         return link->tx.nbytes || link->bye_due;
-    return link->queued_count || link->acks_due || link->answers.count || link->ping_due ||
-           pacing_share(link, PUSH) || pacing_share(link, PULL);
+    return link->queued_count || (link->acks_due && !link->session->defers_acks) ||
+           link->answers.count || link->ping_due || pacing_share(link, PUSH) ||
+           pacing_share(link, PULL);
 }
 
 bool link_output_can_wait(const struct link *link)

@@ -25,7 +25,8 @@
 /* With more operations in flight, a request may wait a moment to travel with others. */
 #define FEW_OPERATIONS 8
 #define LARGEST_PACKED 1024u
-/* Reads of middle size overlap each other. They arrive in private memory, and are stored in turn. */
+/* Reads of middle size overlap each other. They arrive in private memory, and are stored in turn.
+ */
 #define LARGEST_STAGED (256 * KIB)
 #define MOST_STAGED 64
 
@@ -232,8 +233,8 @@ uint8_t *memory_of(const tbr_qp *qp, const struct tbr_sge *sge, bool for_writing
 uint64_t length_of(const struct tbr_sge *sges, uint32_t count);
 bool list_is_usable(const tbr_qp *qp, const struct tbr_sge *sges, uint32_t count, bool for_writing);
 /* The list must be usable. Its last bytes are stored last. */
-void list_store(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped, const uint8_t *bytes,
-                size_t nbytes);
+void list_store(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped,
+                const uint8_t *bytes, size_t nbytes);
 
 /* cq.c */
 int cq_take(tbr_cq *cq, uint32_t wanted, struct tbr_wc *completions);

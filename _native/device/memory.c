@@ -158,8 +158,8 @@ bool list_is_usable(const tbr_qp *qp, const struct tbr_sge *sges, uint32_t count
     return true;
 }
 
-void list_store(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped, const uint8_t *bytes,
-                size_t nbytes)
+void list_store(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped,
+                const uint8_t *bytes, size_t nbytes)
 {
     for (; nbytes; sges++) {
         size_t lead = smaller(skipped, sges->length), length = sges->length - lead;

@@ -127,7 +127,7 @@ void connection_tick(tbr_connection *connection, uint64_t now)
 {
     connection_lock(connection);
     if (connection->lease_end <= now + TICK_SLACK)
-        connection->lease_end = 0;
+        drive_end_lease(connection);
     connection->gathering &= connection->lease_end != 0;
     for (unsigned slot = 0; slot < connection->port_count; slot++)
         port_tick(&connection->ports[slot]);
@@ -182,7 +182,8 @@ tbr_connection *tbr_connection_new(tbr_queue *queue, uint64_t tag, uint64_t time
     connection->generation++;
     connection->in_use = true;
     connection->released = connection->gathering = false;
-    connection->lease_end = 0;
+    drive_end_lease(connection);
+    connection->replies_needed = 1;
     connection->caller_spins = (struct spin_record){0};
     while (connection->port_count)
         connection->ports[--connection->port_count].taken = false;
@@ -203,7 +204,7 @@ static void abort_locked(tbr_connection *connection, int status)
     session_fail(connection->session, status);
     connection_quiesce(connection);
     finish_if_failed(connection);
-    connection->lease_end = 0;
+    drive_end_lease(connection);
     connection->gathering = false;
     /* The process may be about to exit, so the goodbyes leave now. */
     for (unsigned slot = 0; slot < connection->port_count; slot++)

@@ -1,31 +1,49 @@
-/* Running a connection on the caller's thread, which spares a small operation two hand-overs.
+/* Running connections on the caller's thread, which spares a small operation two hand-overs.
  *
  * While the caller drives, it holds a lease, and input wakes no engine thread. The lease outlasts
- * the call, since the next operation usually follows at once. If the caller turns to other work
- * without handing it back, it runs out, and the engine's threads serve the peer again. */
+ * the call, since the next operation usually follows at once. A caller that sleeps for an answer
+ * keeps it too, and is woken by the rails themselves. If it turns to other work without handing the
+ * lease back, that runs out, and the engine's threads serve the peer again. */
 #include "engine.h"
 
 #define FEW_POSTS 4
 #define MOMENT (2 * MICROSECOND)
 #define LEASE (1500 * MICROSECOND)
+#define MOST_PORTS (2 * TBR_MAX_RAILS)
 
 /* Above this many bytes, copying would hold up the caller's event loop. */
 #define LIGHT_LOAD (320 * KIB)
 
-static bool is_light(const tbr_connection *connection)
+/* A post this soon after a message is its reply. After so many, acknowledgements wait for one. */
+#define REPLY_TIME (100 * MICROSECOND)
+#define REPLIES_FOR_TRUST 2
+#define REPLIES_AFTER_LETDOWN 64
+
+/* Several rails need the engine's threads, to use several cores. */
+static bool drives_bulk(const tbr_queue *queue, const tbr_connection *connection)
 {
-    return connection->session && session_load(connection->session) <= LIGHT_LOAD;
+    return queue->drives_bulk && session_usable_links(connection->session) == 1;
+}
+
+static bool is_light(const tbr_queue *queue, const tbr_connection *connection)
+{
+    return connection->session &&
+           (session_load(connection->session) <= LIGHT_LOAD || drives_bulk(queue, connection));
 }
 
 /* Bulk is left to the engine's threads, but a small stripe need not wait for one to wake. */
-static void write_light(tbr_connection *connection)
+static bool write_light(const tbr_queue *queue, tbr_connection *connection)
 {
+    bool moved = false;
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
         struct port *port = &connection->ports[slot];
-        if (port->link && link_has_output(port->link) && is_light(connection) &&
-            !(connection->gathering && link_output_can_wait(port->link)))
-            port_write(port);
+        if (!port->link || !link_has_output(port->link) || !is_light(queue, connection) ||
+            (connection->gathering && link_output_can_wait(port->link)))
+            continue;
+        port->blocked &= !connection->polls_output;
+        moved |= port_write(port);
     }
+    return moved;
 }
 
 /* Returns false if the queue drives too many connections to take on this one. */
@@ -35,6 +53,7 @@ static bool note_driven(tbr_queue *queue, tbr_connection *connection)
     if (connection->driver != queue && queue->driven_count < MOST_DRIVEN) {
         queue->driven[queue->driven_count++] = connection;
         connection->driver = queue;
+        connection->is_watched = connection->polls_output = false;
     }
     return connection->driver == queue;
 }
@@ -48,47 +67,63 @@ static bool renew_lease(const tbr_queue *queue, tbr_connection *connection, uint
     return true;
 }
 
-/* The connection is locked, and has just been given an operation. */
-void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, uint64_t now)
+/* ---- An acknowledgement and a reply cost one system call together, and wake the peer once. ----
+ */
+
+static void stop_deferring(tbr_connection *connection, int replies_needed)
 {
+    if (!connection->defers_acks)
+        return;
+    connection->defers_acks = false;
+    connection->replies_needed = replies_needed;
+    if (connection->session)
+        session_defer_acks(connection->session, false);
+}
+
+static void note_post(tbr_connection *connection, uint64_t now)
+{
+    if (!connection->message_at)
+        return;
+    bool is_reply = now < connection->message_at + REPLY_TIME;
+    connection->message_at = 0;
+    stop_deferring(connection, is_reply ? 0 : REPLIES_AFTER_LETDOWN);
+    if (is_reply && connection->replies_needed)
+        connection->replies_needed--;
+}
+
+void drive_end_lease(tbr_connection *connection)
+{
+    connection->lease_end = 0;
+    connection->is_watched = connection->polls_output = false;
+    stop_deferring(connection, REPLIES_AFTER_LETDOWN);
+}
+
+/* ---- Posting ---- */
+
+/* The connection is locked, and has just been given operations. Unless it `speaks`, only receives.
+ */
+void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, bool speaks,
+                  uint64_t now)
+{
+    if (speaks)
+        note_post(connection, now);
     connection->gathering = gathers && note_driven(queue, connection);
+    if (drives_bulk(queue, connection) && note_driven(queue, connection)) {
+        renew_lease(queue, connection, now);
+        connection->polls_output = true;
+    }
     /* A caller that posts and posts would only fight a woken thread for the lock. So it takes the
      * lease, and keeps it by reading for the peer now and then. */
     bool wants_lease = connection->gathering && ++queue->posts_since_poll > FEW_POSTS;
-    if ((connection->lease_end || wants_lease) && is_light(connection) &&
+    if ((connection->lease_end || wants_lease) && is_light(queue, connection) &&
         renew_lease(queue, connection, now))
         for (unsigned slot = 0; slot < connection->port_count; slot++)
             port_read(&connection->ports[slot]);
-    write_light(connection);
+    write_light(queue, connection);
     connection_settle(connection, NULL);
 }
 
-static struct port *find_readable(struct port **ports, unsigned count)
-{
-    for (unsigned at = 0; at < count; at++)
-        if (ports[at]->rail->kind->is_readable(ports[at]->rail))
-            return ports[at];
-    return NULL;
-}
-
-/* Returns the port that has input, or NULL if time ran out or something else completed. */
-static struct port *await_input(tbr_queue *queue, tbr_connection *connection, uint64_t began,
-                                uint64_t spin_limit)
-{
-    struct port *ports[TBR_MAX_RAILS], *readable;
-    unsigned count = 0;
-    for (unsigned slot = 0; slot < connection->port_count; slot++)
-        if (connection->ports[slot].link && !link_is_done(connection->ports[slot].link))
-            (ports[count++] = &connection->ports[slot])->users++;
-    connection_unlock(connection);
-    while (!(readable = find_readable(ports, count)) && !queue->has_done &&
-           spin_again(began, spin_limit)) {
-    }
-    connection_lock(connection);
-    while (count)
-        ports[--count]->users--;
-    return readable;
-}
+/* ---- Waiting ---- */
 
 static bool has_completion(const tbr_queue *queue, const tbr_connection *connection)
 {
@@ -96,64 +131,159 @@ static bool has_completion(const tbr_queue *queue, const tbr_connection *connect
     return (op && op->queue == queue) || queue->has_done;
 }
 
-static void drive_until_completion(tbr_queue *queue, tbr_connection *connection,
-                                   uint64_t spin_limit)
+/* Returns whether any bytes moved. */
+static bool serve(tbr_queue *queue, struct port *port, bool reads)
 {
-    uint64_t began = os_now();
-    renew_lease(queue, connection, began);
-    connection_settle(connection, NULL);
-    struct port *port;
-    while (!has_completion(queue, connection) &&
-           (port = await_input(queue, connection, began, spin_limit))) {
-        port_read(port);
-        write_light(connection);
-        if (has_completion(queue, connection) || !is_light(connection) ||
-            !spin_again(began, spin_limit))
-            break;
+    tbr_connection *connection = port->connection;
+    uint64_t landed = session_messages_landed(connection->session);
+    bool moved = reads && port_read(port);
+    if (session_messages_landed(connection->session) != landed && connection->lease_end &&
+        has_completion(queue, connection)) {
+        connection->message_at = os_now();
+        connection->defers_acks = !connection->replies_needed;
+        session_defer_acks(connection->session, connection->defers_acks);
+    }
+    return write_light(queue, connection) || moved;
+}
+
+/* The ports that one wait looks at. They stay open meanwhile. */
+struct vigil {
+    struct port *ports[MOST_PORTS];
+    bool has_output[MOST_PORTS];
+    unsigned count;
+    uint64_t began, limit;
+};
+
+static bool awaits_room(const struct port *port)
+{
+    return port->connection->polls_output && link_has_output(port->link);
+}
+
+static void enlist(tbr_queue *queue, tbr_connection *connection, struct vigil *vigil, bool spins)
+{
+    connection->gathering = connection->caller_sleeps = false;
+    if (!has_completion(queue, connection))
+        stop_deferring(connection, REPLIES_FOR_TRUST);
+    write_light(queue, connection);
+    if (!is_light(queue, connection) || vigil->count + connection->port_count > MOST_PORTS) {
+        drive_end_lease(connection);
+        return;
+    }
+    if (has_completion(queue, connection) || !note_driven(queue, connection))
+        return;
+    if (spins && !vigil->count)
+        vigil->limit = spin_limit(&connection->caller_spins, vigil->began, vigil->limit);
+    renew_lease(queue, connection, vigil->began);
+    connection->polls_output = drives_bulk(queue, connection);
+    for (unsigned slot = 0; slot < connection->port_count; slot++) {
+        struct port *port = &connection->ports[slot];
+        if (port->link && !link_is_done(port->link)) {
+            port->users++;
+            vigil->has_output[vigil->count] = awaits_room(port);
+            vigil->ports[vigil->count++] = port;
+        }
     }
 }
 
-void drive_for_completion(tbr_queue *queue, tbr_connection *connection, uint64_t spin_limit)
+/* Returns false if the wait is over, though nothing has completed. */
+static bool look_round(tbr_queue *queue, struct vigil *vigil)
 {
-    connection_lock(connection);
-    connection->gathering = false;
-    write_light(connection);
-    if (!has_completion(queue, connection) && is_light(connection) &&
-        note_driven(queue, connection) && spin_is_worthwhile(&connection->caller_spins)) {
-        drive_until_completion(queue, connection, spin_limit);
-        spin_record(&connection->caller_spins, has_completion(queue, connection));
+    bool goes_on = true;
+    for (unsigned at = 0; at < vigil->count; at++) {
+        struct port *port = vigil->ports[at];
+        bool is_readable = port->rail->kind->is_readable(port->rail);
+        if (!is_readable && !vigil->has_output[at])
+            continue;
+        tbr_connection *connection = port->connection;
+        connection_lock(connection);
+        if (serve(queue, port, is_readable) && connection->polls_output)
+            renew_lease(queue, connection, vigil->began = os_now());
+        vigil->has_output[at] = awaits_room(port);
+        goes_on &= is_light(queue, connection) && !link_is_done(port->link);
+        connection_unlock(connection);
     }
-    if (!has_completion(queue, connection) || !is_light(connection))
-        connection->lease_end = 0;
-    connection_settle(connection, NULL);
-    connection_unlock(connection);
+    return goes_on;
 }
 
-/* The lease stays though nothing completes, since the caller comes back at once. */
-void drive_a_moment(tbr_queue *queue, tbr_connection *connection)
+static void dismiss(tbr_queue *queue, tbr_connection *connection, bool has_spun, bool comes_back)
 {
+    bool may_keep = is_light(queue, connection) && connection->driver == queue;
+    if (!may_keep) {
+        drive_end_lease(connection);
+    } else if (queue->has_done || comes_back) {
+        connection->is_watched &= !has_spun;
+    } else if (session_load(connection->session) > LIGHT_LOAD) {
+        drive_end_lease(connection);
+    } else {
+        connection->is_watched = connection->caller_sleeps = true;
+        connection->polls_output = false;
+    }
+}
+
+/* Runs the connections until something completes, for `spin_ns` at most. With 0 it is only for a
+ * moment, since the caller comes back at once. */
+void drive(tbr_queue *queue, tbr_connection *const *connections, unsigned count, uint64_t spin_ns)
+{
+    struct vigil vigil;
+    vigil.count = 0;
+    vigil.began = os_now();
+    vigil.limit = spin_ns ? spin_ns : MOMENT;
+    for (unsigned at = 0; at < count; at++) {
+        connection_lock(connections[at]);
+        enlist(queue, connections[at], &vigil, spin_ns);
+        connection_settle(connections[at], NULL);
+        connection_unlock(connections[at]);
+    }
+    while (vigil.count && look_round(queue, &vigil) && !queue->has_done &&
+           spin_again(vigil.began, vigil.limit)) {
+    }
+    for (unsigned at = 0; at < vigil.count;) {
+        tbr_connection *connection = vigil.ports[at]->connection;
+        connection_lock(connection);
+        if (!at && spin_ns && vigil.limit)
+            spin_record(&connection->caller_spins, queue->has_done);
+        while (at < vigil.count && vigil.ports[at]->connection == connection)
+            vigil.ports[at++]->users--;
+        dismiss(queue, connection, vigil.limit, !spin_ns);
+        connection_settle(connection, NULL);
+        connection_unlock(connection);
+    }
+}
+
+/* The queue's poller has found input on this port. */
+void drive_woken(tbr_queue *queue, struct port *port)
+{
+    tbr_connection *connection = port->connection;
     connection_lock(connection);
-    connection->gathering = false;
-    write_light(connection);
-    if (is_light(connection) && note_driven(queue, connection))
-        drive_until_completion(queue, connection, MOMENT);
-    if (!is_light(connection))
-        connection->lease_end = 0;
-    connection_settle(connection, NULL);
+    if (port->watcher == queue) {
+        port->users++;
+        port_answer(port);
+        serve(queue, port, true);
+        port->users--;
+        connection->caller_sleeps = !has_completion(queue, connection);
+        if (!is_light(queue, connection))
+            drive_end_lease(connection);
+        connection_settle(connection, NULL);
+    }
     connection_unlock(connection);
 }
 
-/* Sends what was gathered on every connection, and unless `keep_leases`, stops driving them. */
-void drive_hand_back(tbr_queue *queue, bool keep_leases)
+/* Sends what was gathered on every connection, and stops driving those that it does not keep. */
+void drive_hand_back(tbr_queue *queue, enum keeping keeping)
 {
     unsigned kept = 0;
     for (unsigned at = 0; at < queue->driven_count; at++) {
         tbr_connection *connection = queue->driven[at];
         connection_lock(connection);
         connection->gathering = false;
-        write_light(connection);
-        if (!keep_leases || !is_light(connection))
-            connection->lease_end = 0;
+        connection->polls_output &= queue->drives_bulk;
+        bool keeps = keeping == KEEP_ALL || (keeping == KEEP_WATCHED && connection->is_watched &&
+                                             connection->caller_sleeps);
+        if (!keeps || !is_light(queue, connection)) {
+            stop_deferring(connection, REPLIES_FOR_TRUST);
+            drive_end_lease(connection);
+        }
+        write_light(queue, connection);
         if (connection->driver == queue && connection->lease_end)
             queue->driven[kept++] = connection;
         else if (connection->driver == queue)

@@ -5,6 +5,8 @@
 #ifndef TBR_ENGINE_H
 #define TBR_ENGINE_H
 
+#include <sched.h>
+
 #include "core/core.h"
 #include "os/os.h"
 #include "rails/rail.h"
@@ -30,10 +32,11 @@ struct port {
     tbr_connection *connection;
     tbr_rail *rail; /* NULL when closed */
     struct link *link;
-    int output_fd;  /* its own, so that the two directions can wake different threads */
-    int nudge_fd;   /* always readable, for input that the rail's descriptor does not show */
-    unsigned users; /* threads that use the rail without the lock */
-    bool taken;     /* the caller knows this slot */
+    int output_fd;      /* its own, so that the two directions can wake different threads */
+    int nudge_fd;       /* always readable, for input that the rail's descriptor does not show */
+    tbr_queue *watcher; /* whose poller has the rail's descriptor */
+    unsigned users;     /* threads that use the rail without the lock */
+    bool taken;         /* the caller knows this slot */
     bool reading, writing;
     bool storing; /* a read is still in progress in the device, with no thread in it */
     bool tended;  /* a thread keeps reading, so nobody need be woken */
@@ -62,12 +65,19 @@ struct tbr_connection {
     bool released;
     uint64_t lease_end; /* while not 0, the caller's thread reads the rails */
     bool gathering;     /* the caller holds back small output until its next poll */
+    /* These hold only with the lease. */
+    bool is_watched;     /* by the driver's poller */
+    bool caller_sleeps;  /* there, or may soon */
+    bool polls_output;   /* the caller itself tries again when a rail is full */
+    bool defers_acks;    /* for the reply that the caller is expected to post */
+    int replies_needed;  /* before that is expected */
+    uint64_t message_at; /* when the caller read one that it has not yet replied to */
     struct list reported;
     struct port ports[TBR_MAX_RAILS];
     unsigned port_count; /* one past the last that was ever used */
 
     struct spin_record caller_spins;
-    const tbr_queue *driver; /* the last queue that noted it as driven */
+    tbr_queue *driver; /* the last queue that noted it as driven */
 
     tbr_queue *home;
     struct list news_node; /* under its home's done_lock */
@@ -78,7 +88,7 @@ struct tbr_queue {
     tbr_engine *engine;
     tbr_queue *older;
     atomic_bool in_use;
-    int wake_fd;
+    int wake_fd, poller; /* the second has the first, and the ports that the caller watches */
 
     pthread_mutex_t done_lock;
     struct list done, news;
@@ -86,6 +96,7 @@ struct tbr_queue {
 
     /* The caller's. */
     _Alignas(64) unsigned driven_count, spare_count, posts_since_poll;
+    bool drives_bulk;
     tbr_connection *driven[MOST_DRIVEN]; /* it holds their leases, or gathers their output */
     uint64_t request_head, request_tail, completion_head, completion_tail;
     uint64_t last_user_data, last_posted;
@@ -133,19 +144,24 @@ void port_tick(struct port *port);
 void port_watch(struct port *port, bool for_output);
 int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options);
 void port_close(struct port *port);
+void port_answer(struct port *port);
 void port_serve(uint64_t token);
 
 /* spin.c */
-bool spin_is_worthwhile(struct spin_record *record);
+/* How long to spin now. It may be 0, and is then not to be recorded. */
+uint64_t spin_limit(struct spin_record *record, uint64_t now, uint64_t usual);
 void spin_record(struct spin_record *record, bool paid);
 /* Call between tries. Returns false when the time is up. */
 bool spin_again(uint64_t began, uint64_t limit);
 
 /* drive.c */
-void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, uint64_t now);
-void drive_for_completion(tbr_queue *queue, tbr_connection *connection, uint64_t spin_limit);
-void drive_a_moment(tbr_queue *queue, tbr_connection *connection);
-void drive_hand_back(tbr_queue *queue, bool keep_leases);
+enum keeping { KEEP_NONE, KEEP_WATCHED, KEEP_ALL };
+void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, bool speaks,
+                  uint64_t now);
+void drive(tbr_queue *queue, tbr_connection *const *connections, unsigned count, uint64_t spin_ns);
+void drive_woken(tbr_queue *queue, struct port *port);
+void drive_hand_back(tbr_queue *queue, enum keeping keeping);
+void drive_end_lease(tbr_connection *connection);
 
 /* regions.c */
 const struct region *regions_find(void *connection, uint64_t key);

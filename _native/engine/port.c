@@ -140,26 +140,41 @@ static void watch_doorbell(struct port *port, bool dozing)
     /* Nobody rang for what came while we were awake. */
     if (falls_asleep && port->rail->kind->is_readable(port->rail))
         nudge(port);
-    if (!port->input_armed && (!port->tended || port->blocked))
+    if (port->watcher && port->input_armed)
+        arm_input(port, OS_NOTHING);
+    else if (!port->watcher && !port->input_armed && (!port->tended || port->blocked))
         arm_input(port, OS_READABLE);
+}
+
+static void set_watcher(struct port *port, tbr_queue *watcher)
+{
+    if (watcher == port->watcher)
+        return;
+    if (port->watcher)
+        os_unwatch(port->watcher->poller, port->rail->fd);
+    bool watches = watcher && os_watch_input(watcher->poller, port->rail->fd, token_of(port));
+    port->watcher = watches ? watcher : NULL;
 }
 
 /* Sees to it that a thread comes when the port has work that nobody is doing. */
 void port_watch(struct port *port, bool for_output)
 {
+    const tbr_connection *connection = port->connection;
     bool has_doorbell = port->rail->kind->doze != NULL;
-    bool unread = !port->tended && !port->connection->lease_end;
+    set_watcher(port, connection->is_watched && !port->blocked ? connection->driver : NULL);
+    bool sleeps = connection->is_watched && connection->caller_sleeps;
+    bool unread = !port->tended && (!connection->lease_end || sleeps);
     if (has_doorbell)
         watch_doorbell(port, unread);
-    else if (unread != port->input_armed)
-        arm_input(port, unread ? OS_READABLE : OS_NOTHING);
+    else if ((unread && !port->watcher) != port->input_armed)
+        arm_input(port, port->input_armed ? OS_NOTHING : OS_READABLE);
     if (unread && port->rail->holds_input)
         nudge(port);
-    if (port->writing || port->output_armed)
+    if (port->writing || port->output_armed || connection->polls_output)
         return;
     if (port->blocked ? !has_doorbell : for_output && link_has_output(port->link)) {
         port->output_armed = true;
-        os_arm(port->connection->engine->poller, port->output_fd, token_of(port) | OUTPUT_TOKEN,
+        os_arm(connection->engine->poller, port->output_fd, token_of(port) | OUTPUT_TOKEN,
                OS_WRITABLE);
     }
 }
@@ -179,7 +194,7 @@ int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *
     if (port->output_fd >= 0 && os_watch(poller, rail->fd, token_of(port)) &&
         os_watch(poller, port->output_fd, token_of(port) | OUTPUT_TOKEN)) {
         struct link_traits traits = {*options, rail->kind->handicap_ns, rail->kind->lossy,
- rail->kind->least_row_bytes};
+                                     rail->kind->least_row_bytes};
         port->link = link_new(connection->session, &traits, os_now());
     }
     int error = port->link ? 0 : errno;
@@ -194,6 +209,7 @@ void port_close(struct port *port)
 {
     assert(!port->users && !port->reading && !port->writing);
     int poller = port->connection->engine->poller;
+    set_watcher(port, NULL);
     os_unwatch(poller, port->rail->fd);
     os_unwatch(poller, port->output_fd);
     os_unwatch(poller, port->nudge_fd);
@@ -219,14 +235,14 @@ static bool await_input(struct port *port)
     tbr_connection *connection = port->connection;
     bool is_bulk = connection->port_count > 1 && port->read_bytes > BULK_BYTES;
     port->read_bytes = 0;
-    if (is_bulk || connection->lease_end || port->blocked || !spin_is_worthwhile(&port->spins) ||
-        !threads_have_spare(connection->engine))
+    if (is_bulk || connection->lease_end || port->blocked)
+        return false;
+    uint64_t began = os_now(), limit = spin_limit(&port->spins, began, SHORT_SPIN);
+    if (!limit || !threads_have_spare(connection->engine))
         return false;
     connection_unlock(connection);
-    uint64_t began = os_now();
     bool readable;
-    while (!(readable = port->rail->kind->is_readable(port->rail)) &&
-           spin_again(began, SHORT_SPIN)) {
+    while (!(readable = port->rail->kind->is_readable(port->rail)) && spin_again(began, limit)) {
     }
     connection_lock(connection);
     spin_record(&port->spins, readable);
@@ -256,6 +272,17 @@ static void work_on(struct port *port, bool reads)
     }
 }
 
+/* Its descriptor was readable. */
+void port_answer(struct port *port)
+{
+    if (!port->rail->kind->answer)
+        return;
+    port->rail->kind->answer(port->rail);
+    port->rail->kind->doze(port->rail, port->dozing = false);
+    port->rung = true;
+    port->blocked = false;
+}
+
 static void take_event(struct port *port, bool for_output)
 {
     if (for_output) {
@@ -263,12 +290,7 @@ static void take_event(struct port *port, bool for_output)
         return;
     }
     port->input_armed = port->nudged = false;
-    if (port->rail->kind->answer) {
-        port->rail->kind->answer(port->rail);
-        port->rail->kind->doze(port->rail, port->dozing = false);
-        port->rung = true;
-        port->blocked = false;
-    }
+    port_answer(port);
 }
 
 void port_serve(uint64_t token)

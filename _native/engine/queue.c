@@ -1,12 +1,11 @@
 /* The submission and completion rings. Completions that do not fit wait on a list, so none is lost
  * and any number of operations may be outstanding. */
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "engine.h"
 
-enum { LONGEST_RUN = 64, LONGEST_SLEEP_MS = 50 };
+enum { LONGEST_RUN = 64, LONGEST_SLEEP_MS = 50, WAKE_TOKEN = 0 };
 
 static struct op *op_of(uint64_t operation)
 {
@@ -54,19 +53,21 @@ uint64_t tbr_submit(tbr_queue *queue)
     for (const struct tbr_request *request = pending_request(queue); request;) {
         tbr_connection *connection = request->connection;
         unsigned flags = 0;
+        bool speaks = false;
         connection_lock(connection);
         /* The peer can start on one run while the next is posted. */
         for (unsigned run = 0; request && request->connection == connection && run < LONGEST_RUN;
              run++) {
             flags |= request->flags;
+            speaks |= !opcode_receives(request->opcode);
             if ((op = take_request(queue, request)))
                 session_post(connection->session, op, now);
             request = pending_request(queue);
         }
         /* This caller will not come back to read the answer. */
         if (flags & TBR_DETACHED)
-            connection->lease_end = 0;
-        drive_posted(queue, connection, !(flags & (TBR_PROMPT | TBR_DETACHED)), now);
+            drive_end_lease(connection);
+        drive_posted(queue, connection, !(flags & (TBR_PROMPT | TBR_DETACHED)), speaks, now);
         connection_unlock(connection);
     }
     return (uintptr_t)op;
@@ -106,6 +107,15 @@ uint64_t tbr_post_more(const struct tbr_request *more, tbr_queue *queue, tbr_con
 uint64_t tbr_last_posted(tbr_queue *queue, uint64_t user_data)
 {
     return queue->last_user_data == user_data ? queue->last_posted : 0;
+}
+
+int64_t tbr_take_message(tbr_connection *connection, uint32_t channel, void *local, uint64_t nbytes)
+{
+    connection_lock(connection);
+    int64_t size = session_take_message(connection->session, channel, local, nbytes);
+    connection_settle(connection, NULL);
+    connection_unlock(connection);
+    return size;
 }
 
 int64_t tbr_cancel(uint64_t operation)
@@ -215,39 +225,51 @@ static void fill(tbr_queue *queue)
     pthread_mutex_unlock(&queue->done_lock);
 }
 
-static void take_wake_up(tbr_queue *queue)
+/* Returns whether only rails had anything to say. */
+static bool take_wake_ups(tbr_queue *queue, int patience_ms)
 {
-    os_event_clear(queue->wake_fd);
-    queue->caller_woken = false;
-}
-
-static void sleep_for_completion(tbr_queue *queue)
-{
-    queue->caller_polls = false;
-    struct pollfd watch = {.fd = queue->wake_fd, .events = POLLIN};
-    bool woken = !queue->has_done && poll(&watch, 1, LONGEST_SLEEP_MS) > 0;
+    uint64_t tokens[OS_MOST_EVENTS];
+    queue->caller_polls = !patience_ms;
+    unsigned count = os_wait_for_input(queue->poller, tokens, queue->has_done ? 0 : patience_ms);
     queue->caller_polls = true;
-    if (woken)
-        take_wake_up(queue);
+    bool only_rails = count;
+    for (unsigned at = 0; at < count; at++) {
+        if (tokens[at] != WAKE_TOKEN) {
+            drive_woken(queue, (struct port *)(uintptr_t)tokens[at]);
+            continue;
+        }
+        os_event_clear(queue->wake_fd);
+        queue->caller_woken = only_rails = false;
+    }
+    return only_rails;
 }
 
 uint64_t tbr_poll(tbr_queue *queue, uint64_t head, tbr_connection *drive, unsigned flags)
+{
+    return tbr_poll_many(queue, head, &drive, drive != NULL, flags);
+}
+
+uint64_t tbr_poll_many(tbr_queue *queue, uint64_t head, tbr_connection *const *connections,
+                       unsigned count, unsigned flags)
 {
     retire(queue, head);
     queue->posts_since_poll = 0;
     queue->caller_polls = true;
     if (flags & TBR_POLL_WOKEN)
-        take_wake_up(queue);
-    if (flags & TBR_POLL_LAST)
-        drive_hand_back(queue, true);
-    if (drive && (flags & TBR_POLL_AGAIN))
-        drive_a_moment(queue, drive);
-    else if (drive)
-        drive_for_completion(queue, drive, flags & TBR_POLL_SLEEP ? LONG_SPIN : SHORT_SPIN);
+        take_wake_ups(queue, 0);
+    if ((flags & TBR_POLL_LAST) && (queue->driven_count > 1 || !count ||
+                                    (queue->driven_count && queue->driven[0] != *connections)))
+        drive_hand_back(queue, KEEP_ALL);
+    if (count)
+        drive(queue, connections, count,
+              flags & TBR_POLL_AGAIN   ? 0
+              : flags & TBR_POLL_SLEEP ? LONG_SPIN
+                                       : SHORT_SPIN);
     if ((flags & TBR_POLL_LAST) && !queue->has_done)
-        drive_hand_back(queue, false);
-    if ((flags & TBR_POLL_SLEEP) && !queue->has_done)
-        sleep_for_completion(queue);
+        drive_hand_back(queue, count ? KEEP_WATCHED : KEEP_NONE);
+    /* Only the rails that it watches can end a sleep with nothing done, and their leases end. */
+    while ((flags & TBR_POLL_SLEEP) && !queue->has_done && take_wake_ups(queue, LONGEST_SLEEP_MS)) {
+    }
     if (queue->has_done)
         fill(queue);
     queue->caller_polls = false;
@@ -265,7 +287,12 @@ tbr_queue *tbr_queue_new(tbr_engine *engine)
     if (queue || !(queue = aligned_alloc(_Alignof(tbr_queue), sizeof *queue)))
         return queue;
     memset(queue, 0, offsetof(tbr_queue, requests));
-    if ((queue->wake_fd = os_event_new()) < 0) {
+    queue->wake_fd = os_event_new();
+    queue->poller = os_poller_new();
+    if (queue->wake_fd < 0 || queue->poller < 0 ||
+        !os_watch_input(queue->poller, queue->wake_fd, WAKE_TOKEN)) {
+        os_close(queue->wake_fd);
+        os_close(queue->poller);
         free(queue);
         return NULL;
     }
@@ -281,7 +308,8 @@ tbr_queue *tbr_queue_new(tbr_engine *engine)
 
 void tbr_queue_free(tbr_queue *queue)
 {
-    drive_hand_back(queue, false);
+    queue->drives_bulk = false;
+    drive_hand_back(queue, KEEP_NONE);
     do {
         fill(queue);
         retire(queue, queue->completion_tail);
@@ -294,7 +322,19 @@ void tbr_queue_free(tbr_queue *queue)
 
 int tbr_queue_fd(tbr_queue *queue)
 {
-    return queue->wake_fd;
+    return queue->poller;
+}
+
+void tbr_queue_wake(tbr_queue *queue)
+{
+    os_event_signal(queue->wake_fd);
+}
+
+void tbr_queue_drive_bulk(tbr_queue *queue, bool drives)
+{
+    queue->drives_bulk = drives;
+    if (!drives)
+        drive_hand_back(queue, KEEP_ALL);
 }
 
 void queue_destroy(tbr_queue *queue)
@@ -302,5 +342,6 @@ void queue_destroy(tbr_queue *queue)
     tbr_queue_free(queue);
     pthread_mutex_destroy(&queue->done_lock);
     os_close(queue->wake_fd);
+    os_close(queue->poller);
     free(queue);
 }

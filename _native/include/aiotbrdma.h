@@ -57,8 +57,13 @@ void tbr_engine_free(tbr_engine *engine);
 /* Any thread may call these two. A queue is freed only when all its operations have completed. */
 tbr_queue *tbr_queue_new(tbr_engine *engine);
 void tbr_queue_free(tbr_queue *queue);
-/* Readable when completions wait. Cleared by tbr_poll with TBR_POLL_WOKEN. */
+/* Readable when completions wait, or may. Cleared by tbr_poll with TBR_POLL_WOKEN. */
 int tbr_queue_fd(tbr_queue *queue);
+/* Ends a sleep of its caller's, or the next one. Any thread may call it. */
+void tbr_queue_wake(tbr_queue *queue);
+/* While true, the caller does nothing but post and poll. So it also moves the bulk of a connection
+ * that has one rail, which otherwise the engine's threads do. */
+void tbr_queue_drive_bulk(tbr_queue *queue, bool drives);
 
 /* Memory that peers on this host can map, and so copy from fastest. NULL if there is none left. */
 void *tbr_memory_new(uint64_t nbytes);
@@ -288,6 +293,10 @@ uint64_t tbr_post_more(const struct tbr_request *more, tbr_queue *queue, tbr_con
 /* What the last tbr_post returned if it had this user_data, and else 0. For a caller that an
  * exception has interrupted before it could store that. */
 uint64_t tbr_last_posted(tbr_queue *queue, uint64_t user_data);
+/* Receives with no operation, if the next message is there and fits, and no receive waits for it.
+ * Returns its size, or else -1. */
+int64_t tbr_take_message(tbr_connection *connection, uint32_t channel, void *local,
+                         uint64_t nbytes);
 
 enum tbr_poll_flag {
     TBR_POLL_WOKEN = 1, /* the queue's descriptor was readable */
@@ -301,6 +310,8 @@ struct tbr_completion *tbr_completions(tbr_queue *queue);
 /* Retires the entries before `head`, and returns the new tail. With `drive`, and while that pays,
  * the caller's thread runs that connection for a few microseconds to get a completion. */
 uint64_t tbr_poll(tbr_queue *queue, uint64_t head, tbr_connection *drive, unsigned flags);
+uint64_t tbr_poll_many(tbr_queue *queue, uint64_t head, tbr_connection *const *connections,
+                       unsigned count, unsigned flags);
 /* When this returns, the operation's buffer is the caller's again. A completion still follows.
  * Returns its value if the operation had already succeeded, and -1 otherwise. */
 int64_t tbr_cancel(uint64_t operation);

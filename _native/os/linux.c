@@ -55,7 +55,7 @@ bool os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument)
     return !error;
 }
 
-static void relax(void)
+void os_relax(void)
 {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -71,7 +71,7 @@ uint64_t os_pause(uint64_t began)
         sched_yield();
         return os_now() - began;
     }
-    relax();
+    os_relax();
     return waited;
 }
 
@@ -80,7 +80,7 @@ void os_lock(pthread_mutex_t *mutex)
     for (int attempt = 0; attempt < 100; attempt++) {
         if (!pthread_mutex_trylock(mutex))
             return;
-        relax();
+        os_relax();
     }
     pthread_mutex_lock(mutex);
 }
@@ -213,6 +213,20 @@ uint64_t os_wait(int poller)
     while (epoll_wait(poller, &event, 1, -1) != 1) {
     }
     return event.data.u64;
+}
+
+bool os_watch_input(int poller, int fd, uint64_t token)
+{
+    return !epoll_ctl(poller, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.u64 = token}});
+}
+
+unsigned os_wait_for_input(int poller, uint64_t tokens[OS_MOST_EVENTS], int patience_ms)
+{
+    struct epoll_event events[OS_MOST_EVENTS];
+    int count = epoll_wait(poller, events, OS_MOST_EVENTS, patience_ms);
+    for (int at = 0; at < count; at++)
+        tokens[at] = events[at].data.u64;
+    return count < 0 ? 0 : (unsigned)count;
 }
 
 void os_event_signal(int fd)

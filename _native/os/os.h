@@ -16,6 +16,8 @@ unsigned os_core_count(void);
 bool os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 /* Spins for a moment before it sleeps, since our locks are held briefly. */
 void os_lock(pthread_mutex_t *mutex);
+/* Tells the CPU that this thread spins. */
+void os_relax(void);
 /* Call between tries of a wait. After a moment it yields: whoever we wait for may need this core.
  * Returns how long the wait has lasted. */
 uint64_t os_pause(uint64_t began);
@@ -36,6 +38,11 @@ bool os_watch(int poller, int fd, uint64_t token);
 void os_arm(int poller, int fd, uint64_t token, unsigned interests);
 void os_unwatch(int poller, int fd);
 uint64_t os_wait(int poller);
+/* This watch fires for as long as there is input. */
+bool os_watch_input(int poller, int fd, uint64_t token);
+enum { OS_MOST_EVENTS = 16 };
+/* Returns how many tokens, which is 0 after the time or a signal. */
+unsigned os_wait_for_input(int poller, uint64_t tokens[OS_MOST_EVENTS], int patience_ms);
 
 void os_event_signal(int fd);
 void os_event_clear(int fd);
@@ -53,7 +60,8 @@ void *os_map_peer_memory(int pid, int fd, uint64_t inode, uint64_t *nbytes);
 /* Maps memory that another process shares, if it has this size and cannot shrink. */
 void *os_map_sealed(int fd, size_t nbytes);
 /* The kernel reads `remote` when the call begins. Returns the count, or a negative errno. */
-ssize_t os_read_process(int pid, const struct iovec *local, size_t runs, const struct iovec *remote);
+ssize_t os_read_process(int pid, const struct iovec *local, size_t runs,
+                        const struct iovec *remote);
 int os_thread_id(void);
 /* False only if the thread is known to be neither running nor blocked within a system call. */
 bool os_thread_may_be_copying(int pid, int thread_id);

@@ -166,7 +166,8 @@ static const struct rail_kind shm_kind = {
 bool tbr_shm_can_pull(int peer_pid)
 {
     uint8_t byte;
-    return os_read_process(peer_pid, &(struct iovec){&byte, 1}, 1, &(struct iovec){NULL, 1}) == -EFAULT;
+    return os_read_process(peer_pid, &(struct iovec){&byte, 1}, 1, &(struct iovec){NULL, 1}) ==
+           -EFAULT;
 }
 
 tbr_rail *tbr_shm_rail(int socket_fd, int memory_fd, bool dialler, int peer_pid)

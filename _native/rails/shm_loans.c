@@ -97,8 +97,7 @@ static void pull(void *job, unsigned member, size_t start, size_t nbytes)
         atomic_store(&puller->source[1], nbytes);
         atomic_fetch_add(&puller->pulls, 1);
         if (atomic_load(&fetch->loan->address))
-            count = os_read_process(fetch->shm->peer_pid, runs, run_count,
-                                    (void *)puller->source);
+            count = os_read_process(fetch->shm->peer_pid, runs, run_count, (void *)puller->source);
         atomic_fetch_add(&puller->pulls, 1);
     }
     if (count == -EPERM || count == -ENOSYS)

@@ -16,7 +16,7 @@ from aiotbrdma._api.region import Region, Registry
 from aiotbrdma._api.remote import RemoteRegion
 from aiotbrdma._control.channels import Service
 from aiotbrdma._control.peer import Peer
-from aiotbrdma._engine.native import INTO_A_FILE, READ, SKIPPED_ROW, pin
+from aiotbrdma._engine.native import INTO_A_FILE, READ, SEND, SKIPPED_ROW, pin
 from aiotbrdma._engine.operation import Operation
 from aiotbrdma._engine.receive import Receive
 from aiotbrdma._errors import AccessError, releasing_frames
@@ -133,12 +133,18 @@ class Channel:
 
         If cancelled, the message arrives whole or not at all.
         """
+        if type(buffer) is bytes or type(buffer) is bytearray:
+            channel = self._channel  # as the messenger would, but for the cost of two calls
+            return channel.queues.current.post(channel, SEND, pin(buffer), len(buffer))
         return self._messenger.send(buffer)
 
     async def recv(self, max_size: int = 2**30) -> bytearray:
         """The next message. Cancelling loses nothing, and neither does one that is too large."""
-        message: bytearray = await self._messenger.recv(max_size).run()
-        return message
+        channel = self._channel
+        if (message := channel.queues.current.take_message(channel, max_size)) is not None:
+            return message
+        received: bytearray = await self._messenger.recv(max_size).run()
+        return received
 
     async def recv_into(self, buffer: Buffer) -> int:
         """Like `recv`, but stores the message at the start of `buffer`, and returns its size."""

@@ -15,7 +15,7 @@ from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from aiotbrdma._engine.native import NULL, PROMPT, Handle, Status, checked, ffi, lib
+from aiotbrdma._engine.native import NULL, PROMPT, Handle, Status, checked, ffi, lib, pin
 from aiotbrdma._engine.operation import Operation
 from aiotbrdma._errors import RdmaError, release_frames
 
@@ -28,6 +28,7 @@ _Result = TypeVar("_Result")
 
 # How many awaits in a row may finish without a turn of the loop.
 _INLINE_AWAITS = 64
+_SMALL_MESSAGE = 16384
 _RING_MASK = lib.TBR_RING_ENTRIES - 1
 _NEWS = lib.TBR_NEWS
 _LAST = lib.TBR_POLL_LAST
@@ -144,6 +145,10 @@ class Queue:
     def wait(self, operation: Operation) -> None:
         raise NotImplementedError
 
+    def take_message(self, channel: EngineChannel, room: int) -> bytearray | None:
+        """A small message that is there already, if it can be had without an operation."""
+        return None
+
     def _schedule_turn(self) -> None:
         raise NotImplementedError
 
@@ -156,6 +161,8 @@ class LoopQueue(Queue):
         # Pending operations whose answer is not worth spinning for.
         self.standing_receives = 0
         self._inline_awaits, self._turn_is_due = _INLINE_AWAITS, False
+        self._landing, self._take = bytearray(_SMALL_MESSAGE), lib.tbr_take_message
+        self._pinned = pin(self._landing)
         self._fd = self._lib.tbr_queue_fd(self.native)
         self.loop.add_reader(self._fd, self._take_turn, lib.TBR_POLL_WOKEN)
 
@@ -164,6 +171,17 @@ class LoopQueue(Queue):
         if self._inline_awaits and not operation.done() and self.thread == get_ident():
             self._inline_awaits -= 1
             self.reap(operation.channel.session.native or NULL)
+
+    def take_message(self, channel: EngineChannel, room: int) -> bytearray | None:
+        line, connection = channel.messages, channel.session.native
+        is_free = (line.last is None or line.is_empty()) and line.held is None
+        if not (is_free and connection and self._inline_awaits and type(room) is int and room >= 0):
+            return None
+        size = self._take(connection, channel.number, self._pinned, min(room, _SMALL_MESSAGE))
+        if size < 0:
+            return None
+        self._inline_awaits -= 1
+        return self._landing[:size]
 
     def _schedule_turn(self) -> None:
         self._turn_is_due = True

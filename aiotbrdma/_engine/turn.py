@@ -18,6 +18,14 @@ from collections.abc import Callable
 class Line:
     last: Turn | None = None
 
+    def is_empty(self) -> bool:
+        last = self.last
+        if last is not None and (not last.is_over or last.waits_for()):
+            return False
+        if self.last is last:
+            self.last = None
+        return True
+
 
 class Turn:
     is_over = _is_ending = _has_entered = False

@@ -242,4 +242,17 @@ def sizes(rig):
 
 
 SIZES = (64, 4 * KIB, 64 * KIB, MIB, 8 * MIB, 64 * MIB)
-ROWS = [loopback, shm, latency, round_trip, one_core, rate, rows, scaling, idle, memory, stream, sizes]
+ROWS = [
+    loopback,
+    shm,
+    latency,
+    round_trip,
+    one_core,
+    rate,
+    rows,
+    scaling,
+    idle,
+    memory,
+    stream,
+    sizes,
+]

@@ -172,8 +172,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
     session_open_gate(session, 1, 0, 7);
     struct link *links[LINKS];
     for (unsigned at = 0; at < LINKS; at++)
-        links[at] =
-            link_new(session, &(struct link_traits){.options.checksum = at, .lossy = at, .least_row_bytes = !at}, now);
+        links[at] = link_new(
+            session,
+            &(struct link_traits){.options.checksum = at, .lossy = at, .least_row_bytes = !at},
+            now);
     while (input.left && !session_verdict(session)) {
         step(session, links, &input, &now);
         reap();

@@ -9,7 +9,8 @@ static void connect_rail(struct rail *rail)
     rail->is_cut = false;
     for (unsigned side = 0; side < 2; side++) {
         struct end *end = &rail->ends[side];
-        struct link_traits traits = {{salts[side], salts[!side], rail->checksum}, 0, rail->lossy, rail->scatters};
+        struct link_traits traits = {
+            {salts[side], salts[!side], rail->checksum}, 0, rail->lossy, rail->scatters};
         end->link = link_new(world.sides[side].session, &traits, world.now);
         CHECK(end->link);
         end->learns_of_cut_at = NEVER;

@@ -126,7 +126,8 @@ static void post(struct side *side, struct stream *stream)
         request->reduction = request->opcode == TBR_ACCUMULATE ? TBR_UINT32 | TBR_SUM : 0;
         request->operand = request->user_data;
         if (request->opcode != TBR_READ)
-            request->flags = (one_in(4) ? TBR_NOTIFY : 0) | (one_in(world.fence_odds) ? TBR_FENCE : 0);
+            request->flags =
+                (one_in(4) ? TBR_NOTIFY : 0) | (one_in(world.fence_odds) ? TBR_FENCE : 0);
     }
     fill_randomly(record->data, request->nbytes);
     record->data[0] = (uint8_t)request->user_data; /* tells messages of one size apart */
