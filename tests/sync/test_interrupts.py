@@ -49,7 +49,8 @@ class Interrupter:
             return []
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
-        self._span *= 0.95
+        # Shorter delays would all end before the call begins, and the span shrink for ever.
+        self._span = max(self._span * 0.95, 2e-5)
         return [result]
 
 
