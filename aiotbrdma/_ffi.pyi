@@ -9,6 +9,7 @@ class _Library:
     TBR_ACCESS_REMOTE_READ: int
     TBR_ACCESS_REMOTE_WRITE: int
     TBR_ACCUMULATE: int
+    TBR_ARRAY_SHIFT: int
     TBR_BEHIND_GATES: int
     TBR_BFLOAT16: int
     TBR_CANCELLED: int
@@ -21,15 +22,18 @@ class _Library:
     TBR_EVENT_QP_ACCESS_ERR: int
     TBR_EVENT_QP_FATAL: int
     TBR_EVENT_QP_REQ_ERR: int
+    TBR_FAILED: int
     TBR_FAULT: int
     TBR_FENCE: int
     TBR_FETCH_ADD: int
+    TBR_FINISHED: int
     TBR_FIRST_DEVICE_CHANNEL: int
     TBR_FLOAT16: int
     TBR_FLOAT32: int
     TBR_FLOAT64: int
     TBR_GIDS: int
     TBR_GID_BYTES: int
+    TBR_HEARD_NEWS: int
     TBR_INT16: int
     TBR_INT32: int
     TBR_INT64: int
@@ -37,6 +41,7 @@ class _Library:
     TBR_INTO_A_FILE: int
     TBR_INVALID: int
     TBR_IN_PARTS: int
+    TBR_LABEL_BYTES: int
     TBR_MAPS_A_FILE: int
     TBR_MAXIMUM: int
     TBR_MAX_CQE: int
@@ -54,18 +59,24 @@ class _Library:
     TBR_MINIMUM: int
     TBR_MIN_STRIPE: int
     TBR_MISALIGNED: int
+    TBR_MISMATCHED: int
     TBR_NEWS: int
+    TBR_NEWS_BYTES: int
     TBR_NOTIFY: int
+    TBR_NOWHERE: int
     TBR_NO_MEMORY: int
     TBR_NO_REGION: int
     TBR_NO_RIGHT: int
     TBR_OK: int
     TBR_ORDERED_BYTES: int
+    TBR_OUT: int
     TBR_OUT_OF_RANGE: int
     TBR_PATIENT: int
     TBR_PEER_ABORTED: int
     TBR_PEER_FAULTY: int
     TBR_PEER_LOST: int
+    TBR_PIECE: int
+    TBR_PIECE_BYTES: int
     TBR_POLL_AGAIN: int
     TBR_POLL_LAST: int
     TBR_POLL_SLEEP: int
@@ -104,13 +115,18 @@ class _Library:
     TBR_RECEIVE: int
     TBR_RECEIVE_NOTIFICATION: int
     TBR_RING_ENTRIES: int
+    TBR_RUNNING: int
+    TBR_SCRATCH: int
     TBR_SEND: int
     TBR_SEND_FENCE: int
     TBR_SEND_INLINE: int
     TBR_SEND_SIGNALED: int
     TBR_SEND_SOLICITED: int
     TBR_SHM_BYTES: int
+    TBR_SOURCE: int
+    TBR_STOPPED: int
     TBR_SUM: int
+    TBR_TOLD: int
     TBR_TOO_BIG: int
     TBR_UINT16: int
     TBR_UINT32: int
@@ -194,7 +210,10 @@ class _Library:
     ) -> None: ...
     def tbr_rail_stats(self, connection: Any, slot: int, stats: Any, /) -> None: ...
     def tbr_rail_detach(self, connection: Any, slot: int, farewell: bool, /) -> None: ...
-    def tbr_reduce(self, reduction: int, target: Any, source: Any, nbytes: int, /) -> None: ...
+    def tbr_reduce(
+        self, reduction: int, target: Any, first: Any, second: Any, nbytes: int, /
+    ) -> None: ...
+    def tbr_divide(self, reduction: int, target: Any, divisor: int, nbytes: int, /) -> None: ...
     def tbr_next_request(self, queue: Any, /) -> Any: ...
     def tbr_submit(self, queue: Any, /) -> int: ...
     def tbr_post(
@@ -271,6 +290,28 @@ class _Library:
     ) -> Any: ...
     def tbr_mailbox_start(self, mailbox: Any, peers_key: int, /) -> None: ...
     def tbr_mailbox_free(self, mailbox: Any, /) -> None: ...
+    def tbr_memory_identify(self, memory: Any, fd: Any, inode: Any, /) -> None: ...
+    def tbr_connection_is_local(self, connection: Any, /) -> bool: ...
+    def tbr_map_peer_memory(self, connection: Any, fd: int, inode: int, nbytes: Any, /) -> Any: ...
+    def tbr_group_new(
+        self,
+        engine: Any,
+        rank: int,
+        size: int,
+        neighbours: Any,
+        neighbour_count: int,
+        relays: Any,
+        relay_count: int,
+        /,
+    ) -> Any: ...
+    def tbr_group_free(self, group: Any, /) -> None: ...
+    def tbr_group_report(self, group: Any, /) -> Any: ...
+    def tbr_group_run(self, group: Any, schedule: Any, out: Any, source: Any, /) -> int: ...
+    def tbr_group_run_on(self, group: Any, /) -> int: ...
+    def tbr_group_start(self, group: Any, schedule: Any, out: Any, source: Any, /) -> int: ...
+    def tbr_group_fd(self, group: Any, /) -> int: ...
+    def tbr_group_outcome(self, group: Any, /) -> int: ...
+    def tbr_group_stop(self, group: Any, /) -> bool: ...
 
 ffi: Any
 lib: _Library

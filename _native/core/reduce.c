@@ -20,18 +20,27 @@
 #define INLINE static inline __attribute__((always_inline))
 enum { ELEMENT_MASK = 15, OPERATOR_MASK = 48, BLOCK = 512 };
 
+/* The target may be an operand, but each element stands alone. */
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 #define EACH(type, formula) \
+    INDEPENDENT \
     for (size_t at = 0; at + sizeof(type) <= nbytes; at += sizeof(type)) { \
         type a, b; \
-        memcpy(&a, target + at, sizeof a); \
-        memcpy(&b, source + at, sizeof b); \
+        memcpy(&a, first + at, sizeof a); \
+        memcpy(&b, second + at, sizeof b); \
         a = (type)(formula); \
         memcpy(target + at, &a, sizeof a); \
     }
 
 /* `wrapping` is an unsigned type in which sums and products may overflow. */
 #define INTEGER_LOOPS(name, type, wrapping) \
-    INLINE void name(unsigned op, uint8_t *restrict target, const uint8_t *restrict source, \
+    INLINE void name(unsigned op, uint8_t *target, const uint8_t *first, const uint8_t *second, \
                      size_t nbytes) \
     { \
         if (op == TBR_SUM) \
@@ -49,7 +58,7 @@ enum { ELEMENT_MASK = 15, OPERATOR_MASK = 48, BLOCK = 512 };
     { \
         return __builtin_isunordered(value, other) ? (type)__builtin_nan("") : value; \
     } \
-    INLINE void name(unsigned op, uint8_t *restrict target, const uint8_t *restrict source, \
+    INLINE void name(unsigned op, uint8_t *target, const uint8_t *first, const uint8_t *second, \
                      size_t nbytes) \
     { \
         if (op == TBR_SUM) \
@@ -147,26 +156,52 @@ static void narrow_half(uint8_t *restrict narrow, const float *restrict wide, si
     }
 }
 
-INLINE void sixteens(unsigned op, uint8_t *target, const uint8_t *source, size_t nbytes,
-                     widener widen, narrower narrow)
+INLINE void sixteens(unsigned op, uint8_t *target, const uint8_t *first, const uint8_t *second,
+                     size_t nbytes, widener widen, narrower narrow)
 {
     float a[BLOCK], b[BLOCK];
     for (size_t done = 0; done < nbytes; done += 2 * BLOCK) {
         size_t count = smaller((nbytes - done) / 2, BLOCK);
-        widen(a, target + done, count);
-        widen(b, source + done, count);
-        floats(op, (uint8_t *)a, (const uint8_t *)b, count * sizeof(float));
+        widen(a, first + done, count);
+        widen(b, second + done, count);
+        floats(op, (uint8_t *)a, (const uint8_t *)a, (const uint8_t *)b, count * sizeof(float));
         narrow(target + done, a, count);
     }
 }
 
-INLINE void any_type(unsigned reduction, uint8_t *target, const uint8_t *source, size_t nbytes,
-                     widener widen, narrower narrow)
+INLINE void divide(unsigned reduction, uint8_t *target, uint32_t divisor, size_t nbytes,
+                   widener widen, narrower narrow)
+{
+    const uint8_t *first = target, *second = target;
+    unsigned element = reduction & ELEMENT_MASK;
+    if (element == TBR_FLOAT32) {
+        EACH(float, a / (float)divisor)
+    } else if (element == TBR_FLOAT64) {
+        EACH(double, a / divisor)
+    }
+    float wide[BLOCK];
+    for (size_t done = 0; element < TBR_FLOAT32 && done < nbytes; done += 2 * BLOCK) {
+        size_t count = smaller((nbytes - done) / 2, BLOCK);
+        if (element == TBR_FLOAT16)
+            widen(wide, target + done, count);
+        else
+            widen_brain(wide, target + done, count);
+        for (size_t at = 0; at < count; at++)
+            wide[at] /= (float)divisor;
+        if (element == TBR_FLOAT16)
+            narrow(target + done, wide, count);
+        else
+            narrow_brain(target + done, wide, count);
+    }
+}
+
+INLINE void any_type(unsigned reduction, uint8_t *target, const uint8_t *first,
+                     const uint8_t *second, size_t nbytes, widener widen, narrower narrow)
 {
     unsigned op = reduction & OPERATOR_MASK;
 #define CASE(element, loops) \
     case element: \
-        loops(op, target, source, nbytes); \
+        loops(op, target, first, second, nbytes); \
         break
     switch (reduction & ELEMENT_MASK) {
         CASE(TBR_INT8, int8s);
@@ -180,16 +215,22 @@ INLINE void any_type(unsigned reduction, uint8_t *target, const uint8_t *source,
         CASE(TBR_FLOAT32, floats);
         CASE(TBR_FLOAT64, doubles);
     case TBR_FLOAT16:
-        sixteens(op, target, source, nbytes, widen, narrow);
+        sixteens(op, target, first, second, nbytes, widen, narrow);
         break;
     default:
-        sixteens(op, target, source, nbytes, widen_brain, narrow_brain);
+        sixteens(op, target, first, second, nbytes, widen_brain, narrow_brain);
     }
 }
 
-void reduce_portable(unsigned reduction, uint8_t *target, const uint8_t *source, size_t nbytes)
+void reduce_portable(unsigned reduction, uint8_t *target, const uint8_t *first,
+                     const uint8_t *second, size_t nbytes)
 {
-    any_type(reduction, target, source, nbytes, widen_half, narrow_half);
+    any_type(reduction, target, first, second, nbytes, widen_half, narrow_half);
+}
+
+static void divide_portable(unsigned reduction, uint8_t *target, uint32_t divisor, size_t nbytes)
+{
+    divide(reduction, target, divisor, nbytes, widen_half, narrow_half);
 }
 
 /* ---- The vector unit ---- */
@@ -227,10 +268,16 @@ VECTORS static void narrow_half_vectors(uint8_t *restrict narrow, const float *r
     narrow_half(narrow + 2 * at, wide + at, count - at);
 }
 
-VECTORS static void reduce_vectors(unsigned reduction, uint8_t *target, const uint8_t *source,
+VECTORS static void reduce_vectors(unsigned reduction, uint8_t *target, const uint8_t *first,
+                                   const uint8_t *second, size_t nbytes)
+{
+    any_type(reduction, target, first, second, nbytes, widen_half_vectors, narrow_half_vectors);
+}
+
+VECTORS static void divide_vectors(unsigned reduction, uint8_t *target, uint32_t divisor,
                                    size_t nbytes)
 {
-    any_type(reduction, target, source, nbytes, widen_half_vectors, narrow_half_vectors);
+    divide(reduction, target, divisor, nbytes, widen_half_vectors, narrow_half_vectors);
 }
 
 __attribute__((constructor)) static void find_vectors(void)
@@ -246,6 +293,7 @@ __attribute__((constructor)) static void find_vectors(void)
 }
 #else
 #define reduce_vectors reduce_portable
+#define divide_vectors divide_portable
 #endif
 
 bool reduce_has_vectors(void)
@@ -253,9 +301,10 @@ bool reduce_has_vectors(void)
     return has_vectors;
 }
 
-void reduce(unsigned reduction, uint8_t *target, const uint8_t *source, size_t nbytes)
+void reduce(unsigned reduction, uint8_t *target, const uint8_t *first, const uint8_t *second,
+            size_t nbytes)
 {
-    (has_vectors ? reduce_vectors : reduce_portable)(reduction, target, source, nbytes);
+    (has_vectors ? reduce_vectors : reduce_portable)(reduction, target, first, second, nbytes);
 }
 
 size_t reduction_element_bytes(unsigned reduction)
@@ -268,7 +317,13 @@ size_t reduction_element_bytes(unsigned reduction)
     return reduction > (ELEMENT_MASK | OPERATOR_MASK) ? 0 : sizes[reduction & ELEMENT_MASK];
 }
 
-void tbr_reduce(unsigned reduction, void *target, const void *source, uint64_t nbytes)
+void tbr_reduce(unsigned reduction, void *target, const void *first, const void *second,
+                uint64_t nbytes)
 {
-    reduce(reduction, target, source, nbytes);
+    reduce(reduction, target, first, second, nbytes);
+}
+
+void tbr_divide(unsigned reduction, void *target, uint32_t divisor, uint64_t nbytes)
+{
+    (has_vectors ? divide_vectors : divide_portable)(reduction, target, divisor, nbytes);
 }

@@ -9,9 +9,11 @@
 /* A reduction is an enum tbr_element or-ed with an enum tbr_operator. Returns 0 for an unknown one.
  */
 size_t reduction_element_bytes(unsigned reduction);
-/* The target must be aligned to its elements, and must not overlap the source. */
-void reduce(unsigned reduction, uint8_t *target, const uint8_t *source, size_t nbytes);
-void reduce_portable(unsigned reduction, uint8_t *target, const uint8_t *source, size_t nbytes);
+/* As tbr_reduce. */
+void reduce(unsigned reduction, uint8_t *target, const uint8_t *first, const uint8_t *second,
+            size_t nbytes);
+void reduce_portable(unsigned reduction, uint8_t *target, const uint8_t *first,
+                     const uint8_t *second, size_t nbytes);
 bool reduce_has_vectors(void);
 
 #endif

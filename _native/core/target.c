@@ -156,7 +156,7 @@ static void apply_accumulate(const struct session_host *host, const struct frame
         nbytes =
             smaller(frame->length - done, GUARD_BYTES - (uintptr_t)(target + done) % GUARD_BYTES);
         host->guard(host->context, target + done, true);
-        reduce(frame->lane, target + done, payload + done, nbytes);
+        reduce(frame->lane, target + done, target + done, payload + done, nbytes);
         host->guard(host->context, target + done, false);
     }
 }

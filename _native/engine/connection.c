@@ -254,6 +254,28 @@ void tbr_connection_state(tbr_connection *connection, struct tbr_connection_stat
 
 /* ---- Rails ---- */
 
+static int local_peer(tbr_connection *connection)
+{
+    int pid = 0;
+    connection_lock(connection);
+    for (unsigned slot = 0; !pid && slot < connection->port_count; slot++)
+        pid = connection->ports[slot].rail ? connection->ports[slot].rail->peer_pid : 0;
+    connection_unlock(connection);
+    return pid;
+}
+
+bool tbr_connection_is_local(tbr_connection *connection)
+{
+    return local_peer(connection) > 0;
+}
+
+const void *tbr_map_peer_memory(tbr_connection *connection, int fd, uint64_t inode,
+                                uint64_t *nbytes)
+{
+    int pid = local_peer(connection);
+    return pid > 0 ? os_map_peer_memory(pid, fd, inode, nbytes) : NULL;
+}
+
 void tbr_rail_close(tbr_rail *rail)
 {
     rail->kind->close(rail);

@@ -42,6 +42,8 @@ static struct op *take_request(tbr_queue *queue, const struct tbr_request *reque
         return NULL;
     }
     op->queue = request->flags & TBR_DETACHED ? request->connection->home : queue;
+    if (request->operation)
+        *request->operation = (uintptr_t)op;
     queue->request_head++;
     return op;
 }

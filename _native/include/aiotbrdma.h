@@ -17,7 +17,7 @@ typedef struct tbr_rail tbr_rail;
 enum tbr_limit {
     TBR_PROTOCOL_VERSION = 2,
     TBR_MAX_RAILS = 32,
-    TBR_CHANNELS = 81920,
+    TBR_CHANNELS = 98304,
     TBR_MIN_STRIPE = 4096,
     TBR_MAX_STRIPE = 1048576,
     TBR_ORDERED_BYTES = 16384, /* a write or read of up to this size stores its last word last */
@@ -68,6 +68,13 @@ void tbr_queue_drive_bulk(tbr_queue *queue, bool drives);
 /* Memory that peers on this host can map, and so copy from fastest. NULL if there is none left. */
 void *tbr_memory_new(uint64_t nbytes);
 void tbr_memory_free(void *memory);
+/* What a peer needs to map it. */
+void tbr_memory_identify(const void *memory, int *fd, uint64_t *inode);
+/* Whether it has a rail of shared memory, not encrypted. */
+bool tbr_connection_is_local(tbr_connection *connection);
+/* Maps such a peer's memory for reading, until munmap. NULL if we may not, or it has none such. */
+const void *tbr_map_peer_memory(tbr_connection *connection, int fd, uint64_t inode,
+                                uint64_t *nbytes);
 
 /* ---- Regions ---- */
 
@@ -228,8 +235,11 @@ enum tbr_element {
 
 enum tbr_operator { TBR_SUM = 0, TBR_MINIMUM = 16, TBR_MAXIMUM = 32, TBR_PRODUCT = 48 };
 
-/* What TBR_ACCUMULATE does at the peer, here and now. The two ranges must not overlap. */
-void tbr_reduce(unsigned reduction, void *target, const void *source, uint64_t nbytes);
+/* Combines two arrays as TBR_ACCUMULATE does. The target is one of them, or overlaps neither. */
+void tbr_reduce(unsigned reduction, void *target, const void *first, const void *second,
+                uint64_t nbytes);
+/* Turns sums into averages. The reduction's elements must be floats. */
+void tbr_divide(unsigned reduction, void *target, uint32_t divisor, uint64_t nbytes);
 
 enum tbr_flag {
     TBR_FENCE = 1,
@@ -259,6 +269,7 @@ struct tbr_request {
      * UINT64_MAX skips a row. The array must live as long as `local`. */
     const uint64_t *rows;
     uint64_t row_bytes;
+    uint64_t *operation; /* if not NULL, tbr_submit stores it here */
 };
 
 /* What TBR_RECEIVE_NOTIFICATION receives. */

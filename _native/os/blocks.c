@@ -90,6 +90,14 @@ bool blocks_find(const void *data, size_t nbytes, struct block *found)
     return holds;
 }
 
+void tbr_memory_identify(const void *memory, int *fd, uint64_t *inode)
+{
+    struct block block = {.fd = -1};
+    blocks_find(memory, 1, &block);
+    *fd = block.fd;
+    *inode = block.inode;
+}
+
 uint64_t blocks_freed(void)
 {
     return atomic_load_explicit(&freed, memory_order_relaxed);

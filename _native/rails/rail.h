@@ -45,6 +45,7 @@ struct rail_kind {
 struct tbr_rail {
     const struct rail_kind *kind;
     int fd;
+    int peer_pid;            /* not 0 if the rail is memory shared with that process */
     atomic_bool holds_input; /* a read would return bytes that the descriptor does not show */
 };
 

@@ -102,7 +102,7 @@ static ssize_t shm_read(tbr_rail *rail, const struct space *spaces, unsigned cou
     struct loan *loan = NULL;
     if (atomic_load(&controls->blocks_freed) != shm->blocks_freed) {
         shm->blocks_freed = atomic_load(&controls->blocks_freed);
-        views_drop_freed(&shm->views, shm->peer_pid);
+        views_drop_freed(&shm->views, shm->rail.peer_pid);
     }
     if (atomic_load(&controls->lent) != shm->returned) {
         loan = &controls->loans[shm->returned % LOANS];
@@ -175,8 +175,8 @@ tbr_rail *tbr_shm_rail(int socket_fd, int memory_fd, bool dialler, int peer_pid)
     struct shm_rail *shm = aligned_alloc(_Alignof(struct shm_rail), sizeof *shm);
     if (!shm)
         return NULL;
-    *shm = (struct shm_rail){.rail = {.kind = &shm_kind, .fd = os_duplicate(socket_fd)},
-                             .peer_pid = peer_pid};
+    *shm = (struct shm_rail){
+        .rail = {.kind = &shm_kind, .fd = os_duplicate(socket_fd), .peer_pid = peer_pid}};
     copy_pool_init(&shm->pool);
     if (shm->rail.fd < 0 || !(shm->mapping = os_map_sealed(memory_fd, TBR_SHM_BYTES))) {
         shm_close(&shm->rail);

@@ -57,7 +57,6 @@ _Static_assert(sizeof(struct iovec) == sizeof(counter[2]), "64-bit pointers");
 struct shm_rail {
     tbr_rail rail;
     struct shared *mapping, *out, *in;
-    int peer_pid;
     atomic_bool hung_up;
     uint64_t written, lent, consumed_by_peer;
     _Alignas(64) counter consumed;

@@ -51,7 +51,7 @@ static void await_pull(const struct shm_rail *shm, struct puller *puller)
         return;
     atomic_store(&puller->source[1], 0);
     while (atomic_load(&puller->pulls) == pulls && os_now() - began < RECALL_PATIENCE &&
-           os_thread_may_be_copying(shm->peer_pid, atomic_load(&puller->thread_id)))
+           os_thread_may_be_copying(shm->rail.peer_pid, atomic_load(&puller->thread_id)))
         sched_yield();
 }
 
@@ -97,7 +97,8 @@ static void pull(void *job, unsigned member, size_t start, size_t nbytes)
         atomic_store(&puller->source[1], nbytes);
         atomic_fetch_add(&puller->pulls, 1);
         if (atomic_load(&fetch->loan->address))
-            count = os_read_process(fetch->shm->peer_pid, runs, run_count, (void *)puller->source);
+            count =
+                os_read_process(fetch->shm->rail.peer_pid, runs, run_count, (void *)puller->source);
         atomic_fetch_add(&puller->pulls, 1);
     }
     if (count == -EPERM || count == -ENOSYS)
@@ -182,7 +183,7 @@ static const uint8_t *find_mapped(struct shm_rail *shm, const struct loan *loan,
     if (!inode)
         return NULL;
     const struct block *view =
-        views_find(&shm->views, shm->peer_pid, (int)atomic_load(&loan->fd), inode);
+        views_find(&shm->views, shm->rail.peer_pid, (int)atomic_load(&loan->fd), inode);
     if (view && offset <= view->nbytes && length <= view->nbytes - offset)
         return view->memory + offset + shm->pulled;
     /* Unless it was recalled, the block is there, and we may not map it. */

@@ -13,5 +13,6 @@ class Service(enum.Enum):
     DEVICE = range(device.FIRST_CHANNEL, device.FIRST_CHANNEL + 2 * (device.MAX_QP + 1))
     QUESTIONS = range(65534, 65535)
     LOOKUPS = range(65535, 65536)
+    GROUP_NEWS = range(65536, 81920)
     # A new service takes its range from the start of this one.
-    UNASSIGNED = range(65536, CHANNELS)
+    UNASSIGNED = range(81920, CHANNELS)

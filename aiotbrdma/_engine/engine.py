@@ -17,6 +17,7 @@ from aiotbrdma._engine.queue import LoopQueue, Queue, ThreadQueue
 from aiotbrdma._engine.rails import RailMaker
 
 if TYPE_CHECKING:
+    from aiotbrdma._engine.group import EngineGroup
     from aiotbrdma._engine.session import Session
 
 FORKED = "an endpoint does not survive fork; make a new one in the child"
@@ -55,6 +56,7 @@ class Engine:
         self.is_shared = self.forked = False
         self.pending: dict[int, Operation] = {}
         self.sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
+        self.groups: set[EngineGroup] = set()
         self.queues = _Queues(weakref.ref(self))
         self._all_queues: list[Queue] = []
         self._vacant_queues: list[Queue] = []
@@ -128,6 +130,8 @@ class Engine:
         self.close_device()
         for session in list(self.sessions.values()):
             session.abort()
+        for group in list(self.groups):
+            group.stop()
 
     def _release(self) -> None:
         """The C engine is freed at once, or by the last thread that is still in it."""
@@ -136,6 +140,8 @@ class Engine:
         self.native = None
         for queue in self._all_queues:
             queue.native = None
+        while self.groups:
+            self.groups.pop().native = None
         self._exposed.clear()
 
     def __del__(self) -> None:

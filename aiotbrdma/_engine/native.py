@@ -24,9 +24,6 @@ Handle: TypeAlias = Any
 BUILT = Path(_ffi.__file__).parent
 
 pin = ffi.from_buffer
-# Takes an accumulate's command >> REDUCTION_SHIFT, a target, a source and their size.
-reduce = lib.tbr_reduce
-copy = ffi.memmove
 NULL = ffi.NULL
 
 PROTOCOL_VERSION = lib.TBR_PROTOCOL_VERSION

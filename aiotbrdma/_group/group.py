@@ -14,11 +14,20 @@ from aiotbrdma._api.channel import peer_of
 from aiotbrdma._api.connection import Connection
 from aiotbrdma._api.endpoint import Endpoint
 from aiotbrdma._control.channels import Service
+from aiotbrdma._engine.group import Neighbour
 from aiotbrdma._engine.turn import Turn
 from aiotbrdma._errors import ConnectError, ConnectionClosedError
-from aiotbrdma._group import collectives
+from aiotbrdma._group.collectives import NOTHING, Collective, checked_root
 from aiotbrdma._group.joining import MAX_RANKS, Joining
 from aiotbrdma._group.layout import find_layout
+from aiotbrdma._group.schedules import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BARRIER,
+    BROADCAST,
+    REDUCE_SCATTER,
+)
 from aiotbrdma._group.team import Team
 
 _MAX_SUBGROUPS = len(Service.GROUPS.value)
@@ -44,14 +53,17 @@ class _World:
                 f"no line of direct connections runs through ranks {list(members)}; "
                 "a group's ranks must lie in a ring or a line"
             )
-        rank, channels = members.index(self.rank), {}
+        rank, neighbours = members.index(self.rank), {}
         if any(self.shared[members[at]] >= _MAX_SUBGROUPS for at in graph[rank]):
             raise ValueError(f"two ranks can share at most {_MAX_SUBGROUPS} groups; reuse some")
         for at in graph[rank]:
             peer = peer_of(self.joining.connections[members[at]])
-            channels[at] = peer.channel(Service.GROUPS, self.shared[members[at]])
+            neighbours[at] = Neighbour(
+                peer.channel(Service.GROUPS, self.shared[members[at]]),
+                peer.channel(Service.GROUP_NEWS, self.shared[members[at]]),
+            )
             self.shared[members[at]] += 1
-        return Team(self.endpoint, members, rank, layout, channels)
+        return Team(self.endpoint, members, rank, layout, neighbours)
 
 
 class Group:
@@ -123,10 +135,10 @@ class Group:
 
     def connection(self, rank: int) -> Connection:
         """The connection to a neighbour. Its channels below 32768 are free for any use."""
-        if rank not in self._team.channels:
+        if rank not in self._team.neighbours:
             raise ValueError(
                 f"rank {self.rank} has no connection to rank {rank}, "
-                f"only to {sorted(self._team.channels)}"
+                f"only to {sorted(self._team.neighbours)}"
             )
         return self._world.joining.connections[self._team.members[rank]]
 
@@ -146,25 +158,26 @@ class Group:
 
     def all_reduce(self, array: Buffer, op: str = "sum") -> asyncio.Future[None]:
         """In place. `op` may also be "avg", "min", "max" or "prod". All ranks get the same bits."""
-        return collectives.AllReduce(self._team, array, array, op).start()
+        return Collective(self._team, ALL_REDUCE, array, array, op).start()
 
     def broadcast(self, array: Buffer, root: int = 0) -> asyncio.Future[None]:
-        return collectives.Broadcast(self._team, array, root).start()
+        root = checked_root(self._team, root)
+        return Collective(self._team, BROADCAST, array, array, root).start()
 
     def all_gather(self, out: Buffer, array: Buffer) -> asyncio.Future[None]:
         """`out` gets every rank's array, one after another."""
-        return collectives.AllGather(self._team, out, array).start()
+        return Collective(self._team, ALL_GATHER, out, array, None).start()
 
     def reduce_scatter(self, out: Buffer, array: Buffer, op: str = "sum") -> asyncio.Future[None]:
         """`out` gets this rank's part of what `all_reduce` would give. `array` stays as it is."""
-        return collectives.ReduceScatter(self._team, out, array, op).start()
+        return Collective(self._team, REDUCE_SCATTER, out, array, op).start()
 
     def all_to_all(self, out: Buffer, array: Buffer) -> asyncio.Future[None]:
         """Part n of `array` goes to rank n, and part n of `out` comes from it."""
-        return collectives.AllToAll(self._team, out, array).start()
+        return Collective(self._team, ALL_TO_ALL, out, array, None).start()
 
     def barrier(self) -> asyncio.Future[None]:
-        return collectives.Barrier(self._team).start()
+        return Collective(self._team, BARRIER, NOTHING, NOTHING, None).start()
 
     async def close(self) -> None:
         """Finishes the collectives that were started. A subgroup leaves the connections open."""

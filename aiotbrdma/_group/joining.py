@@ -5,7 +5,7 @@ import errno
 import ipaddress
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,13 +18,12 @@ from aiotbrdma._control.server import Server
 from aiotbrdma._engine.native import pin
 from aiotbrdma._engine.receive import Receive
 from aiotbrdma._errors import ConnectError, MismatchError, RdmaError, printable
-from aiotbrdma._group.traffic import all_or_none
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails.tcp import any_address
 from aiotbrdma._rails.url import RailUrl
 
 MAX_RANKS = 1024
-_VERSION = 1
+_VERSION = 2
 _MAX_MESSAGE_BYTES = 4 << 20
 
 
@@ -38,6 +37,18 @@ async def _hear(connection: Connection) -> Any:
     if "refusal" in message:
         raise MismatchError(printable(message["refusal"], 1024))
     return message
+
+
+async def _all_or_none(steps: Iterable[Awaitable[object]]) -> None:
+    """The first failure cancels the other steps, and is raised when they have ended."""
+    tasks = [asyncio.ensure_future(step) for step in steps]
+    try:
+        await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise
 
 
 class Joining:
@@ -179,7 +190,7 @@ class Joining:
 
         lower = [rank for rank in peers if rank < self._rank]
         self.awaited = f"rank {', '.join(map(str, lower))}"
-        await all_or_none([*map(dial, lower), *([accept(listener)] if listener else [])])
+        await _all_or_none([*map(dial, lower), *([accept(listener)] if listener else [])])
 
     async def _dial(self, urls: Sequence[str], card: dict[str, Any]) -> Connection:
         connection = await self._endpoint.connect(*urls, timeout=None)

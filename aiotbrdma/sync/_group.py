@@ -5,13 +5,22 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from threading import get_ident
 from typing import Self
 
 import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Buffer
-from aiotbrdma._group import collectives
-from aiotbrdma._group.collectives import Collective
+from aiotbrdma._engine.channel import BLOCKS_THE_LOOP
+from aiotbrdma._group.collectives import NOTHING, Collective, checked_root
 from aiotbrdma._group.group import team_of
+from aiotbrdma._group.schedules import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BARRIER,
+    BROADCAST,
+    REDUCE_SCATTER,
+)
 from aiotbrdma.sync._connection import Connection
 from aiotbrdma.sync._endpoint import Endpoint
 from aiotbrdma.sync._thread import LoopThread
@@ -30,7 +39,7 @@ class Group:
         self.timeout: float | None = None
         self.rank, self.size = inner.rank, inner.size
         self._inner, self._team, self._thread = inner, team_of(inner), thread
-        self._connections = shared
+        self._connections, self._loop_thread = shared, self._team.engine.queue.thread
 
     @classmethod
     def join(
@@ -71,37 +80,33 @@ class Group:
     def all_reduce(
         self, array: Buffer, op: str = "sum", *, wait: bool = True
     ) -> Future[None] | None:
-        return self._run(collectives.AllReduce(self._team, array, array, op), wait)
+        return self._run(Collective(self._team, ALL_REDUCE, array, array, op), wait)
 
     def broadcast(self, array: Buffer, root: int = 0, *, wait: bool = True) -> Future[None] | None:
-        return self._run(collectives.Broadcast(self._team, array, root), wait)
+        root = checked_root(self._team, root)
+        return self._run(Collective(self._team, BROADCAST, array, array, root), wait)
 
     def all_gather(self, out: Buffer, array: Buffer, *, wait: bool = True) -> Future[None] | None:
-        return self._run(collectives.AllGather(self._team, out, array), wait)
+        return self._run(Collective(self._team, ALL_GATHER, out, array, None), wait)
 
     def reduce_scatter(
         self, out: Buffer, array: Buffer, op: str = "sum", *, wait: bool = True
     ) -> Future[None] | None:
-        return self._run(collectives.ReduceScatter(self._team, out, array, op), wait)
+        return self._run(Collective(self._team, REDUCE_SCATTER, out, array, op), wait)
 
     def all_to_all(self, out: Buffer, array: Buffer, *, wait: bool = True) -> Future[None] | None:
-        return self._run(collectives.AllToAll(self._team, out, array), wait)
+        return self._run(Collective(self._team, ALL_TO_ALL, out, array, None), wait)
 
     def barrier(self, *, wait: bool = True) -> Future[None] | None:
-        return self._run(collectives.Barrier(self._team), wait)
+        return self._run(Collective(self._team, BARRIER, NOTHING, NOTHING, None), wait)
 
     def _run(self, collective: Collective, wait: bool) -> Future[None] | None:
         if not wait:
             future = self._thread.start(collective.start)
             collective.enter(self._team.line)
             return future
-        if collective.is_small and self._team.channels:
-            self._run_here(collective)
-        else:
-            self._thread.call(collective.start, self.timeout)
-        return None
-
-    def _run_here(self, collective: Collective) -> None:
+        if get_ident() == self._loop_thread and self._thread.is_running:
+            raise RuntimeError(BLOCKS_THE_LOOP)
         try:
             collective.run_blocking(self.timeout)
         except rdma.MismatchError:
@@ -110,6 +115,7 @@ class Group:
             collective.end()
             self._thread.finish(functools.partial(self._team.fail_and_say_so, error))
             raise
+        return None
 
     def close(self) -> None:
         self._thread.finish(self._inner.close)

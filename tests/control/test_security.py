@@ -160,7 +160,7 @@ BREACHES = {
     "credit that was never used": lambda p: p.send(intruder.CREDIT, size=1),
     "an endless read": lambda p: p.send(intruder.READ, size=2**31),
     "a channel that cannot be": lambda p: p.send(
-        intruder.MESSAGE, lane=2 * 81920, flags=intruder.CHARGED
+        intruder.MESSAGE, lane=2 * 98304, flags=intruder.CHARGED
     ),
 }
 

@@ -56,8 +56,8 @@ static uint32_t check_reduction(unsigned reduction, uint32_t digest)
     sprinkle_edges(fast, element_bytes);
     sprinkle_edges(source + shift, element_bytes);
     memcpy(portable, fast, BYTES);
-    reduce(reduction, fast, source + shift, nbytes);
-    reduce_portable(reduction, portable, source + shift, nbytes);
+    reduce(reduction, fast, fast, source + shift, nbytes);
+    reduce_portable(reduction, portable, portable, source + shift, nbytes);
     CHECK(!memcmp(fast, portable, BYTES));
     return crc32c(digest, fast, BYTES);
 }
