@@ -43,16 +43,19 @@ static int work(tbr_group *group, unsigned flags, uint64_t deadline)
     bool drives_bulk = is_heavy && (nbytes <= MIDDLE_BYTES || group->has_few_cores);
     if (drives_bulk)
         tbr_queue_drive_bulk(group->queue, true);
+    bool is_arriving = false;
     for (unsigned round = 1, goes_on = true; goes_on; round++) {
         uint64_t head = group->head;
-        bool moved = schedule_advance(group);
+        bool moved = schedule_advance(group, !is_arriving);
         if (group->outcome != TBR_RUNNING || group->is_stopping)
             break;
-        if (!moved)
+        bool waits = !moved && !is_arriving;
+        if (waits)
             messages_poll(group, true, flags);
         else if (is_heavy)
-            messages_poll(group, false, 0);
-        goes_on = group->outcome == TBR_RUNNING && (moved || head != group->head) &&
+            messages_poll(group, true, TBR_POLL_AGAIN);
+        is_arriving = is_heavy && !waits && head != group->head;
+        goes_on = group->outcome == TBR_RUNNING && (!waits || head != group->head) &&
                   ((!is_heavy && round % 64) || os_now() < deadline);
     }
     if (group->has_output)

@@ -14,7 +14,7 @@
 
 /* How many messages to one neighbour may be unanswered, how many from it have a buffer waiting, and
  * how many pieces may lie in memory that it maps. Both ends must agree on the last. */
-enum { OUTBOX_SLOTS = 16, INBOX_SLOTS = 8, SHARED_SLOTS = 4 };
+enum { OUTBOX_SLOTS = 16, INBOX_SLOTS = 4, SHARED_SLOTS = 4 };
 
 enum carriage {
     FOLLOWS = 0,    /* the payload is the rest of this message */
@@ -130,7 +130,7 @@ void neighbour_check_news(struct neighbour *neighbour);
 void schedule_begin(tbr_group *group, const struct tbr_schedule *schedule, void *out,
                     const void *source);
 /* Does a little of what is possible, and returns false if nothing was. */
-bool schedule_advance(tbr_group *group);
+bool schedule_advance(tbr_group *group, bool may_send);
 void schedule_end(tbr_group *group);
 
 #endif

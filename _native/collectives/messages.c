@@ -119,9 +119,9 @@ bool neighbour_send(struct neighbour *neighbour, const uint8_t *label, const uin
         .block_fd = group->block_fd,
         .nbytes = nbytes,
         .is_label = label != NULL,
-        .carriage = shares                             ? IS_SHARED
-                    : lends && nbytes > sizeof *header ? COMES_NEXT
-                                                       : FOLLOWS,
+        .carriage = shares  ? IS_SHARED
+                    : lends ? COMES_NEXT
+                            : FOLLOWS,
         .maps_block = neighbour->view != NULL,
     };
     if (label)

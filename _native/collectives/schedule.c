@@ -3,6 +3,8 @@
 
 /* What is sent before the labels agree must fit the neighbour's credit, in case they do not. */
 #define MOST_EAGER_SENDS 8
+/* Copying a smaller piece, or the last, costs less than waiting for the answer that frees it. */
+#define LEAST_LENT (128 * KIB)
 
 static bool reserve(uint8_t **memory, uint64_t *capacity, uint64_t nbytes)
 {
@@ -119,9 +121,10 @@ static bool send_next(tbr_group *group)
     if (run->sent == run->schedule->send_count)
         return false;
     const struct tbr_step *step = &run->schedule->sends[run->sent];
+    bool lends = step->nbytes >= LEAST_LENT && run->sent + 1 < run->schedule->send_count;
     if (step->after > run->stored ||
         !neighbour_send(&group->neighbours[step->neighbour], NULL, address_of(run, step->first),
-                        step->nbytes, run->schedule->lends))
+                        step->nbytes, lends))
         return false;
     run->sent++;
     return true;
@@ -187,7 +190,7 @@ static void finish(tbr_group *group, int outcome)
     group->outcome = outcome;
 }
 
-bool schedule_advance(tbr_group *group)
+bool schedule_advance(tbr_group *group, bool may_send)
 {
     struct run *run = &group->run;
     const struct tbr_schedule *schedule = run->schedule;
@@ -200,16 +203,15 @@ bool schedule_advance(tbr_group *group)
     while (run->relayed < group->relay_count && hear(group))
         moved = true;
     if (run->relayed < group->relay_count)
-        return (schedule->is_eager && run->sent < MOST_EAGER_SENDS && send_next(group)) || moved;
+        return (may_send && schedule->is_eager && run->sent < MOST_EAGER_SENDS &&
+                send_next(group)) ||
+               moved;
     if (run->disagrees) {
         finish(group, TBR_MISMATCHED);
         return moved;
     }
-    moved |= send_next(group);
-    /* The neighbour can work on that piece meanwhile. */
-    if (moved)
-        messages_submit(group);
-    moved |= group->outcome == TBR_RUNNING && store_next(group);
+    /* Stores come first, while what they combine is still in the cache. */
+    moved |= store_next(group) || (may_send && send_next(group));
     if (run->sent == schedule->send_count && run->stored == schedule->store_count)
         finish(group, TBR_FINISHED);
     return moved;

@@ -151,6 +151,7 @@ void link_stats(const struct link *link, struct tbr_rail_stats *stats);
 uint64_t link_stripes_served(const struct link *link);
 
 bool link_has_output(const struct link *link);
+bool link_has_only_acks(const struct link *link);
 /* Whether the output is so little, and an answer so near, that it may wait for more. */
 bool link_output_can_wait(const struct link *link);
 /* The link must have output. If this returns true, link_seal and link_sent must follow. */

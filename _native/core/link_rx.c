@@ -9,7 +9,7 @@
 
 /* What is read past a frame may be the start of a large payload, and must then be copied. So the
  * lookahead is short after a large frame, and grows while frames are small. */
-#define LEAST_LOOKAHEAD (2 * sizeof(struct frame) + 2 * sizeof(struct ack))
+#define LEAST_LOOKAHEAD (2 * sizeof(struct frame) + 2 * sizeof(struct ack) + INLINE_PAYLOAD / 32)
 #define BUFFER_BYTES (4 * INLINE_PAYLOAD + LEAST_LOOKAHEAD)
 
 bool link_rx_init(struct link_rx *rx)

@@ -88,21 +88,25 @@ static bool hold(struct session *session, struct receive_queue *queue, uint64_t 
     return true;
 }
 
-/* Credit goes back in batches, unless an open offer shows that the peer is short of it. */
+/* Credit goes back in batches, and if it can, with other output. An open offer shows that the peer
+ * is short of it now. */
 static void owe(struct session *session, struct receive_queue *queue, uint64_t size)
 {
     queue->owed.bytes += size;
     queue->owed.messages++;
     list_append_once(&session->owing, &queue->owing_node);
-    if (session->open_offers || queue->owed.bytes >= LANE_CREDIT_BYTES / 8 ||
+    if (session->open_offers || queue->owed.bytes >= LANE_CREDIT_BYTES / 2 ||
         queue->owed.messages > SESSION_CREDIT_MESSAGES / 64)
         mark_due(session, queue);
+    else if (queue->owed.bytes >= LANE_CREDIT_BYTES / 8)
+        session->may_return_credit = queue;
 }
 
 static void return_credit(struct session *session, struct receive_queue *queue)
 {
     assert(queue->owed.bytes <= queue->held.bytes && queue->owed.messages <= queue->held.messages);
     struct stripe *stripe = stripe_new(session, NULL, FRAME_CREDIT);
+    stripe->frame.flags = FLAG_PATIENT;
     stripe->frame.lane = queue->lane;
     stripe->frame.key = queue->owed.messages;
     stripe->frame.size = queue->owed.bytes;
@@ -137,6 +141,16 @@ void receive_queues_send_due(struct session *session)
         else
             list_remove(&queue->due_node);
     }
+}
+
+/* A link is about to write anyway. */
+void receive_queues_add_credit(struct session *session)
+{
+    if (!session->may_return_credit || session->verdict)
+        return;
+    mark_due(session, session->may_return_credit);
+    session->may_return_credit = NULL;
+    receive_queues_send_due(session);
 }
 
 static void close_offer(struct session *session, struct receive_queue *queue, uint64_t number)

@@ -139,6 +139,7 @@ struct session {
     struct list bulk[DIRECTIONS]; /* channels that take turns to be cut into stripes */
     uint64_t backlog[DIRECTIONS]; /* their bytes */
     struct credit used[LANE_KINDS], held[LANE_KINDS];
+    struct receive_queue *may_return_credit;
     uint64_t open_offers, messages_landed;
     struct list starved[LANE_KINDS][SIZE_CLASSES]; /* offers that lack only the session's credit */
 
@@ -215,6 +216,7 @@ bool receive_queue_take_offer(struct session *session, struct receive_queue *que
 bool receive_queue_take_drop(struct session *session, struct receive_queue *queue,
                              const struct frame *frame);
 void receive_queues_send_due(struct session *session);
+void receive_queues_add_credit(struct session *session);
 void receive_queues_wake(struct session *session);
 void message_free(void *message);
 

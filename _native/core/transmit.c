@@ -241,6 +241,12 @@ bool link_has_output(const struct link *link)
            pacing_share(link, PULL);
 }
 
+bool link_has_only_acks(const struct link *link)
+{
+    return !(link->tx.nbytes || link->queued_count || link->answers.count || link->ping_due ||
+             link->parting || link->session->backlog[PUSH] || link->session->backlog[PULL]);
+}
+
 bool link_output_can_wait(const struct link *link)
 {
     const struct session *session = link->session;
@@ -252,6 +258,7 @@ bool link_output_can_wait(const struct link *link)
 
 static void compose(struct link *link)
 {
+    receive_queues_add_credit(link->session);
     send_acks(link);
     if (!link_tx_has_room(link))
         return;

@@ -88,10 +88,16 @@ static void schedule_tick(tbr_connection *connection)
     uint64_t deadline = session_deadline(connection->session);
     if (connection->lease_end)
         deadline = smaller(deadline, connection->lease_end);
-    if (deadline != atomic_load_explicit(&connection->deadline, memory_order_relaxed)) {
+    uint64_t before = atomic_load_explicit(&connection->deadline, memory_order_relaxed);
+    if (deadline != before) {
         connection->deadline = deadline;
-        threads_schedule_tick(connection->engine, deadline);
+        if (connection->postpones_tick && before < deadline &&
+            before == connection->engine->next_tick)
+            threads_postpone_tick(connection->engine);
+        else
+            threads_schedule_tick(connection->engine, deadline);
     }
+    connection->postpones_tick = false;
 }
 
 void connection_settle(tbr_connection *connection, const struct port *tending)

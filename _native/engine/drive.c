@@ -32,13 +32,16 @@ static bool is_light(const tbr_queue *queue, const tbr_connection *connection)
 }
 
 /* Bulk is left to the engine's threads, but a small stripe need not wait for one to wake. */
-static bool write_light(const tbr_queue *queue, tbr_connection *connection)
+static bool write_light(const tbr_queue *queue, tbr_connection *connection, bool is_idle)
 {
     bool moved = false;
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
         struct port *port = &connection->ports[slot];
         if (!port->link || !link_has_output(port->link) || !is_light(queue, connection) ||
             (connection->gathering && link_output_can_wait(port->link)))
+            continue;
+        /* In bulk, acknowledgements wait for other output, or for a pause in the input. */
+        if (connection->polls_output && !is_idle && link_has_only_acks(port->link))
             continue;
         port->blocked &= !connection->polls_output;
         moved |= port_write(port);
@@ -64,6 +67,10 @@ static bool renew_lease(const tbr_queue *queue, tbr_connection *connection, uint
     if (connection->lease_end >= now + LEASE / 2)
         return false;
     connection->lease_end = now + LEASE * clamp(queue->driven_count / 8, 1, 6);
+    /* The timer's thread would interrupt the caller every millisecond. */
+    connection->postpones_tick = queue->driven_count < 8;
+    if (session_deadline(connection->session) < connection->lease_end)
+        session_tick(connection->session, now);
     return true;
 }
 
@@ -119,7 +126,7 @@ void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, bo
         renew_lease(queue, connection, now))
         for (unsigned slot = 0; slot < connection->port_count; slot++)
             port_read(&connection->ports[slot]);
-    write_light(queue, connection);
+    write_light(queue, connection, false);
     connection_settle(connection, NULL);
 }
 
@@ -132,7 +139,7 @@ static bool has_completion(const tbr_queue *queue, const tbr_connection *connect
 }
 
 /* Returns whether any bytes moved. */
-static bool serve(tbr_queue *queue, struct port *port, bool reads)
+static bool serve(tbr_queue *queue, struct port *port, bool reads, bool may_acknowledge)
 {
     tbr_connection *connection = port->connection;
     uint64_t landed = session_messages_landed(connection->session);
@@ -143,7 +150,7 @@ static bool serve(tbr_queue *queue, struct port *port, bool reads)
         connection->defers_acks = !connection->replies_needed;
         session_defer_acks(connection->session, connection->defers_acks);
     }
-    return write_light(queue, connection) || moved;
+    return write_light(queue, connection, may_acknowledge) || moved;
 }
 
 /* The ports that one wait looks at. They stay open meanwhile. */
@@ -152,6 +159,7 @@ struct vigil {
     bool has_output[MOST_PORTS];
     unsigned count;
     uint64_t began, limit;
+    bool is_patient;
 };
 
 static bool awaits_room(const struct port *port)
@@ -164,7 +172,7 @@ static void enlist(tbr_queue *queue, tbr_connection *connection, struct vigil *v
     connection->gathering = connection->caller_sleeps = false;
     if (!has_completion(queue, connection))
         stop_deferring(connection, REPLIES_FOR_TRUST);
-    write_light(queue, connection);
+    write_light(queue, connection, false);
     if (!is_light(queue, connection) || vigil->count + connection->port_count > MOST_PORTS) {
         drive_end_lease(connection);
         return;
@@ -196,7 +204,8 @@ static bool look_round(tbr_queue *queue, struct vigil *vigil)
             continue;
         tbr_connection *connection = port->connection;
         connection_lock(connection);
-        if (serve(queue, port, is_readable) && connection->polls_output)
+        if (serve(queue, port, is_readable, !is_readable && vigil->is_patient) &&
+            connection->polls_output && vigil->is_patient)
             renew_lease(queue, connection, vigil->began = os_now());
         vigil->has_output[at] = awaits_room(port);
         goes_on &= is_light(queue, connection) && !link_is_done(port->link);
@@ -212,12 +221,12 @@ static void dismiss(tbr_queue *queue, tbr_connection *connection, bool has_spun,
         drive_end_lease(connection);
     } else if (queue->has_done || comes_back) {
         connection->is_watched &= !has_spun;
-    } else if (session_load(connection->session) > LIGHT_LOAD) {
-        drive_end_lease(connection);
     } else {
         connection->is_watched = connection->caller_sleeps = true;
         connection->polls_output = false;
     }
+    if (!connection->polls_output)
+        write_light(queue, connection, true);
 }
 
 /* Runs the connections until something completes, for `spin_ns` at most. With 0 it is only for a
@@ -226,6 +235,7 @@ void drive(tbr_queue *queue, tbr_connection *const *connections, unsigned count,
 {
     struct vigil vigil;
     vigil.count = 0;
+    vigil.is_patient = spin_ns;
     vigil.began = os_now();
     vigil.limit = spin_ns ? spin_ns : MOMENT;
     for (unsigned at = 0; at < count; at++) {
@@ -258,7 +268,7 @@ void drive_woken(tbr_queue *queue, struct port *port)
     if (port->watcher == queue) {
         port->users++;
         port_answer(port);
-        serve(queue, port, true);
+        serve(queue, port, true, true);
         port->users--;
         connection->caller_sleeps = !has_completion(queue, connection);
         if (!is_light(queue, connection))
@@ -266,6 +276,20 @@ void drive_woken(tbr_queue *queue, struct port *port)
         connection_settle(connection, NULL);
     }
     connection_unlock(connection);
+}
+
+/* The leases stay, since more bulk usually follows. Output that is left goes to the threads. */
+void drive_end_bulk(tbr_queue *queue)
+{
+    for (unsigned at = 0; at < queue->driven_count; at++) {
+        tbr_connection *connection = queue->driven[at];
+        connection_lock(connection);
+        stop_deferring(connection, REPLIES_FOR_TRUST);
+        write_light(queue, connection, true);
+        connection->polls_output &= connection->driver != queue;
+        connection_settle(connection, NULL);
+        connection_unlock(connection);
+    }
 }
 
 /* Sends what was gathered on every connection, and stops driving those that it does not keep. */
@@ -276,14 +300,13 @@ void drive_hand_back(tbr_queue *queue, enum keeping keeping)
         tbr_connection *connection = queue->driven[at];
         connection_lock(connection);
         connection->gathering = false;
-        connection->polls_output &= queue->drives_bulk;
         bool keeps = keeping == KEEP_ALL || (keeping == KEEP_WATCHED && connection->is_watched &&
                                              connection->caller_sleeps);
         if (!keeps || !is_light(queue, connection)) {
             stop_deferring(connection, REPLIES_FOR_TRUST);
             drive_end_lease(connection);
         }
-        write_light(queue, connection);
+        write_light(queue, connection, false);
         if (connection->driver == queue && connection->lease_end)
             queue->driven[kept++] = connection;
         else if (connection->driver == queue)

@@ -68,6 +68,7 @@ struct tbr_connection {
     /* These hold only with the lease. */
     bool is_watched;     /* by the driver's poller */
     bool caller_sleeps;  /* there, or may soon */
+    bool postpones_tick; /* the lease was just renewed */
     bool polls_output;   /* the caller itself tries again when a rail is full */
     bool defers_acks;    /* for the reply that the caller is expected to post */
     int replies_needed;  /* before that is expected */
@@ -161,6 +162,7 @@ void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, bo
 void drive(tbr_queue *queue, tbr_connection *const *connections, unsigned count, uint64_t spin_ns);
 void drive_woken(tbr_queue *queue, struct port *port);
 void drive_hand_back(tbr_queue *queue, enum keeping keeping);
+void drive_end_bulk(tbr_queue *queue);
 void drive_end_lease(tbr_connection *connection);
 
 /* regions.c */
@@ -181,6 +183,7 @@ bool threads_start(tbr_engine *engine);
 /* Whether another thread is free for the next event, so that this one may stay where it is. */
 bool threads_have_spare(tbr_engine *engine);
 void threads_schedule_tick(tbr_engine *engine, uint64_t deadline);
+void threads_postpone_tick(tbr_engine *engine);
 void threads_stop(tbr_engine *engine);
 
 #endif

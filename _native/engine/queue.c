@@ -334,9 +334,9 @@ void tbr_queue_wake(tbr_queue *queue)
 
 void tbr_queue_drive_bulk(tbr_queue *queue, bool drives)
 {
-    queue->drives_bulk = drives;
     if (!drives)
-        drive_hand_back(queue, KEEP_ALL);
+        drive_end_bulk(queue);
+    queue->drives_bulk = drives;
 }
 
 void queue_destroy(tbr_queue *queue)

@@ -16,20 +16,34 @@ void threads_schedule_tick(tbr_engine *engine, uint64_t deadline)
     pthread_mutex_unlock(&engine->timer_lock);
 }
 
-static void tick(tbr_engine *engine)
+/* Needs the timer's lock. */
+static void set_timer_anew(tbr_engine *engine)
 {
-    /* Until the end of this function, nobody sets the timer. */
-    engine->next_tick = 0;
-    uint64_t now = os_now(), soonest = NEVER;
-    for (tbr_connection *connection = engine->newest; connection; connection = connection->older)
-        if (connection->deadline <= now + TICK_SLACK)
-            connection_tick(connection, now);
-    os_lock(&engine->timer_lock);
-    engine->next_tick = NEVER;
+    uint64_t soonest = engine->next_tick = NEVER;
     for (tbr_connection *connection = engine->newest; connection; connection = connection->older)
         soonest = smaller(soonest, connection->deadline);
     engine->next_tick = soonest;
     os_timer_set(engine->timer_fd, soonest);
+}
+
+void threads_postpone_tick(tbr_engine *engine)
+{
+    os_lock(&engine->timer_lock);
+    if (engine->next_tick)
+        set_timer_anew(engine);
+    pthread_mutex_unlock(&engine->timer_lock);
+}
+
+static void tick(tbr_engine *engine)
+{
+    /* Until the end of this function, nobody need set the timer. */
+    engine->next_tick = 0;
+    uint64_t now = os_now();
+    for (tbr_connection *connection = engine->newest; connection; connection = connection->older)
+        if (connection->deadline <= now + TICK_SLACK)
+            connection_tick(connection, now);
+    os_lock(&engine->timer_lock);
+    set_timer_anew(engine);
     pthread_mutex_unlock(&engine->timer_lock);
     os_arm(engine->poller, engine->timer_fd, TIMER_TOKEN, OS_READABLE);
 }

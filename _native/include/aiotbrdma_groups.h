@@ -59,7 +59,6 @@ struct tbr_schedule {
     uint8_t label[128];
     uint8_t reduction;
     int32_t teller; /* the one rank whose label carries its source, or -1 for all */
-    bool lends;     /* pieces leave from where they are, and not from a copy */
     bool is_eager;  /* sends need not wait for the labels, since none is relayed */
     uint64_t told_bytes, source_bytes, out_bytes, scratch_bytes;
     /* The one offset in `out` at which the source may lie. Otherwise one that overlaps is copied.

@@ -20,9 +20,7 @@ _SMALL_BYTES = 128 << 10
 _LEAST_SMALL = 1024
 # The same where pieces need no further round either, and only cost a message more.
 _TINY_BYTES = 16 << 10
-# Below this, copying a piece costs less than waiting for the answer that would free its memory.
-_LEAST_LENT = 1 << 20
-_LEAST_PIECE = 64 << 10
+_LEAST_PIECE = 128 << 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +116,6 @@ def schedule_for(
         label=_label_of(f"{kind.name}({', '.join(arguments)})", team.members),
         reduction=reduction,
         teller=root,
-        lends=nbytes >= _LEAST_LENT,
         is_eager=team.layout.is_mesh,
         told_bytes=told_bytes,
         source_bytes=nbytes,
