@@ -9,7 +9,6 @@ from benchmarks.on_rails import FOUR
 from benchmarks.rig import (
     GIGABITS,
     GIGABYTES,
-    MICROSECONDS,
     Entry,
     Figure,
     Skipped,
@@ -40,19 +39,20 @@ def all_reduce(rig):
 
 def decoding(rig):
     one_rail = {"AIOTBRDMA_RAILS": "tcp://127.0.0.1:0"}
-    entries = [
-        bare := Entry("a bare exchange between blocking sockets", bare_exchange),
-        backend("aiotbrdma", "2", ", TCP", env=one_rail),
-        backend("aiotbrdma", "", ", shm"),
-        backend("gloo"),
-    ]
-    with one_host() as stage:
-        title = "all_reduce of 16 KiB of bfloat16: an 86th of the time for 86 in a row"
-        job = {"nbytes": 16 * KIB, "depth": 86, "dtype": "bfloat16"}
-        rig.race(title, stage, entries, MICROSECONDS, reference=bare, **job)
-    entries[1].target = ""
-    show("The median call", entries, Figure("µs", lambda result: result["p50"] * 1e6))
-    show("The 99th percentile", entries, Figure("µs", lambda result: result["p99"] * 1e6))
+    for how, computing in (("86 in a row", 0), ("with 300 µs of computing between", 300e-6)):
+        entries = [
+            bare := Entry("a bare exchange between blocking sockets", bare_exchange),
+            backend("aiotbrdma", "2.5", ", TCP", env=one_rail),
+            backend("aiotbrdma", "", ", shm"),
+            backend("gloo"),
+        ]
+        with one_host() as stage:
+            title = f"The median all_reduce of 16 KiB of bfloat16 through torch, {how}"
+            job = {"nbytes": 16 * KIB, "depth": 86, "dtype": "bfloat16", "computing": computing}
+            median = Figure("µs", lambda result: result["p50"] * 1e6)
+            rig.race(title, stage, entries, median, reference=bare, **job)
+        entries[1].target = ""
+        show("The 99th percentile", entries, Figure("µs", lambda result: result["p99"] * 1e6))
 
 
 def _fetch_model():

@@ -24,6 +24,13 @@ def verify(array, job):
     assert np.array_equal(array, payload(job)), "the data arrived wrong"
 
 
+def compute(job):
+    """Keeps this thread busy for `job["computing"]` seconds."""
+    end = time.perf_counter() + job.get("computing", 0)
+    while time.perf_counter() < end:
+        pass
+
+
 def wait_for_the_end():
     sys.stdin.read()
 

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from benchmarks.contenders import Stopwatch, payload, room, verify
+from benchmarks.contenders import Stopwatch, compute, payload, room, verify
 from benchmarks.contenders.sockets import new_socket
 
 from support.processes import tell
@@ -21,7 +21,7 @@ def serve(job):
         tell(None)
         with listener.accept()[0] as sock:
             while sock.send(source) and sock.recv_into(target, 0, socket.MSG_WAITALL):
-                pass
+                compute(job)
     verify(target, job | ONE)
 
 
@@ -32,6 +32,7 @@ def run(job, _):
         sock.connect((job["hosts"][0], job["port"]))
         for _ in watch:
             for _ in range(job["depth"]):
+                compute(job)
                 began = time.perf_counter()
                 sock.sendall(source)
                 sock.recv_into(target, 0, socket.MSG_WAITALL)

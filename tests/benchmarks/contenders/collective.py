@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from benchmarks.contenders import Stopwatch
+from benchmarks.contenders import Stopwatch, compute
 
 from support.processes import tell
 
@@ -35,6 +35,7 @@ def stepper(job, torch, dist, waits):
 
     def step():
         for _ in range(job["depth"]):
+            compute(job)
             began = clock()
             if len(parts) == 1:
                 dist.all_reduce(tensor)
