@@ -1,6 +1,4 @@
 /* The peer's stripes that came before their predecessors, and wait here for their turn. */
-#include <stdlib.h>
-
 #include "session.h"
 
 /* Returns NULL, and ends the session, if the peer exceeds the bound or memory ran out. */
@@ -10,7 +8,7 @@ struct held *held_new(struct session *session, const struct frame *frame)
         session_fail(session, TBR_PEER_FAULTY);
         return NULL;
     }
-    struct held *held = malloc(sizeof *held + frame->length);
+    struct held *held = spares_take(&session->spares, sizeof *held + frame->length);
     if (!held) {
         session_fail(session, TBR_NO_MEMORY);
         return NULL;
@@ -24,7 +22,7 @@ void held_free(struct held *held)
 {
     if (held)
         held->session->holding_bytes -= frame_held_bytes(&held->frame);
-    free(held);
+    spares_give_back(held);
 }
 
 /* It has arrived whole. */

@@ -11,6 +11,7 @@
 #define SILENT_AFTER (750 * MILLISECOND)
 #define LINGER (500 * MILLISECOND)
 #define NEWS_INTERVAL (40 * MILLISECOND)
+#define SPARES_LIFE SECOND
 #define EARLY_PROBES 6
 #define LATE_PROBES 3
 
@@ -176,6 +177,10 @@ void session_tick(struct session *session, uint64_t now)
         session->progress_at = smaller(session->progress_at + late, session->now);
         session->deadline = session->now + BUSY_TICK;
         return;
+    }
+    if (session->now - session->trimmed_at >= SPARES_LIFE) {
+        session->trimmed_at = session->now;
+        spares_trim(&session->spares);
     }
     stripes_watch_held(session);
     uint64_t pause = list_empty(&session->held_by_peer) ? heartbeat(session) : BUSY_TICK;

@@ -31,7 +31,7 @@ static bool is_ahead(const struct receive_queue *queue, uint64_t number)
 static void release_data(struct message *message)
 {
     if (!message->receive)
-        free(message->data);
+        spares_give_back(message->data);
     message->data = NULL;
     message->receive = NULL;
 }
@@ -281,11 +281,13 @@ bool receive_queue_is_filling(const struct op *op)
 /* The message goes on into private memory, and the next receive finds it there. */
 static void unbind(struct session *session, struct message *message)
 {
-    uint8_t *copy = calloc(1, message->size + 1);
+    uint8_t *copy = spares_take(&session->spares, message->size);
     if (!copy)
         session_fail(session, TBR_NO_MEMORY);
     else if ((message->landed || message->writers) && !message->receive->status)
         memcpy(copy, message->data, message->size);
+    else if (message->landed || message->writers)
+        memset(copy, 0, message->size);
     for (unsigned at = 0; at < session->link_count; at++) {
         struct link *link = session->links[at];
         if (link->rx.placement.message != message)
@@ -343,7 +345,7 @@ struct message *receive_queue_admit(struct session *session, struct receive_queu
     if (receive && message->number == queue->next_number &&
         message->size <= receive->request.nbytes) {
         bind(message, receive);
-    } else if (!(message->data = malloc(message->size + 1))) {
+    } else if (!(message->data = spares_take(&session->spares, message->size))) {
         session_fail(session, TBR_NO_MEMORY);
         return NULL;
     }

@@ -32,6 +32,7 @@ void session_free(struct session *session)
     assert(!session->holdable_bytes);
     held_free_all(session);
     table_clear(&session->messages, message_free);
+    spares_free(&session->spares);
     table_clear(&session->channels, free);
     table_clear(&session->gates, free);
     free(session);

@@ -4,6 +4,7 @@
 
 #include "core.h"
 #include "link.h"
+#include "spares.h"
 #include "util/table.h"
 #include "wire.h"
 
@@ -125,6 +126,8 @@ struct session {
     unsigned link_count;
     enum standing best_standing;
 
+    struct spares spares;
+    uint64_t trimmed_at;
     struct table channels, messages, gates;
     struct channel *recent_channel;
     const struct region *recent_region;

@@ -7,6 +7,7 @@
 #include "engine.h"
 
 #define FEW_POSTS 4
+#define FEW_DRIVEN 8
 #define MOMENT (2 * MICROSECOND)
 #define LEASE (1500 * MICROSECOND)
 #define MOST_PORTS (2 * TBR_MAX_RAILS)
@@ -66,9 +67,9 @@ static bool renew_lease(const tbr_queue *queue, tbr_connection *connection, uint
 {
     if (connection->lease_end >= now + LEASE / 2)
         return false;
-    connection->lease_end = now + LEASE * clamp(queue->driven_count / 8, 1, 6);
+    connection->lease_end = now + LEASE * clamp(queue->driven_count / FEW_DRIVEN, 1, 6);
     /* The timer's thread would interrupt the caller every millisecond. */
-    connection->postpones_tick = queue->driven_count < 8;
+    connection->postpones_tick = queue->driven_count < FEW_DRIVEN;
     if (session_deadline(connection->session) < connection->lease_end)
         session_tick(connection->session, now);
     return true;
@@ -303,6 +304,7 @@ void drive_hand_back(tbr_queue *queue, enum keeping keeping)
         bool keeps = keeping == KEEP_ALL || (keeping == KEEP_WATCHED && connection->is_watched &&
                                              connection->caller_sleeps);
         if (!keeps || !is_light(queue, connection)) {
+            connection->postpones_tick = queue->driven_count < FEW_DRIVEN;
             stop_deferring(connection, REPLIES_FOR_TRUST);
             drive_end_lease(connection);
         }

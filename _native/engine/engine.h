@@ -25,6 +25,7 @@
 /* Spinning that keeps failing is skipped for more and more turns. */
 struct spin_record {
     unsigned skips, penalty;
+    bool is_trial; /* the first after skips */
 };
 
 /* A rail's place in a connection. Its address is its token in the poller. */
@@ -68,7 +69,7 @@ struct tbr_connection {
     /* These hold only with the lease. */
     bool is_watched;     /* by the driver's poller */
     bool caller_sleeps;  /* there, or may soon */
-    bool postpones_tick; /* the lease was just renewed */
+    bool postpones_tick; /* the lease was just renewed, or given back */
     bool polls_output;   /* the caller itself tries again when a rail is full */
     bool defers_acks;    /* for the reply that the caller is expected to post */
     int replies_needed;  /* before that is expected */

@@ -61,18 +61,20 @@ uint64_t spin_limit(struct spin_record *record, uint64_t now, uint64_t usual)
     if (moves || now < crowded_until)
         return 0;
     if (record->skips) {
-        record->skips--;
+        record->is_trial = !--record->skips;
         return 0;
     }
     /* The peer may have given up spinning too. Both would stay asleep, unless one outwaits the
      * other's waking. */
-    return record->penalty > FREE_FAILURES ? larger(usual, 3 * SHORT_SPIN) : usual;
+    return record->is_trial ? larger(usual, 3 * SHORT_SPIN) : usual;
 }
 
 void spin_record(struct spin_record *record, bool paid)
 {
+    bool was_trial = record->is_trial;
+    record->is_trial = false;
     if (paid) {
-        record->penalty /= 2;
+        record->penalty /= was_trial ? 1 : 2;
         return;
     }
     record->penalty += record->penalty < LARGEST_PENALTY;

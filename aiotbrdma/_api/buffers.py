@@ -32,6 +32,8 @@ class Elements(NamedTuple):
 def elements_of(buffer: Buffer) -> Elements:
     if isinstance(buffer, _NUMPY_TYPES):
         return _from_numpy(buffer)
+    if type(buffer) is Elements:
+        return buffer
     torch = sys.modules.get("torch")
     if torch and isinstance(buffer, torch.Tensor):
         return Elements(*tensors.array_of(buffer, torch))

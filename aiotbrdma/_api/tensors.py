@@ -12,12 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from aiotbrdma._engine.native import memory_at
+
 # By torch dtype: the integers that numpy sees in its place, if it lacks it, and its name.
 _stand_ins: dict[Any, tuple[Any, str | None]] = {}
 # By storage.
 _keepers: dict[Any, Any] = {}
 _arrays: Counter[Any] = Counter()
 _lock = threading.RLock()
+# By torch dtype, as `array_of` has found them: numpy's dtype, and the name.
+_types: dict[Any, tuple[np.dtype[Any], str | None]] = {}
+_LARGEST_COPIED = 64 << 10
 
 
 def array_of(tensor: Any, torch: Any) -> tuple[Any, str | None]:
@@ -43,7 +48,29 @@ def array_of(tensor: Any, torch: Any) -> tuple[Any, str | None]:
         raise TypeError(cause) from None
     if not is_shared:
         array.base.aiotbrdma_holder = holder
+    if not tensor.is_quantized:
+        _types[dtype] = array.dtype, name
     return array, name
+
+
+def copy_of_small(tensor: Any, torch: Any) -> tuple[Any, str | None] | None:
+    """As `array_of`, but flat; if copying there and back costs less than keeping the memory would."""
+    known = _types.get(tensor.dtype)
+    is_plain = known and type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if not (is_plain and tensor.is_cpu and 0 < (nbytes := tensor.nbytes) <= _LARGEST_COPIED):
+        return None
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return None
+    if not (address := tensor.data_ptr()):  # its storage was freed
+        return None
+    assert known
+    return np.frombuffer(bytearray(memory_at(address, nbytes)), known[0]), known[1]
+
+
+def copy_back(tensor: Any, array: Any) -> None:
+    if not (address := tensor.data_ptr()) or not tensor.is_contiguous():
+        raise RuntimeError("the tensor was changed while a collective used it")
+    memory_at(address, tensor.nbytes)[:] = array.data.cast("B")
 
 
 def _hold(storage: Any, torch: Any) -> object:

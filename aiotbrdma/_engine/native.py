@@ -25,6 +25,7 @@ BUILT = Path(_ffi.__file__).parent
 
 pin = ffi.from_buffer
 NULL = ffi.NULL
+_BYTES = ffi.typeof("char *")
 
 PROTOCOL_VERSION = lib.TBR_PROTOCOL_VERSION
 MAX_RAILS = lib.TBR_MAX_RAILS
@@ -92,6 +93,11 @@ class RailState(enum.IntEnum):
     SILENT = lib.TBR_RAIL_SILENT
     BROKEN = lib.TBR_RAIL_BROKEN
     REMOVED = lib.TBR_RAIL_REMOVED
+
+
+def memory_at(address: int, nbytes: int) -> Handle:
+    """A buffer that keeps nothing alive."""
+    return ffi.buffer(ffi.cast(_BYTES, address), nbytes)
 
 
 def shareable_memory(nbytes: int) -> Handle:

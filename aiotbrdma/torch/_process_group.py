@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 
 from aiotbrdma import sync
+from aiotbrdma._api.buffers import Elements
+from aiotbrdma._api.tensors import copy_back, copy_of_small
 from aiotbrdma.torch._point_to_point import Topic
 from aiotbrdma.torch._work import EndedWork, Step, Work
 from aiotbrdma.torch._world import World
@@ -111,7 +113,11 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         if opts and not opts.asyncOp and len(tensors) == 1 and (tensor := tensors[0]).is_cpu:
-            self._group.all_reduce(tensor, _op_of(opts, tensor))
+            if copy := copy_of_small(tensor, torch):
+                self._group.all_reduce(Elements(*copy), _op_of(opts, tensor))
+                copy_back(tensor, copy[0])
+            else:
+                self._group.all_reduce(tensor, _op_of(opts, tensor))
             return self._ended
         call = _Steps(opts)
         for tensor in tensors:
