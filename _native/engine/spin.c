@@ -12,14 +12,16 @@ enum { FREE_FAILURES = 2, LARGEST_PENALTY = 8 };
 #define A_TIME_SLICE (700 * MICROSECOND)
 #define SUSPECT_YIELDS 8
 #define SHORTEST_REST (2 * MILLISECOND)
-#define LONGEST_REST (512 * MILLISECOND)
-#define TURNS_BEFORE_MOVING 4u
-#define MOST_TURNS_BEFORE_MOVING 256
+#define LONGEST_REST (256 * MILLISECOND)
+#define TURNS_BEFORE_MOVING 4
+#define SHORTEST_STAY (250 * MICROSECOND)
+#define LONGEST_STAY (32 * MILLISECOND)
 
 /* Other work has the cores, so no thread of this process spins until then. */
 static _Atomic uint64_t crowded_until, rest;
 static _Thread_local struct {
-    unsigned suspicion, turns, moves;
+    unsigned suspicion, turns;
+    uint64_t stay, stays_until;
     bool is_shared, wants_to_move;
 } sharing;
 
@@ -35,7 +37,19 @@ static void note_crowd(uint64_t now)
 }
 
 /* A thread that is woken may land on its waker's core. Two that then yield to each other stay there
- * for milliseconds, at half their speed or less. But one that sleeps is woken on a free core. */
+ * for milliseconds, at half their speed or less. But one that sleeps is woken on a free core. If
+ * there is none, it soon shares a core again, and then stays for longer. */
+static void note_turn(uint64_t now)
+{
+    if (++sharing.turns < TURNS_BEFORE_MOVING || now < sharing.stays_until)
+        return;
+    bool was_in_vain = now - sharing.stays_until < sharing.stay + 4 * SHORTEST_STAY;
+    sharing.stay = was_in_vain ? smaller(2 * sharing.stay + SHORTEST_STAY, LONGEST_STAY) : 0;
+    sharing.stays_until = now + sharing.stay;
+    sharing.turns = 0;
+    sharing.wants_to_move = true;
+}
+
 static void note_yield(uint64_t now, uint64_t lost)
 {
     if (lost > A_TIME_SLICE) {
@@ -45,13 +59,10 @@ static void note_yield(uint64_t now, uint64_t lost)
     if (sharing.suspicion && !--sharing.suspicion)
         rest = rest / 4;
     sharing.is_shared = lost >= A_TURN;
-    if (!sharing.is_shared) {
-        sharing.turns = sharing.moves = 0;
-    } else if (++sharing.turns >= TURNS_BEFORE_MOVING << sharing.moves) {
-        sharing.moves += sharing.turns < MOST_TURNS_BEFORE_MOVING;
+    if (sharing.is_shared)
+        note_turn(now);
+    else
         sharing.turns = 0;
-        sharing.wants_to_move = true;
-    }
 }
 
 uint64_t spin_limit(struct spin_record *record, uint64_t now, uint64_t usual)

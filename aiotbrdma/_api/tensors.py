@@ -54,7 +54,7 @@ def array_of(tensor: Any, torch: Any) -> tuple[Any, str | None]:
 
 
 def copy_of_small(tensor: Any, torch: Any) -> tuple[Any, str | None] | None:
-    """As `array_of`, but flat; if copying there and back costs less than keeping the memory would."""
+    """As `array_of`, but flat; if copying there and back costs less than keeping the memory."""
     known = _types.get(tensor.dtype)
     is_plain = known and type(tensor) is torch.Tensor and tensor.layout is torch.strided
     if not (is_plain and tensor.is_cpu and 0 < (nbytes := tensor.nbytes) <= _LARGEST_COPIED):

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from support import MIB, expose, pattern
+from support import KIB, MIB, expose, pattern
 
 
 async def test_overlapping_operations_act_in_posting_order(any_pair):
@@ -30,6 +30,26 @@ async def test_overlapping_operations_act_in_posting_order(any_pair):
     await any_pair.to_server.flush()
     assert np.array_equal(memory, model)
     assert all(np.array_equal(future.result(), expected) for future, expected in checks)
+
+
+async def test_fenced_writes_use_every_rail_and_show_in_order_through_a_cut(cabled):
+    memory = np.zeros((300, 64 * KIB), np.uint8)
+    remote, rows = expose(cabled, memory), pattern(memory.nbytes).reshape(memory.shape) | 1
+    for cable, rate in zip(cabled.cables, (40e6, 20e6, 10e6), strict=True):
+        cable.slow(rate)
+    writes = [remote[at].write(row, fence=True) for at, row in enumerate(rows)]
+    shares = None
+    while not writes[-1].done():
+        begun = np.flatnonzero(memory[:, 0])
+        if len(begun):
+            assert np.array_equal(memory[: begun[-1], ::509], rows[: begun[-1], ::509])
+        if len(begun) > 100 and not shares:
+            shares = [rail.bytes_sent for rail in cabled.to_server.rails]
+            cabled.cables[2].cut()
+        await asyncio.sleep(0.001)
+    await cabled.to_server.flush()
+    assert np.array_equal(memory, rows)
+    assert min(shares) > 128 * KIB
 
 
 async def test_signals_follow_earlier_writes(any_pair):

@@ -149,6 +149,18 @@ async def test_a_bad_request_fails_alone(server):
     assert memory.tobytes() == b"\0\0\0\0\0\0ok"
 
 
+async def test_an_early_stripe_is_held_until_its_turn(server):
+    memory = np.zeros(3, np.uint8)
+    key = intruder.key_of(server.register(memory, access="w"))
+    async with intrude(server.url) as peer:
+        await peer.shake_hands()
+        held = await peer.status_of(intruder.WRITE, b"BB", key=key, offset=1, skip=1, after=1)
+        assert held == intruder.HELD
+        assert not memory.any()
+        assert await peer.status_of(intruder.WRITE, b"AA", key=key, skip=-2) == 0
+    assert memory.tobytes() == b"ABB"
+
+
 BREACHES = {
     "a message beyond its credit": lambda p: p.send(
         intruder.MESSAGE, b"x", size=2**40, flags=intruder.CHARGED
@@ -159,6 +171,14 @@ BREACHES = {
     ],
     "credit that was never used": lambda p: p.send(intruder.CREDIT, size=1),
     "an endless read": lambda p: p.send(intruder.READ, size=2**31),
+    "more early stripes than may be held": lambda p: [
+        p.send(intruder.WRITE, bytes(MIB), skip=1, after=1) for _ in range(16)
+    ],
+    "a row outside its operation": lambda p: [
+        p.send(intruder.ROWS, (8).to_bytes(8, "little"), size=1),
+        p.send(intruder.WRITE, b"x", size=8, flags=intruder.HAS_ROWS, skip=-1),
+    ],
+    "too many rows": lambda p: p.send(intruder.ROWS, bytes(8 * 1025), size=1),
     "a channel that cannot be": lambda p: p.send(
         intruder.MESSAGE, lane=2 * 98304, flags=intruder.CHARGED
     ),

@@ -6,27 +6,37 @@ import functools
 import itertools
 
 import numpy as np
+import psutil
 import pytest
 
 import aiotbrdma as rdma
+from aiotbrdma._group.group import team_of
 from aiotbrdma._group.layout import find_layout
+from aiotbrdma._group.schedules import ALL_TO_ALL, REDUCE_SCATTER, schedule_for
 from aiotbrdma.testing import Cable
 
-from support import shm_url
+from support import MIB, shm_url
 from support.collectives import LENGTHS, check_all, numbers
 from support.pairs import ANY_PORT
 
 pytestmark = pytest.mark.one_loop
 
 
+RAILS = {
+    "both": lambda shm: [ANY_PORT, shm],
+    "one tcp": lambda _: [ANY_PORT],
+    "three tcp": lambda _: [f"tcp://127.0.0.{host}:0" for host in (1, 2, 3)],
+}
+
+
 @contextlib.asynccontextmanager
-async def joined(size, links=None, **options):
+async def joined(size, links=None, rails="both", **options):
     """`links` are the pairs of ranks that reach each other. Without them, all do."""
     urls, meeting = [shm_url() for _ in range(size)], shm_url()
 
     def join(endpoint, rank):
         if links is None:
-            way = {"rendezvous": meeting, "listen": [ANY_PORT, urls[0]]}
+            way = {"rendezvous": meeting, "listen": RAILS[rails](urls[0])}
         else:
             near = [sum(link) - rank for link in links if rank in link]
             way = {"peers": {other: [urls[other]] for other in near}, "listen": [urls[rank]]}
@@ -59,6 +69,52 @@ async def test_every_collective_agrees_with_numpy(layout):
         for length in LENGTHS:
             await asyncio.gather(*(check_all(group, length) for group in groups))
         await asyncio.gather(*(group.close() for group in groups))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("way", [*RAILS, "encrypted"])
+async def test_sizes_on_both_sides_of_each_change_of_method(size, way):
+    options = {"encrypt": True} if way == "encrypted" else {"rails": way}
+    async with joined(size, **options) as groups:
+        for edge in (32, 64, 2048, 8192, 16384, 32768, 300_000):  # in numbers of 8 bytes
+            for length in (edge, edge + 1):
+                await asyncio.gather(*(check_all(group, length) for group in groups))
+
+
+@pytest.mark.parametrize("layout", ["line of 5", "ring of 4"])
+async def test_what_passes_through_a_rank_needs_little_memory(layout):
+    async with joined(*LAYOUTS[layout]) as groups:
+        team = team_of(groups[0])
+        for kind, detail, share in [(REDUCE_SCATTER, "sum", team.size), (ALL_TO_ALL, None, 1)]:
+            floats, count = np.dtype(np.float32), team.size << 26
+            arguments = floats, None, count, floats, None, count // share
+            assert 0 < schedule_for(team, kind, detail, *arguments).scratch_bytes <= 16 * MIB
+        await asyncio.gather(*(check_all(group, 1_300_000) for group in groups))
+
+
+@pytest.mark.parametrize("length", [9, 100_000])
+async def test_zeros_of_either_sign_give_the_same_bits_at_both_ranks(length):
+    async with joined(2) as groups:
+        for op in ("min", "max"):
+            arrays = [np.full(length, zero) for zero in (0.0, -0.0)]
+            await asyncio.gather(*(g.all_reduce(arrays[g.rank], op) for g in groups))
+            assert arrays[0].tobytes() == arrays[1].tobytes()
+
+
+@pytest.mark.parametrize("layout", ["mesh of 2", "line of 5", "ring of 4"])
+@pytest.mark.parametrize("length", [9, 70_000])
+async def test_an_average_is_divided_once(layout, length):
+    async def check(group):
+        array = (numbers(group.rank, length * group.size) % 50).astype(np.float16)
+        total = sum(numbers(rank, len(array)) % 50 for rank in range(group.size))
+        expected = total.astype(np.float16) / group.size
+        await group.reduce_scatter(part := np.empty(length, np.float16), array, "avg")
+        assert np.array_equal(part, expected.reshape(group.size, -1)[group.rank])
+        await group.all_reduce(array, "avg")
+        assert np.array_equal(array, expected)
+
+    async with joined(*LAYOUTS[layout]) as groups:
+        await asyncio.gather(*map(check, groups))
 
 
 @pytest.mark.parametrize("layout", ["mesh of 3", "line of 5", "ring of 4"])
@@ -182,6 +238,42 @@ async def test_every_rank_is_told_which_one_disagrees(odd_call):
             assert str(error).startswith("rank 3 called")
             assert "all_reduce(5 x float32, sum)" in str(error)
         await asyncio.gather(*(check_all(group, 3) for group in groups))
+
+
+@pytest.mark.parametrize("rails", RAILS)
+async def test_pieces_that_left_before_a_mismatch_was_seen_do_no_harm(rails):
+    async with joined(2, rails=rails) as groups:
+        await asyncio.gather(*(check_all(group, 3) for group in groups))
+        for _ in range(6):
+            arrays = [np.ones(length) for length in (2_000_000, 300_000)]
+            errors = await failures(*(g.all_reduce(arrays[g.rank]) for g in groups))
+            assert all(isinstance(error, rdma.MismatchError) for error in errors)
+            assert all((array == 1).all() for array in arrays)
+        await asyncio.gather(*(check_all(group, 300_000) for group in groups))
+
+
+async def test_a_subgroup_that_closes_at_once_still_delivers_and_leaves_nothing():
+    async def use(group):
+        subgroup = group.subgroup([0, 1])
+        await subgroup.broadcast(array := np.full(20_000, group.rank + 1))
+        await subgroup.close()
+        assert (array == 1).all()
+
+    async with joined(2) as groups:
+        for turn in range(30):
+            await asyncio.gather(*map(use, groups))
+            if turn == 9:
+                descriptors = psutil.Process().num_fds()
+        assert psutil.Process().num_fds() <= descriptors + 16
+
+
+async def test_aborting_a_connection_ends_a_collective_that_waits():
+    async with joined(2) as (group, _):
+        waiting = group.all_reduce(np.ones(1_000_000))
+        await asyncio.sleep(0.01)
+        group.connection(1).abort()
+        with pytest.raises(rdma.ConnectionClosedError, match="aborted at this end"):
+            await waiting
 
 
 @pytest.mark.parametrize("turns", [0, 1, 5, 20, 60])

@@ -10,21 +10,27 @@ PYTHON ?= python3
 FLAGS = -std=c11 -D_GNU_SOURCE -g -Wall -Wextra -Werror -I$(NATIVE) -I$(NATIVE)/include
 SMALL = -DSMALL_LIMITS
 ASAN = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
+TSAN = -O1 -fsanitize=thread -Wno-unknown-warning-option -Wno-tsan
 CORE = $(wildcard $(NATIVE)/core/*.c $(NATIVE)/util/*.c)
 RAILS = $(wildcard $(NATIVE)/rails/*.c $(NATIVE)/os/*.c)
-ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c $(NATIVE)/device/*.c)
+ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c $(NATIVE)/device/*.c $(NATIVE)/collectives/*.c)
 HEADERS = $(wildcard $(NATIVE)/*/*.h *.h */*.h)
-BUILD = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c,$^) -pthread -ldl
+BUILD = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c %.o,$^) -pthread -ldl
+COMPILE = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c,$^) -r -nostdlib
 FUZZERS = frames records shared_memory device_messages
 
 $(OUT)/simulator: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
 	$(BUILD) $(SMALL) -O2
 $(OUT)/simulator-asan: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
 	$(BUILD) $(SMALL) $(ASAN)
-$(OUT)/%-asan: $(ENGINE) %.c $(HEADERS)
+$(OUT)/engine-asan.o: $(ENGINE) $(HEADERS)
+	$(COMPILE) $(ASAN)
+$(OUT)/engine-tsan.o: $(ENGINE) $(HEADERS)
+	$(COMPILE) $(TSAN)
+$(OUT)/%-asan: $(OUT)/engine-asan.o %.c
 	$(BUILD) $(ASAN)
-$(OUT)/%-tsan: $(ENGINE) %.c $(HEADERS)
-	$(BUILD) -O1 -fsanitize=thread -Wno-unknown-warning-option -Wno-tsan
+$(OUT)/%-tsan: $(OUT)/engine-tsan.o %.c
+	$(BUILD) $(TSAN)
 $(OUT)/arithmetic $(OUT)/arithmetic-arm64: $(NATIVE)/core/crc32c.c $(NATIVE)/core/reduce.c arithmetic.c $(HEADERS)
 	$(BUILD) -O3
 $(OUT)/arithmetic-arm64: CC = aarch64-linux-gnu-gcc -static

@@ -39,6 +39,8 @@ def test_the_simulator_agrees_with_its_model():
         ("threads-tsan", 25),
         ("pairs-asan", 40),
         ("pairs-tsan", 10),
+        ("groups-asan", 150),
+        ("groups-tsan", 20),
     ],
 )
 def test_sanitizers_find_nothing(program, seeds):

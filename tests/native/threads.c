@@ -1,15 +1,12 @@
 /* Two whole engines in one process, for the sanitizers: each caller posts, cancels, closes regions
  * and replaces rails while the engines' threads move bytes. Usage: threads FIRST_SEED COUNT */
-#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include "aiotbrdma.h"
 #include "check.h"
+#include "join.h"
 
 _Thread_local uint64_t seed, random_state;
 
@@ -24,12 +21,6 @@ enum {
     COUNTER = 2,
     FRAGILE = 3
 };
-
-#ifdef __SANITIZE_THREAD__
-#define UNDER_TSAN true
-#else
-#define UNDER_TSAN false
-#endif
 
 struct slot {
     uint64_t operation, offset, nbytes;
@@ -166,26 +157,6 @@ static void *call(void *argument)
     return NULL;
 }
 
-static void join_by_rail(struct side sides[2])
-{
-    static const uint8_t keys[2][32] = {{1}, {2}};
-    int sockets[2], memory = memfd_create("rail", MFD_ALLOW_SEALING);
-    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) && !ftruncate(memory, TBR_SHM_BYTES) &&
-          !fcntl(memory, F_ADD_SEALS, F_SEAL_SHRINK));
-    /* TSan cannot see that two mappings are one memory, and so misses the order that they give. */
-    bool is_shm = !UNDER_TSAN && one_in(3);
-    bool is_sealed = !is_shm && tbr_can_encrypt() && one_in(3);
-    struct tbr_rail_options options = {.checksum = one_in(2)};
-    for (int at = 0; at < 2; at++) {
-        tbr_rail *rail =
-            is_shm ? tbr_shm_rail(sockets[at], memory, at, getpid()) : tbr_tcp_rail(sockets[at]);
-        CHECK(rail && (!is_sealed || (rail = tbr_sealed_rail(rail, keys[at], keys[!at]))));
-        CHECK(tbr_rail_attach(sides[at].connection, rail, &options) >= 0);
-        close(sockets[at]);
-    }
-    close(memory);
-}
-
 static void run(void)
 {
     struct side sides[2] = {{.seed = seed}, {.seed = seed}};
@@ -200,7 +171,7 @@ static void run(void)
         CHECK(!tbr_register(side->engine, COUNTER, &side->counter, 8, 0, 7, side->connection));
     }
     for (int rail = 0; rail < RAILS; rail++)
-        join_by_rail(sides);
+        join_by_rail(sides[0].connection, sides[1].connection);
     for (int at = 0; at < 2; at++)
         CHECK(!pthread_create(&callers[at], NULL, call, &sides[at]));
     for (int at = 0; at < 2; at++)

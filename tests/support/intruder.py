@@ -12,8 +12,9 @@ from urllib.parse import urlsplit
 from support import SECRET
 
 MAGIC = b"\x89TBRDMA\n"
-ACK, WRITE, READ, FETCH_ADD, MESSAGE, CREDIT = 1, 16, 17, 18, 20, 24
-CHARGED = 8
+ACK, ROWS, WRITE, READ, FETCH_ADD, MESSAGE, CREDIT = 1, 6, 16, 17, 18, 20, 24
+CHARGED, HAS_ROWS = 8, 32
+HELD = 67
 _FRAME = struct.Struct("<HBBBBHIIQQQQI")
 
 
@@ -93,10 +94,23 @@ class Intruder:
         self._salt = int.from_bytes(self._derive(b"dialler salt", secret)[:4], "little")
         return json.loads(answer[32:])
 
-    def send(self, kind, payload=b"", *, key=0, offset=0, size=0, lane=0, flags=0, length=None):
-        self.sequence += 1
+    def send(
+        self,
+        kind,
+        payload=b"",
+        *,
+        key=0,
+        offset=0,
+        size=0,
+        lane=0,
+        flags=0,
+        after=0,
+        skip=0,
+        length=None,
+    ):
+        self.sequence += 1 + skip
         length = len(payload) if length is None else length
-        fields = (kind, flags, 0, 0, 0, length, lane, self.sequence, key, offset, size, 0)
+        fields = (kind, flags, 0, 0, after, length, lane, self.sequence, key, offset, size, 0)
         header = _FRAME.pack(0xA7B5, *fields)
         self.writer.write(header + struct.pack("<I", crc32c(header, self._salt)) + payload)
 

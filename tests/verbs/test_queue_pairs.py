@@ -6,6 +6,7 @@ import errno
 import gc
 import json
 import os
+import random
 import subprocess
 import threading
 import weakref
@@ -90,17 +91,18 @@ async def test_one_queue_pair_stripes_and_outlives_its_rails(cabled):
 
 
 @pytest.mark.parametrize("how", ["write", "immediate", "send", "read", "flag"])
-async def test_a_watcher_of_the_last_byte_never_sees_it_early(cabled, how):
-    a, b = ends_on(cabled.client, cabled.server, MIB)
+@pytest.mark.parametrize("size", [64 * KIB, MIB])
+async def test_a_watcher_of_the_last_byte_never_sees_it_early(cabled, how, size):
+    a, b = ends_on(cabled.client, cabled.server, size)
     source, target = (b, a) if how == "read" else (a, b)
     for round in range(1, 7):
         for at, cable in enumerate(cabled.cables):
             cable.slow(2_000_000) if at == round % 3 else cable.mend()
         source.memory[:] = round
-        b.receive(0, MIB)
+        b.receive(0, size)
         if how == "flag":
-            a.post(WRITE, 0, MIB - 1, to=b.mr)
-            a.post(WRITE, MIB - 1, 1, to=b.mr, at=MIB - 1)
+            a.post(WRITE, 0, size - 1, to=b.mr)
+            a.post(WRITE, size - 1, 1, to=b.mr, at=size - 1)
         else:
             opcode = {
                 "write": WRITE,
@@ -108,11 +110,48 @@ async def test_a_watcher_of_the_last_byte_never_sees_it_early(cabled, how):
                 "send": SEND,
                 "read": READ,
             }
-            a.post(opcode[how], 0, MIB, to=b.mr)
+            a.post(opcode[how], 0, size, to=b.mr)
         while target.memory[-1] != round:
             await asyncio.sleep(0)
         assert (target.memory == round).all()
         assert not any(await a.statuses(2 if how == "flag" else 1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_requests_of_middle_size_take_effect_in_posting_order(cabled, seed):
+    a, b = ends_on(cabled.client, cabled.server, MIB)
+    a.memory[:], b.memory[:] = pattern(MIB, seed), pattern(MIB, seed + 10)
+    here, there, chance = a.memory.copy(), b.memory.copy(), random.Random(seed)
+    cabled.cables[seed].slow(20e6)
+    sizes = [8, 16 * KIB, 16 * KIB + 1, 64 * KIB, 64 * KIB + 1, 256 * KIB, 256 * KIB + 1]
+    opcodes = [opcode for opcode in chance.choices([WRITE, READ, SEND], k=15) for _ in range(4)]
+    for opcode in opcodes:
+        size, local, remote = chance.choice(sizes), *chance.sample(range(200 * KIB), 2)
+        local += MIB // 2 * (opcode == READ)  # a card may load a source before a read has stored
+        if opcode == SEND:
+            b.receive(remote, size)
+        a.post(opcode, local, size, to=b.mr, at=remote)
+        if opcode == READ:
+            here[local:][:size] = there[remote:][:size]
+        else:
+            there[remote:][:size] = here[local:][:size]
+    assert not any(await a.statuses(len(opcodes)))
+    assert np.array_equal(a.memory, here)
+    assert np.array_equal(b.memory, there)
+
+
+async def test_a_read_stores_nothing_once_its_region_is_closed(cabled):
+    a, b = ends_on(cabled.client, cabled.server, 4 * MIB)
+    b.memory[:] = 1
+    for cable in cabled.cables:
+        cable.slow(2_000_000)
+    for at in range(0, 4 * MIB, 64 * KIB):
+        a.post(READ, at, 64 * KIB, to=b.mr, at=at)
+    await eventually(lambda: a.memory[0])
+    a.mr.close()
+    a.memory[:] = 2
+    assert (await a.statuses(64))[-1]
+    assert (a.memory == 2).all()
 
 
 # ---- Awaiting ----
