@@ -119,8 +119,7 @@ static enum start start_small(struct op *op, bool follows_chain)
     struct stripe *after = NULL;
     if (follows_chain)
         after = stripe_find(session, needs_success ? op->partner->number : op->channel->chain_end);
-    if (needs_success && !after)
-        return AWAITS_ITS_CHANNEL;
+    assert(after || !needs_success);
     struct link *link = pacing_next_in_chain(session, after, op->request.nbytes);
     if (!link || !(after ? stripes_may_chain(session, 1, op->request.nbytes)
                          : stripes_have_room(session, false)))

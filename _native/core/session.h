@@ -43,6 +43,11 @@ struct stripe {
     uint64_t position;    /* among the stripes sent on its link; 0 while it is queued */
     uint32_t nbytes, row_count;
     bool is_small, led_the_way, is_due;
+    /* An answer that overtook its predecessor's is kept until then, on a list of that stripe's. */
+    bool is_answered;
+    uint8_t status;
+    uint64_t value;
+    struct stripe *answered_successors, *next_answered;
 };
 
 /* One of the peer's stripes that came before its predecessor was carried out. */

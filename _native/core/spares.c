@@ -5,7 +5,7 @@
 #include "util/numbers.h"
 
 #define LEAST_KEPT (32 * KIB)
-#define MOST_KEPT (8 * MIB)
+#define MOST_KEPT (4 * MIB)
 
 struct spare {
     struct spares *home;

@@ -38,6 +38,13 @@ struct stripe *stripe_new(struct session *session, struct op *op, enum frame_typ
     return stripe;
 }
 
+/* NULL once that is settled. */
+static struct stripe *predecessor_of(struct session *session, const struct stripe *stripe)
+{
+    const struct frame *frame = &stripe->frame;
+    return frame->after ? stripe_find(session, frame->sequence - frame->after) : NULL;
+}
+
 enum direction stripe_direction(const struct stripe *stripe)
 {
     return stripe->frame.type == FRAME_READ ? PULL : PUSH;
@@ -84,9 +91,7 @@ static void unassign(struct stripe *stripe)
 /* Queues the stripe behind the one that it must follow, or else where it arrives soonest. */
 void stripe_dispatch(struct session *session, struct stripe *stripe)
 {
-    const struct frame *frame = &stripe->frame;
-    struct stripe *after =
-        frame->after ? stripe_find(session, frame->sequence - frame->after) : NULL;
+    struct stripe *after = predecessor_of(session, stripe);
     struct link *link = after ? after->link : NULL;
     if (!link || !link_is_usable(link))
         link = pacing_quickest(session, stripe_direction(stripe), stripe->nbytes, false);
@@ -107,7 +112,7 @@ static void resend(struct session *session, struct stripe *stripe)
     stripe_dispatch(session, stripe);
 }
 
-void stripe_settle(struct session *session, struct stripe *stripe, int status, uint64_t value)
+static void settle_one(struct session *session, struct stripe *stripe, int status, uint64_t value)
 {
     assert(stripe == stripe_find(session, stripe->frame.sequence));
     struct frame frame = stripe->frame;
@@ -123,6 +128,38 @@ void stripe_settle(struct session *session, struct stripe *stripe, int status, u
     session->close_acknowledged |= frame.type == FRAME_CLOSE;
     if (stripe->op)
         op_stripe_settled(stripe->op, &frame, status, value);
+}
+
+void stripe_settle(struct session *session, struct stripe *stripe, int status, uint64_t value)
+{
+    for (struct stripe *due = NULL;; due = due->next_answered) {
+        for (struct stripe *next; (next = stripe->answered_successors); due = next) {
+            stripe->answered_successors = next->next_answered;
+            next->next_answered = due;
+        }
+        settle_one(session, stripe, status, value);
+        if (!(stripe = due))
+            return;
+        status = stripe->status;
+        value = stripe->value;
+    }
+}
+
+/* So that chained operations also end in their order. */
+static void settle_in_turn(struct session *session, struct stripe *stripe, int status,
+                           uint64_t value)
+{
+    struct stripe *before = predecessor_of(session, stripe);
+    if (!before || stripe->frame.type == FRAME_READ) {
+        stripe_settle(session, stripe, status, value);
+    } else if (!stripe->is_answered) {
+        unassign(stripe);
+        stripe->is_answered = true;
+        stripe->status = (uint8_t)status;
+        stripe->value = value;
+        stripe->next_answered = before->answered_successors;
+        before->answered_successors = stripe;
+    }
 }
 
 /* A rail keeps its order. So what was sent on it before something that was answered is lost. */
@@ -146,7 +183,7 @@ void stripe_answered(struct link *link, struct stripe *stripe, uint8_t attempt, 
         /* A held stripe's status comes on its predecessor's link, and may overtake the news. */
         if (is_latest || (is_in_flight && stripe->frame.after))
             pacing_delivered(stripe->link, stripe);
-        stripe_settle(session, stripe, status, value);
+        settle_in_turn(session, stripe, status, value);
     } else if (is_latest && status == STRIPE_HELD) {
         pacing_delivered(link, stripe);
         unassign(stripe);
@@ -192,6 +229,6 @@ void stripes_watch_held(struct session *session)
             resend_all(session, all);
             return;
         }
-        stripe->is_due = !stripe_find(session, stripe->frame.sequence - stripe->frame.after);
+        stripe->is_due = !predecessor_of(session, stripe);
     }
 }

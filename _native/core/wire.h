@@ -22,7 +22,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-end
 #define LANE_CREDIT_BYTES (4 * MIB)
 #define SESSION_CREDIT_BYTES (64 * MIB)
 #define SESSION_CREDIT_MESSAGES 262144
-#define HELD_BYTES (16 * MIB)
+#define HELD_BYTES (12 * MIB)
 #define MOST_ROWS 1024u
 #else
 #define STRIPE_WINDOW 32

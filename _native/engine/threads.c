@@ -19,7 +19,8 @@ void threads_schedule_tick(tbr_engine *engine, uint64_t deadline)
 /* Needs the timer's lock. */
 static void set_timer_anew(tbr_engine *engine)
 {
-    uint64_t soonest = engine->next_tick = NEVER;
+    uint64_t soonest = NEVER;
+    engine->next_tick = NEVER;
     for (tbr_connection *connection = engine->newest; connection; connection = connection->older)
         soonest = smaller(soonest, connection->deadline);
     engine->next_tick = soonest;

@@ -58,6 +58,14 @@ class Turn:
             with contextlib.suppress(queue.Empty):
                 time.sleep(0) if ahead._is_ending else woken.get(timeout=left)
 
+    def take(self, line: Line, deadline: float) -> None:
+        """`enter` and `block`, for a caller to whom each call is dear."""
+        ahead = line.last
+        self._has_entered, self._ahead, line.last = True, ahead, self
+        if ahead is not None and (not ahead.is_over or ahead._ahead):
+            self.block(deadline)
+        self._ahead = None
+
     def announce_end(self) -> None:
         """Wakes the next in line, which then yields until `is_over` is set."""
         self._is_ending = True

@@ -21,6 +21,7 @@ from aiotbrdma._group.team import Team
 
 _MOST_SCHEDULES = 512
 _ndarray = np.ndarray
+_STOPPED = int(Outcome.STOPPED)
 
 NOTHING = np.empty(0)
 
@@ -81,10 +82,7 @@ class Collective(Turn):
     def end(self) -> None:
         """The group remembers its last collective, which must not keep the arrays in use."""
         self._out = self._source = self._arrays = self._staged = None
-        self._is_ending = True
-        if self._wake:
-            self._wake()
-        self.is_over = True
+        Turn.end(self)
 
     # ---- On the event loop ----
 
@@ -128,11 +126,7 @@ class Collective(Turn):
         """After any error but a mismatch, the caller must have the loop tell the other ranks."""
         team, deadline = self._team, math.inf if timeout is None else time.monotonic() + timeout
         try:
-            ahead = team.line.last
-            self._ahead, team.line.last = ahead, self
-            if ahead is not None and (not ahead.is_over or ahead._ahead):
-                self.block(deadline)
-            self._ahead = None
+            self.take(team.line, deadline)
             if self._arrays:
                 self._stage(*self._arrays)
             native = team.group.native if team.group else team.open().native
@@ -153,9 +147,6 @@ class Collective(Turn):
             self._team.stop(error)
         self.end()
         release_frames(error)
-
-
-_STOPPED = int(Outcome.STOPPED)
 
 
 def _run_to_end(native: Handle, outcome: int, deadline: float) -> int:

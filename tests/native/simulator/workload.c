@@ -19,6 +19,12 @@ static void report(void *context, struct op *op)
     struct stream *stream = &side->streams[op->request.channel];
     struct record *record = &stream->records[op->request.user_data];
     CHECK(!record->reported);
+    /* What a fence or a message vouches for has ended too. */
+    bool vouches =
+        !op->status && ((op->request.flags & TBR_FENCE) || op->request.opcode == TBR_SEND);
+    for (const struct record *earlier = stream->records; vouches && earlier < record; earlier++)
+        CHECK(earlier->reported || earlier->request.opcode == TBR_SEND ||
+              earlier->op->state == OP_ENDED);
     record->reported = true;
     record->status = op->status;
     record->value = op->value;
