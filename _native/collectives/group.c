@@ -54,6 +54,9 @@ static int work(tbr_group *group, unsigned flags, uint64_t deadline)
             messages_poll(group, true, flags);
         else if (is_heavy)
             messages_poll(group, true, TBR_POLL_AGAIN);
+        bool has_slept_in_vain = waits && (flags & TBR_POLL_SLEEP) && head == group->head;
+        if (has_slept_in_vain && group->run.relayed < group->relay_count)
+            messages_check_losses(group);
         is_arriving = is_heavy && !waits && head != group->head;
         goes_on = group->outcome == TBR_RUNNING && (!waits || head != group->head) &&
                   ((!is_heavy && round % 64) || os_now() < deadline);

@@ -114,6 +114,7 @@ void group_fail(tbr_group *group, const struct neighbour *culprit, int outcome, 
 bool messages_open(tbr_group *group);
 void messages_submit(tbr_group *group);
 void messages_poll(tbr_group *group, bool drives, unsigned flags);
+void messages_check_losses(tbr_group *group);
 void messages_recall_loans(tbr_group *group);
 /* Returns whether all sends have been answered. With `sends_too` they are cancelled. */
 bool messages_stop(tbr_group *group, bool sends_too);

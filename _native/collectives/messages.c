@@ -36,7 +36,7 @@ static void post(struct ticket *ticket, uint8_t opcode, const void *local, uint6
     request->connection = neighbour->route.connection;
     request->channel = is_news ? neighbour->route.news_channel : neighbour->route.channel;
     request->opcode = opcode;
-    request->flags = ticket->purpose == FOR_LOAN ? TBR_PROMPT : TBR_PROMPT | TBR_PATIENT;
+    request->flags = ticket->purpose == FOR_OUTBOX ? TBR_PROMPT | TBR_PATIENT : TBR_PROMPT;
     request->local = (void *)local;
     request->nbytes = nbytes;
     request->user_data = (uintptr_t)ticket;
@@ -114,7 +114,7 @@ bool neighbour_send(struct neighbour *neighbour, const uint8_t *label, const uin
     struct header *header = (void *)(neighbour->outbox + (size_t)slot * SLOT_BYTES);
     *header = (struct header){
         .collective = group->report.finished,
-        .taken = neighbour->taken_told = neighbour->taken,
+        .taken = neighbour->taken,
         .block_inode = neighbour->shared ? group->block_inode : 0,
         .block_fd = group->block_fd,
         .nbytes = nbytes,
@@ -124,8 +124,10 @@ bool neighbour_send(struct neighbour *neighbour, const uint8_t *label, const uin
                             : FOLLOWS,
         .maps_block = neighbour->view != NULL,
     };
-    if (label)
+    if (label) {
         memcpy(header->label, label, TBR_LABEL_BYTES);
+        neighbour->taken_told = neighbour->taken;
+    }
     if (shares) {
         uint8_t *place =
             neighbour->shared + neighbour->shared_count++ % SHARED_SLOTS * TBR_PIECE_BYTES;
@@ -144,7 +146,8 @@ bool neighbour_send(struct neighbour *neighbour, const uint8_t *label, const uin
     return true;
 }
 
-/* Our next header would tell it too, but there may be none before it runs out of room. */
+/* Every header tells it too. But only a label is sure to be read: a piece may wait behind others,
+ * which the neighbour cannot store until it has room to send. */
 static void send_credit_if_due(struct neighbour *neighbour)
 {
     if (neighbour->taken - neighbour->taken_told < SHARED_SLOTS / 2 ||
@@ -253,6 +256,14 @@ const struct header *neighbour_peek(struct neighbour *neighbour, const uint8_t *
 }
 
 /* ---- Completions ---- */
+
+/* A rank that has told its label and died is not waited for, but one that is late would hide it. */
+void messages_check_losses(tbr_group *group)
+{
+    for (uint32_t at = 0; at < group->neighbour_count; at++)
+        if (group->neighbours[at].news_status == TBR_PEER_LOST)
+            blame(&group->neighbours[at], TBR_PEER_LOST);
+}
 
 static void dispatch(tbr_group *group, const struct tbr_completion *completion)
 {

@@ -15,10 +15,8 @@
 /* Above this many bytes, copying would hold up the caller's event loop. */
 #define LIGHT_LOAD (320 * KIB)
 
-/* A post this soon after a message is its reply. After so many, acknowledgements wait for one. */
-#define REPLY_TIME (100 * MICROSECOND)
-#define REPLIES_FOR_TRUST 2
-#define REPLIES_AFTER_LETDOWN 64
+/* However much bulk keeps coming, the caller must see its signals and its timeout. */
+#define LONGEST_DRIVE (5 * MILLISECOND)
 
 /* Several rails need the engine's threads, to use several cores. */
 static bool drives_bulk(const tbr_queue *queue, const tbr_connection *connection)
@@ -75,46 +73,21 @@ static bool renew_lease(const tbr_queue *queue, tbr_connection *connection, uint
     return true;
 }
 
-/* ---- An acknowledgement and a reply cost one system call together, and wake the peer once. ----
- */
-
-static void stop_deferring(tbr_connection *connection, int replies_needed)
-{
-    if (!connection->defers_acks)
-        return;
-    connection->defers_acks = false;
-    connection->replies_needed = replies_needed;
-    if (connection->session)
-        session_defer_acks(connection->session, false);
-}
-
-static void note_post(tbr_connection *connection, uint64_t now)
-{
-    if (!connection->message_at)
-        return;
-    bool is_reply = now < connection->message_at + REPLY_TIME;
-    connection->message_at = 0;
-    stop_deferring(connection, is_reply ? 0 : REPLIES_AFTER_LETDOWN);
-    if (is_reply && connection->replies_needed)
-        connection->replies_needed--;
-}
-
 void drive_end_lease(tbr_connection *connection)
 {
     connection->lease_end = 0;
     connection->is_watched = connection->polls_output = false;
-    stop_deferring(connection, REPLIES_AFTER_LETDOWN);
+    replies_stop_waiting(connection, true);
 }
 
 /* ---- Posting ---- */
 
-/* The connection is locked, and has just been given operations. Unless it `speaks`, only receives.
- */
+/* The connection is locked, and has just been given operations: receives, unless it `speaks`. */
 void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, bool speaks,
                   uint64_t now)
 {
     if (speaks)
-        note_post(connection, now);
+        replies_note_post(connection, now);
     connection->gathering = gathers && note_driven(queue, connection);
     if (drives_bulk(queue, connection) && note_driven(queue, connection)) {
         renew_lease(queue, connection, now);
@@ -146,21 +119,18 @@ static bool serve(tbr_queue *queue, struct port *port, bool reads, bool may_ackn
     uint64_t landed = session_messages_landed(connection->session);
     bool moved = reads && port_read(port);
     if (session_messages_landed(connection->session) != landed && connection->lease_end &&
-        has_completion(queue, connection)) {
-        connection->message_at = os_now();
-        connection->defers_acks = !connection->replies_needed;
-        session_defer_acks(connection->session, connection->defers_acks);
-    }
+        has_completion(queue, connection))
+        replies_note_message(connection);
     return write_light(queue, connection, may_acknowledge) || moved;
 }
 
 /* The ports that one wait looks at. They stay open meanwhile. */
-struct vigil {
+struct port_set {
     struct port *ports[MOST_PORTS];
     bool has_output[MOST_PORTS];
     unsigned count;
-    uint64_t began, limit;
-    bool is_patient;
+    uint64_t began, limit; /* of the spin, which begins anew when bulk has moved */
+    bool spins;            /* and does not only look for a moment */
 };
 
 static bool awaits_room(const struct port *port)
@@ -168,47 +138,47 @@ static bool awaits_room(const struct port *port)
     return port->connection->polls_output && link_has_output(port->link);
 }
 
-static void enlist(tbr_queue *queue, tbr_connection *connection, struct vigil *vigil, bool spins)
+static void enlist(tbr_queue *queue, tbr_connection *connection, struct port_set *set)
 {
     connection->gathering = connection->caller_sleeps = false;
     if (!has_completion(queue, connection))
-        stop_deferring(connection, REPLIES_FOR_TRUST);
+        replies_stop_waiting(connection, false);
     write_light(queue, connection, false);
-    if (!is_light(queue, connection) || vigil->count + connection->port_count > MOST_PORTS) {
+    if (!is_light(queue, connection) || set->count + connection->port_count > MOST_PORTS) {
         drive_end_lease(connection);
         return;
     }
     if (has_completion(queue, connection) || !note_driven(queue, connection))
         return;
-    if (spins && !vigil->count)
-        vigil->limit = spin_limit(&connection->caller_spins, vigil->began, vigil->limit);
-    renew_lease(queue, connection, vigil->began);
+    if (set->spins && !set->count)
+        set->limit = spin_limit(&connection->caller_spins, set->began, set->limit);
+    renew_lease(queue, connection, set->began);
     connection->polls_output = drives_bulk(queue, connection);
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
         struct port *port = &connection->ports[slot];
         if (port->link && !link_is_done(port->link)) {
             port->users++;
-            vigil->has_output[vigil->count] = awaits_room(port);
-            vigil->ports[vigil->count++] = port;
+            set->has_output[set->count] = awaits_room(port);
+            set->ports[set->count++] = port;
         }
     }
 }
 
 /* Returns false if the wait is over, though nothing has completed. */
-static bool look_round(tbr_queue *queue, struct vigil *vigil)
+static bool look_round(tbr_queue *queue, struct port_set *set)
 {
     bool goes_on = true;
-    for (unsigned at = 0; at < vigil->count; at++) {
-        struct port *port = vigil->ports[at];
+    for (unsigned at = 0; at < set->count; at++) {
+        struct port *port = set->ports[at];
         bool is_readable = port->rail->kind->is_readable(port->rail);
-        if (!is_readable && !vigil->has_output[at])
+        if (!is_readable && !set->has_output[at])
             continue;
         tbr_connection *connection = port->connection;
         connection_lock(connection);
-        if (serve(queue, port, is_readable, !is_readable && vigil->is_patient) &&
-            connection->polls_output && vigil->is_patient)
-            renew_lease(queue, connection, vigil->began = os_now());
-        vigil->has_output[at] = awaits_room(port);
+        if (serve(queue, port, is_readable, !is_readable && set->spins) &&
+            connection->polls_output && set->spins)
+            renew_lease(queue, connection, set->began = os_now());
+        set->has_output[at] = awaits_room(port);
         goes_on &= is_light(queue, connection) && !link_is_done(port->link);
         connection_unlock(connection);
     }
@@ -234,28 +204,28 @@ static void dismiss(tbr_queue *queue, tbr_connection *connection, bool has_spun,
  * moment, since the caller comes back at once. */
 void drive(tbr_queue *queue, tbr_connection *const *connections, unsigned count, uint64_t spin_ns)
 {
-    struct vigil vigil;
-    vigil.count = 0;
-    vigil.is_patient = spin_ns;
-    vigil.began = os_now();
-    vigil.limit = spin_ns ? spin_ns : MOMENT;
+    struct port_set set;
+    set.count = 0;
+    set.spins = spin_ns;
+    uint64_t end = (set.began = os_now()) + LONGEST_DRIVE;
+    set.limit = spin_ns ? spin_ns : MOMENT;
     for (unsigned at = 0; at < count; at++) {
         connection_lock(connections[at]);
-        enlist(queue, connections[at], &vigil, spin_ns);
+        enlist(queue, connections[at], &set);
         connection_settle(connections[at], NULL);
         connection_unlock(connections[at]);
     }
-    while (vigil.count && look_round(queue, &vigil) && !queue->has_done &&
-           spin_again(vigil.began, vigil.limit)) {
+    while (set.count && look_round(queue, &set) && !queue->has_done && set.began < end &&
+           spin_again(set.began, set.limit)) {
     }
-    for (unsigned at = 0; at < vigil.count;) {
-        tbr_connection *connection = vigil.ports[at]->connection;
+    for (unsigned at = 0; at < set.count;) {
+        tbr_connection *connection = set.ports[at]->connection;
         connection_lock(connection);
-        if (!at && spin_ns && vigil.limit)
+        if (!at && spin_ns && set.limit)
             spin_record(&connection->caller_spins, queue->has_done);
-        while (at < vigil.count && vigil.ports[at]->connection == connection)
-            vigil.ports[at++]->users--;
-        dismiss(queue, connection, vigil.limit, !spin_ns);
+        while (at < set.count && set.ports[at]->connection == connection)
+            set.ports[at++]->users--;
+        dismiss(queue, connection, set.limit, !spin_ns);
         connection_settle(connection, NULL);
         connection_unlock(connection);
     }
@@ -285,7 +255,7 @@ void drive_end_bulk(tbr_queue *queue)
     for (unsigned at = 0; at < queue->driven_count; at++) {
         tbr_connection *connection = queue->driven[at];
         connection_lock(connection);
-        stop_deferring(connection, REPLIES_FOR_TRUST);
+        replies_stop_waiting(connection, false);
         write_light(queue, connection, true);
         connection->polls_output &= connection->driver != queue;
         connection_settle(connection, NULL);
@@ -305,7 +275,7 @@ void drive_hand_back(tbr_queue *queue, enum keeping keeping)
                                              connection->caller_sleeps);
         if (!keeps || !is_light(queue, connection)) {
             connection->postpones_tick = queue->driven_count < FEW_DRIVEN;
-            stop_deferring(connection, REPLIES_FOR_TRUST);
+            replies_stop_waiting(connection, false);
             drive_end_lease(connection);
         }
         write_light(queue, connection, false);

@@ -166,6 +166,12 @@ void drive_hand_back(tbr_queue *queue, enum keeping keeping);
 void drive_end_bulk(tbr_queue *queue);
 void drive_end_lease(tbr_connection *connection);
 
+/* replies.c */
+void replies_note_message(tbr_connection *connection);
+void replies_note_post(tbr_connection *connection, uint64_t now);
+/* `was_late` if the acknowledgements have been kept waiting for long. */
+void replies_stop_waiting(tbr_connection *connection, bool was_late);
+
 /* regions.c */
 const struct region *regions_find(void *connection, uint64_t key);
 void regions_guard(void *connection, const void *address, bool held);

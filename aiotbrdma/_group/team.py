@@ -35,7 +35,8 @@ class Team:
         self.members, self.rank, self.layout, self.neighbours = members, rank, layout, neighbours
         self.size = len(members)
         self.positions = {rank: at for at, rank in enumerate(neighbours)}
-        self.line, self.engine = Line(), parts_of(endpoint)[0].engine
+        self._table = parts_of(endpoint)[0]
+        self.line, self.engine = Line(), self._table.engine
         self.schedules: dict[tuple[Any, ...], Handle] = {}
         self.group: EngineGroup | None = None
         self.failure: Exception | None = None
@@ -77,8 +78,8 @@ class Team:
             return self._mismatch(report.labels)
         if self.failure:
             return self.failure.with_traceback(None)
-        if not report or outcome == Outcome.STOPPED:
-            return ConnectionClosedError("the group's endpoint is closed")
+        if not report or outcome == Outcome.STOPPED or self._table.is_closing:
+            return ConnectionClosedError(f"{self.name(self.rank)} has closed its endpoint")
         if outcome == Outcome.HEARD_NEWS:
             text = printable(report.news[1:].decode(errors="replace"), 512)
             return (PeerLostError if report.news[:1] == _LOST else ConnectionClosedError)(text)

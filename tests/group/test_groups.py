@@ -267,6 +267,27 @@ async def test_a_subgroup_that_closes_at_once_still_delivers_and_leaves_nothing(
         assert psutil.Process().num_fds() <= descriptors + 16
 
 
+async def test_a_first_large_collective_outlives_the_change_to_shared_memory():
+    async with joined(2) as groups:
+        arrays = [np.zeros(1_500_000) for _ in groups]
+        for turn in range(60):
+            subgroups = [group.subgroup([0, 1]) for group in groups]
+            first = subgroups[0].all_reduce(arrays[0])
+            await asyncio.sleep(turn % 3 * 0.001)
+            async with asyncio.timeout(20):
+                await asyncio.gather(first, subgroups[1].all_reduce(arrays[1]))
+            await asyncio.gather(*(subgroup.close() for subgroup in subgroups))
+
+
+async def test_closing_the_endpoint_blames_no_other_rank():
+    async with joined(2) as (group, _):
+        waiting = group.all_reduce(np.ones(1_000_000))
+        await asyncio.sleep(0.01)
+        await group._world.endpoint.close()
+        with pytest.raises(rdma.ConnectionClosedError, match="rank 0 has closed its endpoint"):
+            await waiting
+
+
 async def test_aborting_a_connection_ends_a_collective_that_waits():
     async with joined(2) as (group, _):
         waiting = group.all_reduce(np.ones(1_000_000))

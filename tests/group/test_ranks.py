@@ -77,3 +77,26 @@ async def test_every_survivor_names_the_rank_that_is_gone(length, fate):
             ranks[0].send_signal(number)
         for rank in ranks[1:]:
             assert (await rank.hear()).startswith("rank 0 is gone: lost peer")
+
+
+async def call_unless_late(rank, meeting):
+    async with rdma.Endpoint() as endpoint:
+        way = {"rendezvous": meeting, "listen": [shm_url()]}
+        group = await rdma.Group.join(endpoint, rank=rank, size=3, **way)
+        call = asyncio.Event().wait() if rank == 2 else group.barrier()
+        await asyncio.sleep(0.05)
+        tell("called")
+        try:
+            await call
+        except rdma.PeerLostError as error:
+            return str(error)
+
+
+async def test_a_death_is_reported_though_another_rank_has_not_called():
+    meeting = shm_url()
+    with contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(spawn(call_unless_late, n, meeting)) for n in range(3)]
+        for rank in ranks:
+            await rank.hear()
+        ranks[0].kill()
+        assert (await ranks[1].hear()).startswith("rank 0 is gone")
