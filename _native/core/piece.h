@@ -11,6 +11,7 @@
 #define MAX_PIECES 33
 /* The most that one system call takes. */
 #define MAX_RUNS 1024
+#define ROWS_AHEAD 8
 
 /* The whole of the user's memory that a run is part of. It stays until it is recalled, or until its
  * owner ends. So a rail may register it, and may pass an address in place of the bytes. */
@@ -63,7 +64,12 @@ static inline struct iovec space_run(const struct space *space, size_t start, si
 static inline void space_store(const struct space *space, size_t start, const uint8_t *bytes,
                                size_t nbytes)
 {
+    size_t ahead = space->rows ? ROWS_AHEAD * space->rows->row_bytes : SIZE_MAX;
     for (size_t done = 0; done < nbytes;) {
+        if (ahead < nbytes - done) {
+            struct iovec later = space_run(space, start + done + ahead, nbytes);
+            row_prefetch(later.iov_base, later.iov_len);
+        }
         struct iovec run = space_run(space, start + done, nbytes - done);
         memcpy(run.iov_base, bytes + done, run.iov_len);
         done += run.iov_len;

@@ -82,17 +82,6 @@ int rows_place(struct link *link, const struct frame *frame, struct placement *p
     return TBR_OK;
 }
 
-/* The placement must not be indirect. */
-void rows_store(const struct rows *rows, const uint8_t *payload)
-{
-    enum { AHEAD = 8 };
-    for (size_t at = 0; at < rows->count; at++, payload += rows->row_bytes) {
-        if (at + AHEAD < rows->count)
-            row_prefetch((void *)(rows->base + rows->offsets[at + AHEAD]), rows->row_bytes);
-        memcpy((void *)(rows->base + rows->offsets[at]), payload, rows->row_bytes);
-    }
-}
-
 /* Takes the offsets of a read away from the link's input, for its answer. */
 int rows_keep(struct link *link, const struct frame *frame, struct rows **kept)
 {

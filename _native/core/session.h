@@ -278,7 +278,6 @@ void held_free_all(struct session *session);
 void rows_take(struct link *link, const struct frame *frame, const uint8_t *payload);
 bool rows_go_direct(struct link *link, const struct frame *frame);
 int rows_place(struct link *link, const struct frame *frame, struct placement *placement);
-void rows_store(const struct rows *rows, const uint8_t *payload);
 int rows_keep(struct link *link, const struct frame *frame, struct rows **kept);
 void rows_free_kept(struct link *link, struct rows *rows);
 int rows_gather(struct session *session, uint64_t key, const struct rows *rows, uint8_t *target);

@@ -282,7 +282,7 @@ static int apply_rows(struct session *session, const struct frame *frame,
 {
     const struct rows *rows = whole->rows;
     if (frame->type == FRAME_WRITE && !whole->is_indirect) {
-        rows_store(rows, payload);
+        space_store(&(struct space){.rows = rows}, 0, payload, frame->length);
         return TBR_OK;
     }
     /* Each row is placed and applied as a stripe of its own would be. */

@@ -11,6 +11,9 @@
 #include "aiotbrdma.h"
 #include "core/piece.h"
 
+/* The kernel scatters narrower rows more slowly than a second copy of ours does. */
+#define NARROW_ROW 2048
+
 struct rail_kind {
     /* These two return the count, which may be 0, or a negative errno. `spoiled` is set if bytes
      * were counted that the rail could not get. */

@@ -159,7 +159,7 @@ static const struct rail_kind shm_kind = {
     .recall = shm_recall,
     .doze = shm_doze,
     .answer = shm_answer,
-    .least_row_bytes = 256,
+    .least_row_bytes = 1,
 };
 
 /* The kernel checks our right before it looks at the address. */

@@ -81,13 +81,11 @@ struct fetch {
     atomic_bool failed;
 };
 
-static void pull(void *job, unsigned member, size_t start, size_t nbytes)
+static bool pull_into(struct fetch *fetch, unsigned member, size_t start, size_t nbytes,
+                      const struct iovec *runs, size_t run_count)
 {
-    struct fetch *fetch = job;
     struct controls *controls = &fetch->shm->in->controls;
     struct puller *puller = &controls->pullers[member];
-    struct iovec runs[MAX_RUNS];
-    size_t listed = nbytes, run_count = space_runs(fetch->space, start, &listed, runs, MAX_RUNS);
     ssize_t count = 0;
     /* A recall of another loan may void this pull too. */
     for (int attempt = 0; attempt < 4 && !count; attempt++) {
@@ -105,6 +103,29 @@ static void pull(void *job, unsigned member, size_t start, size_t nbytes)
         atomic_store(&controls->reader_pulls, false);
     if (count != (ssize_t)nbytes)
         fetch->failed = true;
+    return count == (ssize_t)nbytes;
+}
+
+static void pull_narrow_rows(struct fetch *fetch, unsigned member, size_t start, size_t nbytes)
+{
+    _Alignas(LINE) uint8_t staged[64 * KIB];
+    for (size_t end = start + nbytes; start < end; start += nbytes) {
+        nbytes = smaller(end - start, sizeof staged);
+        if (pull_into(fetch, member, start, nbytes, &(struct iovec){staged, nbytes}, 1))
+            space_store(fetch->space, start, staged, nbytes);
+    }
+}
+
+static void pull(void *job, unsigned member, size_t start, size_t nbytes)
+{
+    struct fetch *fetch = job;
+    struct iovec runs[MAX_RUNS];
+    size_t listed = nbytes;
+    if (fetch->space->rows && fetch->space->rows->row_bytes < NARROW_ROW)
+        pull_narrow_rows(fetch, member, start, nbytes);
+    else
+        pull_into(fetch, member, start, nbytes, runs,
+                  space_runs(fetch->space, start, &listed, runs, MAX_RUNS));
 }
 
 /* The loan is checked between loading bytes and storing them. So however long this thread was

@@ -62,7 +62,7 @@ static const struct rail_kind tcp_kind = {
     .is_readable = tcp_is_readable,
     .close = tcp_close,
     .handicap_ns = 100 * MICROSECOND,
-    .least_row_bytes = 2048,
+    .least_row_bytes = NARROW_ROW,
 };
 
 tbr_rail *tbr_tcp_rail(int socket_fd)

@@ -324,8 +324,8 @@ def accumulate_command(op: str, dtype: np.dtype[Any], foreign: str | None) -> in
         raise ValueError(f"op is one of {', '.join(ACCUMULATE_BY_OPERATOR)}; not {op!r}")
     if (foreign or dtype.name) not in ELEMENTS or not dtype.isnative:
         raise TypeError(
-            f"cannot accumulate or reduce {foreign or dtype}; that works on integers, float16, bfloat16, "
-            "float32 and float64, in this machine's byte order"
+            f"cannot accumulate or reduce {foreign or dtype}; that works on integers, float16, "
+            "bfloat16, float32 and float64, in this machine's byte order"
         )
     return ACCUMULATE_BY_OPERATOR[op] | ELEMENTS[foreign or dtype.name]
 

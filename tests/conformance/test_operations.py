@@ -59,6 +59,20 @@ async def test_picked_rows_follow_numpy(any_pair, row_bytes):
     assert np.array_equal(memory, expected)
 
 
+@pytest.mark.parametrize(("row_bytes", "count"), [(4, 5000), (700, 3000), (4100, 600)])
+async def test_many_rows_that_share_stripes_follow_numpy(any_pair, row_bytes, count):
+    memory = pattern(2 * count * row_bytes).view(np.uint32).reshape(2 * count, -1)
+    remote, expected = expose(any_pair, memory), memory.copy()
+    chance, data = np.random.default_rng(count), pattern(count * row_bytes, 1).view(np.uint32)
+    distinct, repeating = chance.permutation(2 * count)[:count], chance.choice(count, count)
+    expected[distinct] = data = data.reshape(count, -1)
+    np.add.at(expected, repeating, data)
+    remote[distinct].write(data)
+    remote[repeating].accumulate(data)
+    assert np.array_equal(await remote[repeating].read(), expected[repeating])
+    assert np.array_equal(memory, expected)
+
+
 async def test_atomics_return_the_old_value(any_pair):
     signed, unsigned = np.array([0, 5], np.int64), np.array([2**64 - 1], np.uint64)
     word = expose(any_pair, signed)[1]
