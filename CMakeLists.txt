@@ -49,4 +49,4 @@ target_link_libraries(_ffi PRIVATE engine)
 install(TARGETS _ffi DESTINATION aiotbrdma)
 install(FILES ${include}/aiotbrdma_mailbox.h DESTINATION aiotbrdma/include)
 
-add_subdirectory(_native/libibverbs)
+add_subdirectory(_native/host)

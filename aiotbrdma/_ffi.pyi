@@ -21,7 +21,9 @@ class _Library:
     TBR_EVENT_CQ_ERR: int
     TBR_EVENT_QP_ACCESS_ERR: int
     TBR_EVENT_QP_FATAL: int
+    TBR_EVENT_QP_LAST_WQE_REACHED: int
     TBR_EVENT_QP_REQ_ERR: int
+    TBR_EVENT_SRQ_LIMIT_REACHED: int
     TBR_FAILED: int
     TBR_FAULT: int
     TBR_FENCE: int
@@ -33,6 +35,7 @@ class _Library:
     TBR_FLOAT64: int
     TBR_GIDS: int
     TBR_GID_BYTES: int
+    TBR_GRH_BYTES: int
     TBR_HEARD_NEWS: int
     TBR_INT16: int
     TBR_INT32: int
@@ -45,6 +48,7 @@ class _Library:
     TBR_MAPS_A_FILE: int
     TBR_MAXIMUM: int
     TBR_MAX_CQE: int
+    TBR_MAX_DATAGRAM: int
     TBR_MAX_INLINE: int
     TBR_MAX_MESSAGE: int
     TBR_MAX_QP: int
@@ -68,6 +72,7 @@ class _Library:
     TBR_NO_REGION: int
     TBR_NO_RIGHT: int
     TBR_OK: int
+    TBR_ONE_STRIPE: int
     TBR_ORDERED_BYTES: int
     TBR_OUT: int
     TBR_OUT_OF_RANGE: int
@@ -91,6 +96,8 @@ class _Library:
     TBR_QPS_RTR: int
     TBR_QPS_RTS: int
     TBR_QPS_SQD: int
+    TBR_QPT_RC: int
+    TBR_QPT_UD: int
     TBR_QP_ACCESS_FLAGS: int
     TBR_QP_AV: int
     TBR_QP_CUR_STATE: int
@@ -101,6 +108,7 @@ class _Library:
     TBR_QP_PATH_MTU: int
     TBR_QP_PKEY_INDEX: int
     TBR_QP_PORT: int
+    TBR_QP_QKEY: int
     TBR_QP_RETRY_CNT: int
     TBR_QP_RNR_RETRY: int
     TBR_QP_RQ_PSN: int
@@ -124,6 +132,8 @@ class _Library:
     TBR_SEND_SOLICITED: int
     TBR_SHM_BYTES: int
     TBR_SOURCE: int
+    TBR_SRQ_LIMIT: int
+    TBR_SRQ_MAX_WR: int
     TBR_STOPPED: int
     TBR_SUM: int
     TBR_TOLD: int
@@ -134,9 +144,11 @@ class _Library:
     TBR_UINT8: int
     TBR_UNSUPPORTED: int
     TBR_VERBS_POOL_BYTES: int
+    TBR_WATCHED: int
     TBR_WC_COMP_SWAP: int
     TBR_WC_FETCH_ADD: int
     TBR_WC_GENERAL_ERR: int
+    TBR_WC_GRH: int
     TBR_WC_LOC_LEN_ERR: int
     TBR_WC_LOC_PROT_ERR: int
     TBR_WC_RDMA_READ: int
@@ -244,9 +256,12 @@ class _Library:
     def tbr_device_farewell(self, device: Any, /) -> None: ...
     def tbr_device_close(self, device: Any, /) -> None: ...
     def tbr_device_free(self, device: Any, /) -> None: ...
-    def tbr_device_attach(self, device: Any, gid: Any, outgoing: Any, incoming: Any, /) -> int: ...
+    def tbr_device_attach(
+        self, device: Any, own_gid: Any, gid: Any, outgoing: Any, incoming: Any, /
+    ) -> int: ...
     def tbr_device_detach(self, device: Any, gid: Any, /) -> None: ...
-    def tbr_events_new(self, device: Any, /) -> Any: ...
+    def tbr_device_next_wanted(self, device: Any, gid: Any, /) -> bool: ...
+    def tbr_events_new(self, device: Any, on_take: Any, /) -> Any: ...
     def tbr_events_free(self, events: Any, /) -> int: ...
     def tbr_events_shut(self, events: Any, /) -> None: ...
     def tbr_events_fd(self, events: Any, /) -> int: ...
@@ -261,22 +276,20 @@ class _Library:
     def tbr_mr_free(self, pd: Any, key: int, /) -> None: ...
     def tbr_wc_meaning(self, status: int, /) -> Any: ...
     def tbr_cq_new(self, device: Any, entries: int, alarms: Any, tag: int, /) -> Any: ...
-    def tbr_cq_set_channel(self, cq: Any, channel: Any, taken: Any, /) -> None: ...
+    def tbr_cq_set_channel(self, cq: Any, channel: Any, /) -> None: ...
     def tbr_cq_resize(self, cq: Any, entries: int, /) -> int: ...
     def tbr_cq_free(self, cq: Any, /) -> int: ...
     def tbr_cq_poll(self, cq: Any, count: int, completions: Any, /) -> int: ...
     def tbr_cq_arm(self, cq: Any, solicited_only: bool, /) -> None: ...
-    def tbr_qp_new(
-        self,
-        pd: Any,
-        send_cq: Any,
-        recv_cq: Any,
-        cap: Any,
-        signals_all: bool,
-        alarms: Any,
-        tag: int,
-        /,
-    ) -> Any: ...
+    def tbr_srq_new(self, pd: Any, max_wr: int, max_sge: int, alarms: Any, tag: int, /) -> Any: ...
+    def tbr_srq_free(self, srq: Any, /) -> int: ...
+    def tbr_srq_modify(self, srq: Any, attr: Any, fields: int, /) -> int: ...
+    def tbr_srq_query(self, srq: Any, attr: Any, /) -> None: ...
+    def tbr_srq_post_recv(self, srq: Any, requests: Any, count: int, posted: Any, /) -> int: ...
+    def tbr_ah_new(self, pd: Any, attr: Any, /) -> Any: ...
+    def tbr_ah_free(self, ah: Any, /) -> None: ...
+    def tbr_qp_new(self, pd: Any, init: Any, alarms: Any, tag: int, /) -> Any: ...
+    def tbr_qp_post_datagrams(self, qp: Any, requests: Any, count: int, posted: Any, /) -> int: ...
     def tbr_qp_free(self, qp: Any, /) -> None: ...
     def tbr_qp_number(self, qp: Any, /) -> int: ...
     def tbr_qp_modify(self, qp: Any, attr: Any, fields: int, /) -> int: ...

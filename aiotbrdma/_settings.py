@@ -8,8 +8,9 @@ from pathlib import Path
 SECRET = "AIOTBRDMA_SECRET"
 INTERFACES = "AIOTBRDMA_INTERFACES"
 RAILS = "AIOTBRDMA_RAILS"
-# Set by `aiotbrdma run`, for its library.
+# Set by `aiotbrdma run`, for its libraries.
 LAUNCHER = "AIOTBRDMA_LAUNCHER"
+DEVICE_FILES = "AIOTBRDMA_DEVICE_FILES"
 
 _ON, _OFF = ("1", "on", "true", "yes"), ("0", "off", "false", "no")
 _DIRECTORIES = {"SYSFS": "/sys", "CONFIGFS": "/sys/kernel/config", "DEV": "/dev"}

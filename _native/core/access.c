@@ -56,6 +56,7 @@ int region_locate(struct session *session, uint64_t key, uint64_t offset, uint64
         (offset < region->origin || start > region->nbytes || reach > region->nbytes - start))
         return TBR_OUT_OF_RANGE;
     placement->region = region;
+    placement->is_watched = region->rights & TBR_BEHIND_GATES;
     if (nbytes && (region->rights & TBR_IN_PARTS))
         return parts_locate(offset, nbytes, placement);
     placement->target = nbytes ? region->memory + start : NULL;

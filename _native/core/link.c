@@ -69,6 +69,7 @@ void link_free(struct link *link, uint64_t now)
     session->links[at] = session->links[--session->link_count];
     link_drop_answers(link);
     free(link->rx.rows);
+    free(link->rx.stage);
     free(link->rx.buffer);
     free(link->acks.entries);
     free(link->answers.entries);

@@ -58,6 +58,7 @@ struct link_tx {
 struct placement {
     uint8_t *target;
     int status;
+    bool is_watched;         /* it lies behind a gate */
     bool is_indirect;        /* no rail can store it, as when it spans parts of `region` */
     const struct rows *rows; /* in the place of `target` */
     struct held *held;       /* it came early, and `target` lies in this */
@@ -76,11 +77,12 @@ struct link_rx {
     struct frame frame;
     struct placement placement;
     size_t remaining;
+    uint8_t *stage;        /* with `is_staged`, it goes here first */
     struct space arriving; /* where the read in progress puts it */
     struct rows *rows;     /* the last that came, for the stripe with this sequence */
     uint64_t rows_sequence;
     uint32_t crc;
-    bool spoiled, busy;
+    bool spoiled, busy, is_staged;
 };
 
 struct link {

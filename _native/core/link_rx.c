@@ -1,5 +1,6 @@
 /* Turning a rail's bytes into frames. A large payload goes straight to its place, and is verified
- * there. Any other frame is gathered whole in the link's buffer, and verified before it is used. */
+ * there, unless a program watches that place. Any other frame is gathered whole in the link's
+ * buffer, and verified before it is used. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -87,8 +88,10 @@ static void finish_answer(struct link *link, const struct frame *frame, struct p
                           const uint8_t *payload)
 {
     struct stripe *stripe = stripe_find(link->session, frame->sequence);
-    if (!placement->status && payload)
+    if (!placement->status && payload && (placement->read->request.flags & TBR_WATCHED))
         store_in_order(placement->target, payload, frame->length);
+    else if (!placement->status && payload && frame->length)
+        memcpy(placement->target, payload, frame->length);
     link->stats.bytes_received += frame->length;
     placement_release(placement);
     liveness_answered(link);
@@ -221,6 +224,8 @@ static struct space next_space(const struct link_rx *rx)
 {
     const struct placement *placement = &rx->placement;
     size_t done = rx->frame.length - rx->remaining;
+    if (rx->is_staged && !placement->status)
+        return (struct space){.data = rx->stage + done, .nbytes = rx->remaining};
     struct space space = {.nbytes = rx->remaining,
                           .extent = extent_of(op_of(placement), placement->region)};
     if (!placement->status && placement->rows) {
@@ -244,7 +249,15 @@ static void advance_direct(struct link *link, size_t nbytes)
     if (!rx->placement.status && (rx->spoiled || (checked && rx->crc != rx->frame.payload_crc)))
         rx->placement.status = RETRY_DAMAGED;
     rx->spoiled = false;
-    finish(link, &rx->frame, &rx->placement, NULL);
+    finish(link, &rx->frame, &rx->placement, rx->is_staged ? rx->stage : NULL);
+}
+
+/* A rail stores in any order, and before the checksum is known. Only writes promise an order. */
+static bool needs_stage(const struct frame *frame, const struct placement *placement)
+{
+    if (placement->read)
+        return (placement->read->request.flags & TBR_WATCHED) && (frame->flags & FLAG_CHECKED);
+    return placement->is_watched;
 }
 
 static void begin_direct(struct link *link, const struct frame *frame)
@@ -258,6 +271,11 @@ static void begin_direct(struct link *link, const struct frame *frame)
     /* Its region was mapped anew a moment ago. */
     if (rx->placement.is_indirect)
         link_rx_divert(link);
+    rx->is_staged = !rx->placement.status && needs_stage(frame, &rx->placement);
+    if (rx->is_staged && !rx->stage && !(rx->stage = malloc(TBR_MAX_STRIPE))) {
+        link_rx_divert(link);
+        link_fail(link, ENOMEM);
+    }
     const uint8_t *early = rx->buffer + rx->start;
     size_t nbytes = smaller(rx->end - rx->start, frame->length);
     struct space space = next_space(rx);

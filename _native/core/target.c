@@ -215,8 +215,10 @@ static void store(const struct placement *placement, uint64_t offset, const uint
     assert(placement->target || placement->is_indirect || !nbytes);
     if (placement->is_indirect)
         parts_scatter(placement->region, offset, bytes, nbytes);
-    else
+    else if (placement->is_watched || nbytes <= sizeof(uint64_t))
         store_in_order(placement->target, bytes, nbytes);
+    else
+        memcpy(placement->target, bytes, nbytes);
 }
 
 int session_store(struct session *session, uint64_t key, uint64_t offset, const uint8_t *bytes,

@@ -18,7 +18,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are little-end
 /* Both ends must agree on these. The simulator shrinks them to reach their edges often. */
 #ifndef SMALL_LIMITS
 #define STRIPE_WINDOW 2048
-#define INLINE_PAYLOAD ((uint64_t)TBR_ORDERED_BYTES)
+#define INLINE_PAYLOAD ((uint64_t)TBR_ONE_STRIPE)
 #define LANE_CREDIT_BYTES (4 * MIB)
 #define SESSION_CREDIT_BYTES (64 * MIB)
 #define SESSION_CREDIT_MESSAGES 262144

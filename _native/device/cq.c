@@ -47,11 +47,10 @@ tbr_cq *tbr_cq_new(tbr_device *device, int entries, tbr_events *alarms, uint64_t
     return cq;
 }
 
-void tbr_cq_set_channel(tbr_cq *cq, tbr_events *channel, uint32_t *taken)
+void tbr_cq_set_channel(tbr_cq *cq, tbr_events *channel)
 {
     device_lock(cq->device);
     events_join(cq->channel = channel);
-    cq->events_taken = taken;
     device_unlock(cq->device);
 }
 
@@ -109,7 +108,7 @@ void cq_add(tbr_cq *cq, tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
     uint32_t count = cq->count;
     if (count == cq->capacity && !cq->has_overflowed) {
         cq->has_overflowed = true;
-        events_raise(cq->alarms, TBR_EVENT_CQ_ERR, cq->tag, NULL);
+        events_raise(cq->alarms, TBR_EVENT_CQ_ERR, cq->tag);
     }
     if (cq->has_overflowed) {
         qp->is_doomed = true;
@@ -122,7 +121,7 @@ void cq_add(tbr_cq *cq, tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
     }
     if (cq->arming == FOR_ANY || (cq->arming && (is_solicited || completion.status))) {
         cq->arming = UNARMED;
-        events_raise(cq->channel, TBR_EVENT_COMPLETION, cq->tag, cq->events_taken);
+        events_raise(cq->channel, TBR_EVENT_COMPLETION, cq->tag);
     }
 }
 

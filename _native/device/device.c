@@ -46,9 +46,10 @@ tbr_device *tbr_device_new(tbr_engine *engine)
         return refuse_new(ENOMEM, "out of memory");
     device->engine = engine;
     pthread_mutex_init(&device->lock, NULL);
-    struct list *lists[] = {&device->peers,    &device->qps,      &device->cqs,
-                            &device->pds,      &device->timed,    &device->event_queues,
-                            &device->runnable, &device->mailboxes};
+    struct list *lists[] = {&device->peers,    &device->qps,       &device->cqs,
+                            &device->pds,      &device->timed,     &device->event_queues,
+                            &device->runnable, &device->mailboxes, &device->srqs,
+                            &device->ahs,      &device->backlogs,  &device->crowded};
     for (size_t at = 0; at < sizeof lists / sizeof *lists; at++)
         list_init(lists[at]);
     for (size_t at = 0; at < sizeof device->secret / sizeof *device->secret; at++)
@@ -67,19 +68,19 @@ tbr_device *tbr_device_new(tbr_engine *engine)
     return refuse_new(error, "no descriptor or thread is left for the device; raise `ulimit -n`");
 }
 
-static bool has_notes_pending(tbr_device *device)
+static bool has_unsent(tbr_device *device)
 {
-    bool has_notes = false;
+    bool has_any = false;
     FOR_EACH (struct peer, peer, &device->peers, node)
-        has_notes |= peer->notes_pending && !peer->is_lost;
-    return has_notes;
+        has_any |= (peer->notes_pending || peer->datagrams_pending) && !peer->is_lost;
+    return has_any;
 }
 
-/* A peer's send is complete only once our ack has reached it. */
+/* A peer's send is complete only once our ack has reached it, and a datagram before it has left. */
 static void say_farewell(tbr_device *device)
 {
     uint64_t began = os_now();
-    while (has_notes_pending(device) && os_now() - began < FAREWELL_PATIENCE)
+    while (has_unsent(device) && os_now() - began < FAREWELL_PATIENCE)
         if (!device_reap(device, NULL, TBR_POLL_LAST))
             nanosleep(&(struct timespec){.tv_nsec = 100 * MICROSECOND}, NULL);
 }
@@ -122,6 +123,7 @@ void tbr_device_close(tbr_device *device)
         say_farewell(device);
         FOR_EACH (struct peer, peer, &device->peers, node)
             peer_free(peer);
+        datagrams_drop_all(device);
         for (size_t at = 0; at < device->regions.capacity; at++) {
             const struct mr *mr = device->regions.entries[at].value;
             if (mr)
@@ -139,6 +141,10 @@ void tbr_device_free(tbr_device *device)
     tbr_device_close(device);
     FOR_EACH (tbr_qp, qp, &device->qps, node)
         tbr_qp_free(qp);
+    FOR_EACH (tbr_srq, srq, &device->srqs, node)
+        tbr_srq_free(srq);
+    FOR_EACH (tbr_ah, ah, &device->ahs, node)
+        tbr_ah_free(ah);
     FOR_EACH (tbr_cq, cq, &device->cqs, node)
         tbr_cq_free(cq);
     FOR_EACH (tbr_events, events, &device->event_queues, node)

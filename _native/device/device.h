@@ -19,7 +19,7 @@
 #include "util/table.h"
 
 #define STANDING_RECEIVES 8u
-/* What is stored last of something large. */
+/* What is stored last of a large read or send. */
 #define TAIL_BYTES 64u
 #define RETRY_FOR_EVER 7
 /* With more operations in flight, a request may wait a moment to travel with others. */
@@ -52,25 +52,35 @@ struct tbr_device {
     struct list peers, qps, cqs, pds, event_queues;
     struct list runnable; /* queue pairs with something to do */
     struct list timed;    /* queue pairs with a deadline */
-    struct list mailboxes;
+    struct list mailboxes, srqs, ahs;
+    struct list backlogs; /* datagrams for GIDs that have no connection yet */
+    struct list crowded;  /* queue pairs whose next datagram waits for room */
+    unsigned backlog_count;
+    atomic_uint unannounced; /* backlogs that tbr_device_next_wanted has not given */
+    bool holds_datagrams;    /* one that has come waits for a receive */
+    uint8_t gid[TBR_GID_BYTES];
     struct table numbers, generations, regions;
     uint32_t last_number, last_generation, last_domain, last_key;
     uint64_t last_loan, secret[4];
     tbr_qp *recent_qp;
     const struct mr *recent_mr;
     uint64_t sends_pending, receives_pending;
+    unsigned exposed_regions;
 
     pthread_t thread;
     int kick_fd;
     bool has_thread, is_stopping;
     bool stands_by; /* the thread is not watching the queue, since a caller polls it */
+    bool has_lease; /* that caller reads the rails, and the engine's threads do not */
     uint64_t polled_at, wakes_at;
+    uint64_t drives_from; /* until then, callers leave the rails to the engine's threads */
     _Atomic uint64_t idle_since;
 };
 
 struct tbr_events {
     tbr_device *device;
     struct list node, pending;
+    void (*on_take)(const struct tbr_event *event);
     unsigned users;
     atomic_int fd;
 };
@@ -96,7 +106,6 @@ struct tbr_cq {
     tbr_device *device;
     struct list node;
     tbr_events *channel, *alarms;
-    uint32_t *events_taken;
     uint64_t tag;
     struct tbr_wc *entries;
     uint32_t capacity, first;
@@ -111,6 +120,7 @@ struct qp_channel {
     struct peer *peer;
     tbr_qp *qp;
     uint16_t number;
+    uint16_t carrier; /* the connection's channel */
     uint32_t arrived, taken;
     uint32_t sizes[STANDING_RECEIVES];
     _Alignas(8) uint8_t buffers[STANDING_RECEIVES][MESSAGE_BYTES];
@@ -120,7 +130,9 @@ struct qp_channel {
 struct device_message {
     struct list node;
     struct peer *peer;
-    bool is_note;
+    uint32_t nbytes;
+    uint16_t carrier;
+    uint8_t dgid[TBR_GID_BYTES]; /* of a datagram that has not left */
     _Alignas(8) uint8_t bytes[];
 };
 
@@ -130,9 +142,10 @@ struct peer {
     uint8_t gid[TBR_GID_BYTES];
     tbr_connection *outgoing, *incoming;
     bool is_lost;
-    unsigned channel_count, notes_pending;
+    unsigned channel_count, notes_pending, datagrams_pending;
     uint64_t receives_pending;
-    struct qp_channel *channels[QP_CHANNELS];
+    uint64_t crowded_since; /* when it was found to have no room for datagrams, or 0 */
+    struct qp_channel *datagrams, *channels[QP_CHANNELS];
 };
 
 struct send {
@@ -140,15 +153,37 @@ struct send {
     uint64_t loan;    /* the key under which the responder reads it */
     uint8_t *pack;    /* a copy of it and of the next ones, `packed` in all */
     uint8_t *staged;  /* where a read arrives */
+    void *copy;       /* of a gathered write; or the message that a datagram is */
     uint32_t nbytes;
-    uint16_t packed;
-    uint8_t status, operations; /* of the engine's, still pending */
+    uint16_t packed, operations; /* the second are the engine's, still pending */
+    uint8_t status;
     bool awaits_ack;
 };
 
 struct receive {
     uint64_t wr_id;
     uint32_t num_sge;
+    struct tbr_sge sges[];
+};
+
+/* Posted receives. Each queue pair has such a queue, to itself or with others. */
+struct tbr_srq {
+    tbr_pd *pd;
+    tbr_events *alarms;
+    uint64_t tag;
+    struct list node;
+    struct list waiting; /* queue pairs that have a message for it */
+    uint8_t *entries;
+    struct tbr_srq_attr attr;
+    uint32_t first, count;
+    unsigned users;
+    uint64_t emptied_at;
+};
+
+struct tbr_ah {
+    tbr_pd *pd;
+    struct list node;
+    struct tbr_ah_attr attr;
 };
 
 /* The queue pair at the other end, as its hello described it. */
@@ -172,9 +207,8 @@ struct requester {
 };
 
 struct responder {
-    struct receive *receives;
-    struct tbr_sge *sges;
-    uint32_t head, tail, mask;
+    struct receive *claimed; /* with `has_claimed`, the receive that the next message fills */
+    bool has_claimed;
     uint32_t served, acknowledged;
     unsigned fetches, abandoned; /* reads that are pending, and that were cancelled */
     bool has_fetched, is_deaf;
@@ -187,8 +221,9 @@ struct tbr_qp {
     tbr_cq *send_cq, *recv_cq;
     tbr_events *alarms;
     uint64_t tag;
-    struct list node, runnable_node, timed_node;
-    uint32_t number;
+    tbr_srq *receives, own_receives;
+    struct list node, runnable_node, timed_node, waiting_node, crowded_node;
+    uint32_t number, type;
     struct tbr_qp_cap cap;
     struct tbr_qp_attr attr;
     bool signals_all;
@@ -222,18 +257,20 @@ void device_wake_by(tbr_device *device, uint64_t deadline);
 void *device_serve(void *device);
 
 /* events.c */
-void events_raise(tbr_events *events, int type, uint64_t tag, uint32_t *taken);
+void events_raise(tbr_events *events, int type, uint64_t tag);
 void events_join(tbr_events *events);
 void events_leave(tbr_events *events, uint64_t tag);
 
 /* memory.c */
 unsigned rights_of(unsigned access);
-/* Where the bytes are, or NULL if the queue pair may not use them so. They must not be empty. */
-uint8_t *memory_of(const tbr_qp *qp, const struct tbr_sge *sge, bool for_writing);
+/* Where the bytes are, or NULL if the domain does not allow this. They must not be empty. */
+uint8_t *memory_of(const tbr_pd *pd, const struct tbr_sge *sge, bool for_writing);
 uint64_t length_of(const struct tbr_sge *sges, uint32_t count);
-bool list_is_usable(const tbr_qp *qp, const struct tbr_sge *sges, uint32_t count, bool for_writing);
-/* The list must be usable. Its last bytes are stored last. */
-void list_store(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped,
+bool list_is_usable(const tbr_pd *pd, const struct tbr_sge *sges, uint32_t count, bool for_writing);
+/* The entries that the first `nbytes` fill, cut to size. Returns their count. */
+uint32_t list_cut(const struct tbr_sge *sges, uint64_t nbytes, struct tbr_sge *cut);
+/* Stores in order, after the first `skipped` bytes. The list must be usable. */
+void list_store(const tbr_pd *pd, const struct tbr_sge *sges, uint64_t skipped,
                 const uint8_t *bytes, size_t nbytes);
 
 /* cq.c */
@@ -252,6 +289,11 @@ void qp_alarm_for(tbr_qp *qp, uint8_t status);
 /* peers.c */
 void peer_take_message_back(struct device_message *message);
 void peer_take_arrival(struct qp_channel *channel, uint64_t status, uint64_t nbytes);
+struct peer *peer_find(tbr_device *device, const uint8_t *gid);
+struct device_message *message_new(uint16_t carrier, size_t nbytes);
+/* Takes the message. */
+void peer_post(struct peer *peer, struct device_message *message, uint32_t generation,
+               bool may_wait);
 /* Returns where the message's bytes go, until the device submits. NULL if the peer was dropped. */
 void *peer_send(struct peer *peer, uint16_t channel, uint32_t generation, size_t nbytes,
                 bool may_wait);
@@ -267,6 +309,8 @@ bool note_take(struct peer *peer, const struct note *note);
 
 /* requester.c */
 int requester_post(tbr_qp *qp, const struct tbr_wr *wr);
+/* The same, for any type of queue pair. The request is then the last in the queue. */
+int requester_append(tbr_qp *qp, const struct tbr_wr *wr);
 bool requester_has_room(const tbr_qp *qp);
 void requester_advance(tbr_qp *qp);
 bool requester_take_ack(tbr_qp *qp, uint32_t count, uint8_t status);
@@ -279,8 +323,20 @@ bool requester_lose_key(tbr_qp *qp, uint32_t key);
 
 /* issue.c */
 void issue(tbr_qp *qp, struct send *send, uint32_t index);
+bool send_is_usable(const tbr_qp *qp, const struct send *send);
+/* Copies the last `nbytes` of its data. */
+void send_gather(const tbr_qp *qp, const struct send *send, uint8_t *target, size_t nbytes);
 /* Starts the waiting small writes as one operation, if there are several. Returns how many. */
 uint32_t issue_packed(tbr_qp *qp);
+
+/* receives.c */
+bool receives_init(tbr_srq *queue, tbr_pd *pd, uint32_t max_wr, uint32_t max_sge);
+size_t receive_bytes(const tbr_srq *queue);
+/* Gives the queue pair a receive, unless it has one. If there is none, it runs when one comes. */
+bool receives_claim(tbr_qp *qp);
+void receives_complete(tbr_qp *qp, struct tbr_wc completion, bool is_solicited);
+/* Ends the claimed receive, and all of a queue that is not shared. */
+void receives_flush(tbr_qp *qp, bool reports);
 
 /* responder.c */
 enum reception { TAKEN, NOT_YET, MALFORMED };
@@ -290,6 +346,15 @@ void responder_take_completion(tbr_qp *qp, uint64_t status);
 void responder_stop(tbr_qp *qp);
 void responder_flush(tbr_qp *qp, bool reports);
 bool responder_lose_key(tbr_qp *qp, uint32_t key);
+
+/* datagrams.c */
+/* Returns false if it must wait for room. */
+bool datagram_send(tbr_qp *qp, struct send *send);
+void datagram_sent(struct peer *peer);
+enum reception datagram_take(struct peer *peer, const uint8_t *bytes, size_t nbytes);
+/* Sends what has waited for this GID, or with no peer, drops it. */
+void datagrams_release(tbr_device *device, const uint8_t *gid, struct peer *peer);
+void datagrams_drop_all(tbr_device *device);
 
 /* mailbox.c */
 void mailboxes_close(tbr_device *device);
@@ -312,6 +377,17 @@ static inline uint64_t address_plus(uint64_t address, uint64_t offset)
 static inline uint32_t fetch_group(const tbr_qp *qp)
 {
     return qp->generation - FIRST_GENERATION + 1;
+}
+
+static inline bool shares_receives(const tbr_qp *qp)
+{
+    return qp->receives != &qp->own_receives;
+}
+
+/* In RTR or RTS. */
+static inline bool is_active(const tbr_qp *qp)
+{
+    return qp->attr.qp_state == TBR_QPS_RTR || qp->attr.qp_state == TBR_QPS_RTS;
 }
 
 static inline bool is_atomic(uint32_t opcode)
@@ -337,7 +413,7 @@ static inline bool may_be_packed(const struct send *send)
 
 static inline bool is_staged(const struct send *send)
 {
-    return send->wr.opcode == TBR_WR_RDMA_READ && send->nbytes > TBR_ORDERED_BYTES &&
+    return send->wr.opcode == TBR_WR_RDMA_READ && send->nbytes > TBR_ONE_STRIPE &&
            send->nbytes <= LARGEST_STAGED;
 }
 

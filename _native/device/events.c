@@ -1,4 +1,4 @@
-/* Queues of events: completion channels, and a context's asynchronous errors. */
+/* Queues of events: completion channels, and a context's asynchronous events. */
 #include <unistd.h>
 
 #include "device.h"
@@ -6,10 +6,9 @@
 struct pending {
     struct list node;
     struct tbr_event event;
-    uint32_t *taken;
 };
 
-tbr_events *tbr_events_new(tbr_device *device)
+tbr_events *tbr_events_new(tbr_device *device, void (*on_take)(const struct tbr_event *event))
 {
     tbr_events *events = calloc(1, sizeof *events);
     int fd = events ? os_counter_new() : -1;
@@ -20,6 +19,7 @@ tbr_events *tbr_events_new(tbr_device *device)
     }
     events->device = device;
     events->fd = fd;
+    events->on_take = on_take;
     list_init(&events->pending);
     device_lock(device);
     list_append(&device->event_queues, &events->node);
@@ -59,15 +59,15 @@ int tbr_events_fd(tbr_events *events)
 int tbr_events_take(tbr_events *events, struct tbr_event *event)
 {
     struct pending *pending = NULL;
-    /* The count is too high once events were dropped with their queue. */
+    /* A dropped event may have left its count to a taker that had read it already. */
     while (!pending) {
         if (read(events->fd, &(uint64_t){0}, sizeof(uint64_t)) < 0)
             return refuse(errno, "no event has come");
         device_lock(events->device);
         if ((pending = LIST_FIRST(&events->pending, struct pending, node)))
             list_remove(&pending->node);
-        if (pending && pending->taken)
-            ++*pending->taken;
+        if (pending && events->on_take)
+            events->on_take(&pending->event);
         device_unlock(events->device);
     }
     *event = pending->event;
@@ -75,13 +75,12 @@ int tbr_events_take(tbr_events *events, struct tbr_event *event)
     return 0;
 }
 
-void events_raise(tbr_events *events, int type, uint64_t tag, uint32_t *taken)
+void events_raise(tbr_events *events, int type, uint64_t tag)
 {
     struct pending *pending = events ? malloc(sizeof *pending) : NULL;
     if (!pending)
         return;
     pending->event = (struct tbr_event){type, tag};
-    pending->taken = taken;
     list_append(&events->pending, &pending->node);
     os_event_signal(events->fd);
 }
@@ -102,6 +101,7 @@ void events_leave(tbr_events *events, uint64_t tag)
         if (pending->event.tag == tag) {
             list_remove(&pending->node);
             free(pending);
+            os_counter_lower(events->fd);
         }
     }
 }

@@ -5,18 +5,19 @@ static uint8_t *local_of(const tbr_qp *qp, const struct send *send, uint32_t at)
 {
     const struct tbr_sge *sge = &send->wr.sg_list[at];
     return send->wr.send_flags & TBR_SEND_INLINE ? (uint8_t *)(uintptr_t)sge->addr
-                                                 : memory_of(qp, sge, false);
+                                                 : memory_of(qp->pd, sge, false);
 }
 
 /* It takes effect after all earlier ones of the queue pair. */
 static struct tbr_request *add_operation(tbr_qp *qp, struct send *send, uint32_t index,
                                          uint8_t opcode)
 {
-    assert(qp->channel && qp->generation >= FIRST_GENERATION && send->operations < UINT8_MAX);
+    assert(qp->channel && qp->generation >= FIRST_GENERATION && send->operations < UINT16_MAX);
     struct tbr_request *request =
         device_request(qp->device, qp->channel->peer->outgoing, opcode,
                        CHANNEL_OF(qp->partner.channel), (uint64_t)qp->generation << 32 | index);
     request->flags = qp->requester.operations < FEW_OPERATIONS ? TBR_FENCE | TBR_PROMPT : TBR_FENCE;
+    request->flags |= TBR_WATCHED;
     request->group = qp->generation;
     request->key = (uint64_t)qp->partner.generation << 32 | send->wr.rkey;
     request->offset = send->wr.remote_addr;
@@ -25,24 +26,58 @@ static struct tbr_request *add_operation(tbr_qp *qp, struct send *send, uint32_t
     return request;
 }
 
-/* Moves the first `end` bytes. Stripes land in any order, so a large end goes apart, and last. */
-static void move_list(tbr_qp *qp, struct send *send, uint32_t index, uint8_t opcode, uint32_t end)
+/* Moves the request's bytes from `start` on. */
+static void move(tbr_qp *qp, struct send *send, uint32_t index, uint8_t opcode, uint32_t start,
+                 uint8_t *local, uint32_t nbytes)
 {
-    for (uint32_t at = 0, done = 0; done < end; at++) {
-        uint32_t left = (uint32_t)smaller(send->wr.sg_list[at].length, end - done);
-        uint8_t *local = left ? local_of(qp, send, at) : NULL;
-        while (left) {
-            bool has_tail = done + left == send->nbytes && left > TBR_ORDERED_BYTES;
-            uint32_t nbytes = has_tail ? left - TAIL_BYTES : left;
-            struct tbr_request *request = add_operation(qp, send, index, opcode);
-            request->local = local;
-            request->nbytes = nbytes;
-            request->offset = address_plus(send->wr.remote_addr, done);
-            local += nbytes;
-            left -= nbytes;
-            done += nbytes;
-            request->beyond = send->nbytes - done;
-        }
+    struct tbr_request *request = add_operation(qp, send, index, opcode);
+    request->local = local;
+    request->nbytes = nbytes;
+    request->offset = address_plus(send->wr.remote_addr, start);
+    request->beyond = send->nbytes - start - nbytes;
+}
+
+/* The stripes of a read land in any order, so a large end goes apart, and last. */
+static void read_list(tbr_qp *qp, struct send *send, uint32_t index)
+{
+    for (uint32_t at = 0, done = 0; done < send->nbytes; done += send->wr.sg_list[at++].length) {
+        uint32_t length = send->wr.sg_list[at].length;
+        uint32_t tail = done + length == send->nbytes && length > TBR_ONE_STRIPE ? TAIL_BYTES : 0;
+        uint8_t *local = length ? local_of(qp, send, at) : NULL;
+        if (length)
+            move(qp, send, index, TBR_READ, done, local, length - tail);
+        if (tail)
+            move(qp, send, index, TBR_READ, done + length - tail, local + length - tail, tail);
+    }
+}
+
+/* The engine keeps the stripes of each of these operations in order. It cuts at multiples of a word
+ * from the start, so what it may cut must start on one. */
+static void write_run(tbr_qp *qp, struct send *send, uint32_t index, uint32_t start, uint8_t *local,
+                      uint32_t nbytes)
+{
+    uint32_t lead = (uint32_t)(-(send->wr.remote_addr + start) % sizeof(uint64_t));
+    for (uint32_t done = 0, step; done < nbytes; done += step) {
+        step = !done && lead && nbytes > TBR_ONE_STRIPE
+                   ? lead
+                   : (uint32_t)smaller(nbytes - done, TBR_ORDERED_BYTES);
+        move(qp, send, index, TBR_WRITE, start + done, local + done, step);
+    }
+}
+
+/* Writes the first `end` bytes. A small list is gathered, so that no word is split between entries.
+ */
+static void write_list(tbr_qp *qp, struct send *send, uint32_t index, uint32_t end)
+{
+    if (send->wr.num_sge == 1 || send->nbytes > MOST_CARRIED) {
+        for (uint32_t at = 0, done = 0, length; done < end; at++, done += length)
+            if ((length = (uint32_t)smaller(send->wr.sg_list[at].length, end - done)))
+                write_run(qp, send, index, done, local_of(qp, send, at), length);
+    } else if ((send->copy = malloc(send->nbytes))) {
+        send_gather(qp, send, send->copy, send->nbytes);
+        write_run(qp, send, index, 0, send->copy, end);
+    } else {
+        send->status = TBR_WC_GENERAL_ERR;
     }
 }
 
@@ -54,7 +89,7 @@ static void stage(tbr_qp *qp, struct send *send, uint32_t index)
         return;
     }
     struct tbr_request *request = add_operation(qp, send, index, TBR_READ);
-    request->flags &= (uint8_t)~TBR_FENCE;
+    request->flags &= (uint8_t)~(TBR_FENCE | TBR_WATCHED);
     request->local = send->staged;
     request->nbytes = send->nbytes;
 }
@@ -78,7 +113,7 @@ static bool lend(tbr_qp *qp, struct send *send)
     return true;
 }
 
-static void gather_end(const tbr_qp *qp, const struct send *send, uint8_t *target, size_t nbytes)
+void send_gather(const tbr_qp *qp, const struct send *send, uint8_t *target, size_t nbytes)
 {
     for (uint32_t at = send->wr.num_sge; nbytes;) {
         size_t length = send->wr.sg_list[--at].length, taken = smaller(length, nbytes);
@@ -91,8 +126,9 @@ static void gather_end(const tbr_qp *qp, const struct send *send, uint8_t *targe
 static void announce(tbr_qp *qp, struct send *send, uint32_t index)
 {
     uint32_t carried = send->nbytes > MOST_CARRIED ? TAIL_BYTES : send->nbytes;
-    if (!is_send(send->wr.opcode)) {
-        move_list(qp, send, index, TBR_WRITE, send->nbytes - carried);
+    if (!is_send(send->wr.opcode) && carried < send->nbytes) {
+        carried += (uint32_t)((send->wr.remote_addr + send->nbytes) % sizeof(uint64_t));
+        write_list(qp, send, index, send->nbytes - carried);
     } else if (carried < send->nbytes && !lend(qp, send)) {
         send->status = TBR_WC_GENERAL_ERR;
         return;
@@ -114,7 +150,14 @@ static void announce(tbr_qp *qp, struct send *send, uint32_t index)
         .is_solicited = (send->wr.send_flags & TBR_SEND_SOLICITED) != 0,
         .rnr_retry = (uint8_t)qp->attr.rnr_retry,
     };
-    gather_end(qp, send, (uint8_t *)(envelope + 1), carried);
+    send_gather(qp, send, (uint8_t *)(envelope + 1), carried);
+}
+
+bool send_is_usable(const tbr_qp *qp, const struct send *send)
+{
+    const struct tbr_wr *wr = &send->wr;
+    return (wr->send_flags & TBR_SEND_INLINE) ||
+           list_is_usable(qp->pd, wr->sg_list, wr->num_sge, wr->opcode >= TBR_WR_RDMA_READ);
 }
 
 void issue(tbr_qp *qp, struct send *send, uint32_t index)
@@ -122,8 +165,7 @@ void issue(tbr_qp *qp, struct send *send, uint32_t index)
     const struct tbr_wr *wr = &send->wr;
     if (send->nbytes > TBR_MAX_MESSAGE) {
         send->status = TBR_WC_LOC_LEN_ERR;
-    } else if (!(wr->send_flags & TBR_SEND_INLINE) &&
-               !list_is_usable(qp, wr->sg_list, wr->num_sge, wr->opcode >= TBR_WR_RDMA_READ)) {
+    } else if (!send_is_usable(qp, send)) {
         send->status = TBR_WC_LOC_PROT_ERR;
     } else if (is_atomic(wr->opcode)) {
         bool swaps = wr->opcode == TBR_WR_ATOMIC_CMP_AND_SWP;
@@ -136,9 +178,10 @@ void issue(tbr_qp *qp, struct send *send, uint32_t index)
         announce(qp, send, index);
     } else if (is_staged(send)) {
         stage(qp, send, index);
+    } else if (wr->opcode == TBR_WR_RDMA_READ) {
+        read_list(qp, send, index);
     } else {
-        move_list(qp, send, index, wr->opcode == TBR_WR_RDMA_READ ? TBR_READ : TBR_WRITE,
-                  send->nbytes);
+        write_list(qp, send, index, send->nbytes);
     }
 }
 
@@ -147,14 +190,14 @@ uint32_t issue_packed(tbr_qp *qp)
     const struct requester *requester = &qp->requester;
     struct send *first = send_at(qp, requester->next);
     uint32_t waiting = requester->tail - requester->next, count = 0;
-    uint8_t *pack = waiting > 1 && may_be_packed(first) ? malloc(TBR_ORDERED_BYTES) : NULL;
+    uint8_t *pack = waiting > 1 && may_be_packed(first) ? malloc(TBR_ONE_STRIPE) : NULL;
     size_t used = 0;
     for (; pack && count < waiting; count++) {
         const struct send *send = send_at(qp, requester->next + count);
         struct tbr_packed_write write = {send->wr.remote_addr, send->nbytes};
         size_t size = sizeof write + ((write.nbytes + 7) & ~UINT64_C(7));
         const uint8_t *local = may_be_packed(send) ? local_of(qp, send, 0) : NULL;
-        if (!local || send->wr.rkey != first->wr.rkey || used + size > TBR_ORDERED_BYTES)
+        if (!local || send->wr.rkey != first->wr.rkey || used + size > TBR_ONE_STRIPE)
             break;
         memset(pack + used + size - 8, 0, 8);
         memcpy(pack + used, &write, sizeof write);

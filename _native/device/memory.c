@@ -33,7 +33,8 @@ int tbr_pd_free(tbr_pd *pd)
         list_remove(&pd->node);
     device_unlock(pd->device);
     if (is_used)
-        return refuse(EBUSY, "a region or queue pair still uses the domain; destroy that first");
+        return refuse(
+            EBUSY, "a region, queue or address handle still uses the domain; destroy that first");
     free(pd);
     return 0;
 }
@@ -71,6 +72,7 @@ static int enter(tbr_device *device, struct mr *mr, bool in_parts)
         return refuse(ENOMEM, "out of memory");
     }
     mr->pd->users++;
+    device->exposed_regions += rights_of(mr->access) != 0;
     return 0;
 }
 
@@ -119,22 +121,24 @@ void tbr_mr_free(tbr_pd *pd, uint32_t key)
     struct mr *mr = table_remove(&device->regions, key);
     device->recent_mr = NULL;
     pd->users -= mr != NULL;
+    device->exposed_regions -= mr && rights_of(mr->access);
     free(mr);
     FOR_EACH (tbr_qp, qp, &device->qps, node)
-        if (qp->pd == pd && (requester_lose_key(qp, key) || responder_lose_key(qp, key)))
+        if ((qp->pd == pd && requester_lose_key(qp, key)) ||
+            (qp->receives->pd == pd && responder_lose_key(qp, key)))
             qp_fail(qp, TBR_WC_SUCCESS);
     if (!device->is_closed)
         tbr_unregister(device->engine, engines_key(pd, key));
     device_unlock(device);
 }
 
-uint8_t *memory_of(const tbr_qp *qp, const struct tbr_sge *sge, bool for_writing)
+uint8_t *memory_of(const tbr_pd *pd, const struct tbr_sge *sge, bool for_writing)
 {
-    tbr_device *device = qp->device;
+    tbr_device *device = pd->device;
     const struct mr *mr = device->recent_mr;
     if (!mr || mr->key != sge->lkey)
         mr = device->recent_mr = table_find(&device->regions, sge->lkey);
-    if (!mr || !mr->memory || mr->pd != qp->pd ||
+    if (!mr || !mr->memory || mr->pd != pd ||
         (for_writing && !(mr->access & TBR_ACCESS_LOCAL_WRITE)))
         return NULL;
     uint64_t start = sge->addr - mr->iova;
@@ -150,21 +154,33 @@ uint64_t length_of(const struct tbr_sge *sges, uint32_t count)
     return nbytes;
 }
 
-bool list_is_usable(const tbr_qp *qp, const struct tbr_sge *sges, uint32_t count, bool for_writing)
+bool list_is_usable(const tbr_pd *pd, const struct tbr_sge *sges, uint32_t count, bool for_writing)
 {
     for (uint32_t at = 0; at < count; at++)
-        if (sges[at].length && !memory_of(qp, &sges[at], for_writing))
+        if (sges[at].length && !memory_of(pd, &sges[at], for_writing))
             return false;
     return true;
 }
 
-void list_store(const tbr_qp *qp, const struct tbr_sge *sges, uint64_t skipped,
+uint32_t list_cut(const struct tbr_sge *sges, uint64_t nbytes, struct tbr_sge *cut)
+{
+    uint32_t count = 0;
+    for (; nbytes; sges++) {
+        cut[count] = *sges;
+        cut[count].length = (uint32_t)smaller(sges->length, nbytes);
+        nbytes -= cut[count].length;
+        count += cut[count].length != 0;
+    }
+    return count;
+}
+
+void list_store(const tbr_pd *pd, const struct tbr_sge *sges, uint64_t skipped,
                 const uint8_t *bytes, size_t nbytes)
 {
     for (; nbytes; sges++) {
-        size_t lead = smaller(skipped, sges->length), length = sges->length - lead;
+        size_t lead = smaller(skipped, sges->length), length = smaller(sges->length - lead, nbytes);
         if (length)
-            store_in_order(memory_of(qp, sges, true) + lead, bytes, length);
+            store_in_order(memory_of(pd, sges, true) + lead, bytes, length);
         skipped -= lead;
         bytes += length;
         nbytes -= length;

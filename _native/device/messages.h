@@ -4,11 +4,13 @@
 
 #include "aiotbrdma_verbs.h"
 
-/* Queue-pair channel 0 carries notes. Each other one is lent to a queue pair, and has a second
- * channel on which that fetches large sends. */
+/* Queue-pair channel 0 carries notes, and its second channel datagrams. Each other one is lent to a
+ * queue pair, which fetches large sends on the second. */
 #define QP_CHANNELS (TBR_MAX_QP + 1)
 #define CHANNEL_OF(number) ((uint16_t)(TBR_FIRST_DEVICE_CHANNEL + 2 * (number)))
 #define FETCH_CHANNEL_OF(number) ((uint16_t)(CHANNEL_OF(number) + 1))
+#define NOTE_CHANNEL CHANNEL_OF(0)
+#define DATAGRAM_CHANNEL FETCH_CHANNEL_OF(0)
 
 enum note_type {
     NOTE_HELLO = 1,
@@ -37,8 +39,16 @@ struct envelope {
     uint8_t opcode, is_solicited, rnr_retry, reserved[5];
 };
 
+/* Its payload follows. */
+struct datagram {
+    uint32_t to_qp, from_qp, qkey, imm_data, flow_label;
+    uint8_t hop_limit, traffic_class, has_imm, is_solicited;
+};
+
 #define MOST_CARRIED 65536u
 #define MESSAGE_BYTES (sizeof(struct envelope) + MOST_CARRIED)
-_Static_assert(sizeof(struct note) == 24 && sizeof(struct envelope) == 40, "no padding");
+_Static_assert(sizeof(struct note) == 24 && sizeof(struct envelope) == 40 &&
+                   sizeof(struct datagram) == 24,
+               "no padding");
 
 #endif

@@ -4,7 +4,7 @@
 /* A peer that makes us answer, and takes no answers, is dropped. */
 #define MOST_NOTES_PENDING 131072
 
-static struct peer *find_peer(tbr_device *device, const uint8_t *gid)
+struct peer *peer_find(tbr_device *device, const uint8_t *gid)
 {
     FOR_EACH (struct peer, peer, &device->peers, node)
         if (!memcmp(peer->gid, gid, TBR_GID_BYTES))
@@ -46,34 +46,49 @@ static void lose(struct peer *peer)
 
 /* ---- Sending ---- */
 
+struct device_message *message_new(uint16_t carrier, size_t nbytes)
+{
+    struct device_message *message = malloc(sizeof *message + nbytes);
+    if (message)
+        *message = (struct device_message){.nbytes = (uint32_t)nbytes, .carrier = carrier};
+    return message;
+}
+
+void peer_post(struct peer *peer, struct device_message *message, uint32_t generation,
+               bool may_wait)
+{
+    message->peer = peer;
+    peer->notes_pending += message->carrier == NOTE_CHANNEL;
+    peer->datagrams_pending += message->carrier == DATAGRAM_CHANNEL;
+    list_append(&peer->messages, &message->node);
+    struct tbr_request *request = device_request(
+        peer->device, peer->outgoing, TBR_SEND, message->carrier, (uintptr_t)message | TAG_MESSAGE);
+    request->flags = may_wait ? 0 : TBR_PROMPT | TBR_PATIENT;
+    request->group = generation;
+    request->local = message->bytes;
+    request->nbytes = message->nbytes;
+}
+
 void *peer_send(struct peer *peer, uint16_t channel, uint32_t generation, size_t nbytes,
                 bool may_wait)
 {
     if (peer->is_lost)
         return NULL;
-    struct device_message *message = malloc(sizeof *message + nbytes);
+    struct device_message *message = message_new(CHANNEL_OF(channel), nbytes);
     if (!message || (!channel && peer->notes_pending == MOST_NOTES_PENDING)) {
         peer_abort(peer, message ? TBR_PEER_FAULTY : TBR_NO_MEMORY);
         free(message);
         return NULL;
     }
-    message->peer = peer;
-    message->is_note = !channel;
-    peer->notes_pending += !channel;
-    list_append(&peer->messages, &message->node);
-    struct tbr_request *request =
-        device_request(peer->device, peer->outgoing, TBR_SEND, CHANNEL_OF(channel),
-                       (uintptr_t)message | TAG_MESSAGE);
-    request->flags = may_wait ? 0 : TBR_PROMPT | TBR_PATIENT;
-    request->group = generation;
-    request->local = message->bytes;
-    request->nbytes = nbytes;
+    peer_post(peer, message, generation, may_wait);
     return message->bytes;
 }
 
 void peer_take_message_back(struct device_message *message)
 {
-    message->peer->notes_pending -= message->is_note;
+    message->peer->notes_pending -= message->carrier == NOTE_CHANNEL;
+    if (message->carrier == DATAGRAM_CHANNEL)
+        datagram_sent(message->peer);
     list_remove(&message->node);
     free(message);
 }
@@ -84,10 +99,22 @@ static void post_receive(struct qp_channel *channel, uint32_t index)
 {
     struct tbr_request *request =
         device_request(channel->peer->device, channel->peer->incoming, TBR_RECEIVE,
-                       CHANNEL_OF(channel->number), (uintptr_t)channel | TAG_CHANNEL);
+                       channel->carrier, (uintptr_t)channel | TAG_CHANNEL);
     request->local = channel->buffers[index % STANDING_RECEIVES];
     request->nbytes = MESSAGE_BYTES;
     channel->peer->receives_pending++;
+}
+
+static struct qp_channel *open_channel(struct qp_channel *channel, struct peer *peer,
+                                       uint16_t carrier)
+{
+    memset(channel, 0, offsetof(struct qp_channel, buffers));
+    channel->peer = peer;
+    channel->number = (uint16_t)((carrier - NOTE_CHANNEL) / 2);
+    channel->carrier = carrier;
+    for (uint32_t index = 0; index < STANDING_RECEIVES; index++)
+        post_receive(channel, index);
+    return channel;
 }
 
 static struct qp_channel *add_channel(struct peer *peer)
@@ -96,16 +123,14 @@ static struct qp_channel *add_channel(struct peer *peer)
     struct qp_channel *channel = malloc(sizeof *channel);
     if (!channel)
         return NULL;
-    memset(channel, 0, offsetof(struct qp_channel, buffers));
-    channel->peer = peer;
-    channel->number = (uint16_t)peer->channel_count;
-    for (uint32_t index = 0; index < STANDING_RECEIVES; index++)
-        post_receive(channel, index);
+    open_channel(channel, peer, CHANNEL_OF(peer->channel_count));
     return peer->channels[peer->channel_count++] = channel;
 }
 
 static enum reception take(struct qp_channel *channel, const uint8_t *bytes, size_t nbytes)
 {
+    if (channel->carrier == DATAGRAM_CHANNEL)
+        return datagram_take(channel->peer, bytes, nbytes);
     if (channel->number)
         return channel->qp ? responder_take(channel->qp, bytes, nbytes) : TAKEN;
     bool is_note = nbytes >= sizeof(struct note) && note_take(channel->peer, (const void *)bytes);
@@ -144,7 +169,7 @@ void peer_take_arrival(struct qp_channel *channel, uint64_t status, uint64_t nby
             qp_channel_advance(channel);
     }
     /* Only after the last note, which may be a goodbye. */
-    if (status && !channel->number && !channel->peer->is_lost)
+    if (status && channel->carrier == NOTE_CHANNEL && !channel->peer->is_lost)
         lose(channel->peer);
 }
 
@@ -153,7 +178,7 @@ void peer_take_arrival(struct qp_channel *channel, uint64_t status, uint64_t nby
 void peers_lend_channel(tbr_qp *qp)
 {
     assert(qp->generation && !qp->channel);
-    struct peer *peer = find_peer(qp->device, qp->attr.dgid);
+    struct peer *peer = peer_find(qp->device, qp->attr.dgid);
     if (!peer || peer->is_lost)
         return;
     unsigned at = 1;
@@ -170,19 +195,24 @@ void peers_lend_channel(tbr_qp *qp)
 
 static int attach(tbr_device *device, struct peer *peer)
 {
-    if (device->is_stopping || find_peer(device, peer->gid))
+    if (device->is_stopping || peer_find(device, peer->gid))
         return refuse(EEXIST, "the device is closed, or has a connection to that GID");
-    if (!add_channel(peer))
+    struct qp_channel *datagrams = malloc(sizeof *datagrams);
+    if (!datagrams || !add_channel(peer)) {
+        free(datagrams);
         return refuse(ENOMEM, "out of memory");
+    }
+    peer->datagrams = open_channel(datagrams, peer, DATAGRAM_CHANNEL);
     list_append(&device->peers, &peer->node);
+    datagrams_release(device, peer->gid, peer);
     FOR_EACH (tbr_qp, qp, &device->qps, node)
         if (waits_for(qp, peer->gid))
             peers_lend_channel(qp);
     return 0;
 }
 
-int tbr_device_attach(tbr_device *device, const uint8_t *gid, tbr_connection *outgoing,
-                      tbr_connection *incoming)
+int tbr_device_attach(tbr_device *device, const uint8_t *own_gid, const uint8_t *gid,
+                      tbr_connection *outgoing, tbr_connection *incoming)
 {
     struct peer *peer = calloc(1, sizeof *peer);
     if (!peer)
@@ -193,6 +223,7 @@ int tbr_device_attach(tbr_device *device, const uint8_t *gid, tbr_connection *ou
     memcpy(peer->gid, gid, TBR_GID_BYTES);
     list_init(&peer->messages);
     device_lock(device);
+    memcpy(device->gid, own_gid, TBR_GID_BYTES);
     int error = attach(device, peer);
     device_unlock(device);
     if (error)
@@ -223,6 +254,7 @@ void peer_free(struct peer *peer)
         }
     }
     drain(peer);
+    free(peer->datagrams);
     while (peer->channel_count)
         free(peer->channels[--peer->channel_count]);
     FOR_EACH (struct device_message, message, &peer->messages, node)
@@ -234,7 +266,7 @@ void peer_free(struct peer *peer)
 void tbr_device_detach(tbr_device *device, const uint8_t *gid)
 {
     device_lock(device);
-    struct peer *peer = find_peer(device, gid);
+    struct peer *peer = peer_find(device, gid);
     FOR_EACH (tbr_qp, qp, &device->qps, node) {
         if (!peer && waits_for(qp, gid)) {
             qp->is_unreachable = true;
@@ -243,5 +275,7 @@ void tbr_device_detach(tbr_device *device, const uint8_t *gid)
     }
     if (peer)
         peer_free(peer);
+    else
+        datagrams_release(device, gid, NULL);
     device_unlock(device);
 }

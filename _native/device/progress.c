@@ -7,6 +7,8 @@
 /* A caller that has polled this recently will poll again, so the thread only looks in at times. */
 #define RECENTLY (100 * MICROSECOND)
 #define LOOK_IN (1 * MILLISECOND)
+/* One that stops polling has kept the peers' writes waiting until then. So it loses the rails. */
+#define NO_DRIVING_FOR (200 * MILLISECOND)
 /* Mailboxes are polled without a pause while letters flow, and else at this interval. */
 #define MAILBOX_SPIN (200 * MICROSECOND)
 #define MAILBOX_NAP (10 * MICROSECOND)
@@ -42,10 +44,15 @@ void device_submit(tbr_device *device)
 void device_advance(tbr_device *device)
 {
     assert(pthread_mutex_trylock(&device->lock) == EBUSY);
+    if (device->holds_datagrams) {
+        device->holds_datagrams = false;
+        FOR_EACH (struct peer, peer, &device->peers, node)
+            qp_channel_advance(peer->datagrams);
+    }
     tbr_qp *qp;
     while ((qp = LIST_FIRST(&device->runnable, tbr_qp, runnable_node))) {
         list_remove(&qp->runnable_node);
-        if (qp->is_doomed && qp->generation) {
+        if (qp->is_doomed && is_active(qp)) {
             qp_alarm_for(qp, TBR_WC_GENERAL_ERR);
             qp_fail(qp, TBR_WC_SUCCESS);
         }
@@ -114,12 +121,15 @@ static bool drive_peers(tbr_device *device)
 /* For a caller that polls. Unless it `drives`, it may go to sleep next. */
 void device_attend(tbr_device *device, bool drives)
 {
-    if (!drives) {
+    if (device->drives_from && os_now() >= device->drives_from)
+        device->drives_from = 0;
+    if (!drives || device->drives_from) {
         device_hand_back(device, true);
         return;
     }
     drive_peers(device);
     device->polled_at = os_now();
+    device->has_lease = true;
 }
 
 void device_hand_back(tbr_device *device, bool wakes_thread)
@@ -127,6 +137,7 @@ void device_hand_back(tbr_device *device, bool wakes_thread)
     /* A peer could keep it busy for ever. */
     for (int round = 0; round < MOST_ROUNDS && device_reap(device, NULL, TBR_POLL_LAST); round++) {
     }
+    device->has_lease = false;
     if (!wakes_thread)
         return;
     device->polled_at = 0;
@@ -214,6 +225,10 @@ void *device_serve(void *argument)
             poll_mailboxes(device, &polling);
         } else if (device->polled_at + RECENTLY > now) {
             sleep_until(device, smaller(deadline, now + LOOK_IN), false);
+        } else if (device->has_lease) {
+            if (device->exposed_regions)
+                device->drives_from = now + NO_DRIVING_FOR;
+            device->has_lease = false;
         } else if (device_reap(device, NULL, TBR_POLL_WOKEN | TBR_POLL_LAST)) {
             device_unlock(device);
             while (device->contenders)

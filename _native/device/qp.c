@@ -20,7 +20,7 @@ void qp_alarm_for(tbr_qp *qp, uint8_t status)
     int event = status == TBR_WC_REM_ACCESS_ERR    ? TBR_EVENT_QP_ACCESS_ERR
                 : status == TBR_WC_REM_INV_REQ_ERR ? TBR_EVENT_QP_REQ_ERR
                                                    : TBR_EVENT_QP_FATAL;
-    events_raise(qp->alarms, event, qp->tag, NULL);
+    events_raise(qp->alarms, event, qp->tag);
 }
 
 /* Afterwards neither the engine nor the peer touches memory on its behalf. */
@@ -42,14 +42,19 @@ static void end_generation(tbr_qp *qp, uint8_t status)
     qp->partner = (struct partner){0};
     qp->is_unreachable = false;
     list_remove(&qp->timed_node);
+    list_remove(&qp->waiting_node);
+    list_remove(&qp->crowded_node);
 }
 
 void qp_fail(tbr_qp *qp, uint8_t status)
 {
+    bool had_failed = qp->attr.qp_state == TBR_QPS_ERR;
     end_generation(qp, status);
     qp->attr.qp_state = TBR_QPS_ERR;
     requester_flush(qp, true);
     responder_flush(qp, true);
+    if (shares_receives(qp) && !had_failed)
+        events_raise(qp->alarms, TBR_EVENT_QP_LAST_WQE_REACHED, qp->tag);
 }
 
 void qp_reset(tbr_qp *qp)
@@ -74,14 +79,12 @@ static uint32_t mask_for(uint32_t entries)
 static bool make_queues(tbr_qp *qp)
 {
     struct requester *requester = &qp->requester;
-    struct responder *responder = &qp->responder;
     size_t sends = (requester->mask = mask_for(qp->cap.max_send_wr)) + 1;
-    size_t receives = (responder->mask = mask_for(qp->cap.max_recv_wr)) + 1;
     return (requester->sends = malloc(sends * sizeof(struct send))) &&
            (requester->sges = malloc(sends * qp->cap.max_send_sge * sizeof(struct tbr_sge))) &&
            (requester->inline_bytes = malloc(sends * qp->cap.max_inline_data)) &&
-           (responder->receives = malloc(receives * sizeof(struct receive))) &&
-           (responder->sges = malloc(receives * qp->cap.max_recv_sge * sizeof(struct tbr_sge)));
+           receives_init(&qp->own_receives, qp->pd, qp->cap.max_recv_wr, qp->cap.max_recv_sge) &&
+           (qp->responder.claimed = malloc(receive_bytes(qp->receives)));
 }
 
 static void release(tbr_qp *qp)
@@ -89,8 +92,8 @@ static void release(tbr_qp *qp)
     free(qp->requester.sends);
     free(qp->requester.sges);
     free(qp->requester.inline_bytes);
-    free(qp->responder.receives);
-    free(qp->responder.sges);
+    free(qp->responder.claimed);
+    free(qp->own_receives.entries);
     free(qp);
 }
 
@@ -106,18 +109,28 @@ static int enlist(tbr_device *device, tbr_qp *qp)
         return refuse(ENOMEM, "out of memory");
     list_init(&qp->runnable_node);
     list_init(&qp->timed_node);
+    list_init(&qp->waiting_node);
+    list_init(&qp->crowded_node);
     list_append(&device->qps, &qp->node);
     events_join(qp->alarms);
     qp->pd->users++;
     qp->send_cq->users++;
     qp->recv_cq->users++;
+    qp->receives->users++;
     return 0;
 }
 
-tbr_qp *tbr_qp_new(tbr_pd *pd, tbr_cq *send_cq, tbr_cq *recv_cq, struct tbr_qp_cap *cap,
-                   bool signals_all, tbr_events *alarms, uint64_t tag)
+tbr_qp *tbr_qp_new(tbr_pd *pd, struct tbr_qp_init *init, tbr_events *alarms, uint64_t tag)
 {
     tbr_device *device = pd->device;
+    tbr_cq *send_cq = init->send_cq, *recv_cq = init->recv_cq;
+    struct tbr_qp_cap *cap = &init->cap;
+    if (init->qp_type != TBR_QPT_RC && init->qp_type != TBR_QPT_UD)
+        return refuse_new(EOPNOTSUPP, "only IBV_QPT_RC and IBV_QPT_UD are supported");
+    if (init->srq && init->srq->pd->device != device)
+        return refuse_new(EINVAL, "the shared receive queue belongs to another device");
+    if (init->srq)
+        cap->max_recv_wr = cap->max_recv_sge = 0;
     if (!send_cq || !recv_cq || send_cq->device != device || recv_cq->device != device)
         return refuse_new(EINVAL, "a queue pair needs two completion queues of its own device");
     if (larger(cap->max_send_wr, cap->max_recv_wr) > TBR_MAX_WR ||
@@ -129,10 +142,18 @@ tbr_qp *tbr_qp_new(tbr_pd *pd, tbr_cq *send_cq, tbr_cq *recv_cq, struct tbr_qp_c
     if (!qp)
         return refuse_new(ENOMEM, "out of memory");
     cap->max_send_sge += !cap->max_send_sge;
-    cap->max_recv_sge += !cap->max_recv_sge;
+    cap->max_recv_sge += !cap->max_recv_sge && !init->srq;
     cap->max_inline_data = (uint32_t)larger(cap->max_inline_data, LEAST_INLINE);
-    *qp = (tbr_qp){device, pd,  send_cq,     recv_cq,
-                   alarms, tag, .cap = *cap, .signals_all = signals_all};
+    *qp = (tbr_qp){device,
+                   pd,
+                   send_cq,
+                   recv_cq,
+                   alarms,
+                   tag,
+                   .receives = init->srq ? init->srq : &qp->own_receives,
+                   .type = init->qp_type,
+                   .cap = *cap,
+                   .signals_all = init->signals_all};
     device_lock(device);
     int error = enlist(device, qp);
     device_unlock(device);
@@ -156,6 +177,7 @@ void tbr_qp_free(tbr_qp *qp)
     qp->pd->users--;
     qp->send_cq->users--;
     qp->recv_cq->users--;
+    qp->receives->users--;
     device_unlock(device);
     release(qp);
 }
@@ -181,27 +203,35 @@ enum {
     SENDING = TBR_QP_TIMEOUT | TBR_QP_RETRY_CNT | TBR_QP_RNR_RETRY | TBR_QP_SQ_PSN |
         TBR_QP_MAX_QP_RD_ATOMIC,
     TUNING = TBR_QP_CUR_STATE | TBR_QP_ACCESS_FLAGS | TBR_QP_MIN_RNR_TIMER,
+    UD_PLACE = TBR_QP_PKEY_INDEX | TBR_QP_PORT | TBR_QP_QKEY,
+    UD_TUNING = TBR_QP_CUR_STATE | TBR_QP_QKEY,
     ALTERNATE_PATH = 0x44000
 };
 
 static const struct transition {
-    uint32_t from, to;
+    uint32_t type, from, to;
     unsigned needed, optional;
 } transitions[] = {
-    {TBR_QPS_RESET, TBR_QPS_INIT, PLACE, 0},
-    {TBR_QPS_INIT, TBR_QPS_INIT, 0, PLACE},
-    {TBR_QPS_INIT, TBR_QPS_RTR, RECEIVING, TBR_QP_ACCESS_FLAGS | TBR_QP_PKEY_INDEX},
-    {TBR_QPS_RTR, TBR_QPS_RTS, SENDING, TUNING},
-    {TBR_QPS_RTS, TBR_QPS_RTS, 0, TUNING},
+    {TBR_QPT_RC, TBR_QPS_RESET, TBR_QPS_INIT, PLACE, 0},
+    {TBR_QPT_RC, TBR_QPS_INIT, TBR_QPS_INIT, 0, PLACE},
+    {TBR_QPT_RC, TBR_QPS_INIT, TBR_QPS_RTR, RECEIVING, TBR_QP_ACCESS_FLAGS | TBR_QP_PKEY_INDEX},
+    {TBR_QPT_RC, TBR_QPS_RTR, TBR_QPS_RTS, SENDING, TUNING},
+    {TBR_QPT_RC, TBR_QPS_RTS, TBR_QPS_RTS, 0, TUNING},
+    {TBR_QPT_UD, TBR_QPS_RESET, TBR_QPS_INIT, UD_PLACE, 0},
+    {TBR_QPT_UD, TBR_QPS_INIT, TBR_QPS_INIT, 0, UD_PLACE},
+    {TBR_QPT_UD, TBR_QPS_INIT, TBR_QPS_RTR, 0, TBR_QP_PKEY_INDEX | TBR_QP_QKEY},
+    {TBR_QPT_UD, TBR_QPS_RTR, TBR_QPS_RTS, TBR_QP_SQ_PSN, UD_TUNING},
+    {TBR_QPT_UD, TBR_QPS_RTS, TBR_QPS_RTS, 0, UD_TUNING},
 };
 
-static int check_transition(uint32_t from, uint32_t to, unsigned fields)
+static int check_transition(uint32_t type, uint32_t from, uint32_t to, unsigned fields)
 {
     if (to == TBR_QPS_SQD || (fields & ALTERNATE_PATH))
         return refuse(EOPNOTSUPP, "neither the state SQD nor alternate paths are supported");
     struct transition found = {0};
     for (size_t at = 0; at < sizeof transitions / sizeof *transitions; at++)
-        if (transitions[at].from == from && transitions[at].to == to)
+        if (transitions[at].type == type && transitions[at].from == from &&
+            transitions[at].to == to)
             found = transitions[at];
     if (!found.to && to != TBR_QPS_RESET && to != TBR_QPS_ERR)
         return refuse(EINVAL,
@@ -226,6 +256,7 @@ static const struct field {
 } fields_of_attr[] = {
     FIELD(ACCESS_FLAGS, qp_access_flags, 0, UINT32_MAX),
     FIELD(PKEY_INDEX, pkey_index, 0, 0),
+    FIELD(QKEY, qkey, 0, UINT32_MAX),
     FIELD(PORT, port_num, 1, TBR_PORTS),
     FIELD(AV, sgid_index, 0, TBR_GIDS - 1),
     FIELD(AV, is_global, 0, UINT32_MAX),
@@ -266,11 +297,17 @@ static int modify(tbr_qp *qp, const struct tbr_qp_attr *given, unsigned fields)
     struct tbr_qp_attr attr = qp->attr;
     if (fields & TBR_QP_STATE)
         attr.qp_state = given->qp_state;
-    int error = device->is_stopping ? refuse(EBADF, "the device is closed")
-                                    : check_transition(qp->attr.qp_state, attr.qp_state, fields);
+    int error = device->is_stopping
+                    ? refuse(EBADF, "the device is closed")
+                    : check_transition(qp->type, qp->attr.qp_state, attr.qp_state, fields);
     if (error || (error = merge(&attr, given, fields)))
         return error;
-    if (attr.qp_state == TBR_QPS_RTR) {
+    if (attr.qp_state == TBR_QPS_ERR) {
+        qp_fail(qp, TBR_WC_SUCCESS);
+        return 0;
+    }
+    bool connects = attr.qp_state == TBR_QPS_RTR && qp->type == TBR_QPT_RC;
+    if (connects) {
         uint32_t generation = ++device->last_generation | FIRST_GENERATION;
         if (!table_insert(&device->generations, generation, qp))
             return refuse(ENOMEM, "out of memory");
@@ -280,9 +317,7 @@ static int modify(tbr_qp *qp, const struct tbr_qp_attr *given, unsigned fields)
     qp->attr = attr;
     if (attr.qp_state == TBR_QPS_RESET)
         qp_reset(qp);
-    else if (attr.qp_state == TBR_QPS_ERR)
-        qp_fail(qp, TBR_WC_SUCCESS);
-    else if (attr.qp_state == TBR_QPS_RTR)
+    else if (connects)
         peers_lend_channel(qp);
     else if (changes_access && qp->channel)
         note_greet(qp, 0);

@@ -33,8 +33,9 @@ static void release(tbr_qp *qp, struct send *send)
         tbr_unregister(qp->device->engine, send->loan);
     free(send->pack);
     free(send->staged);
+    free(send->copy);
     send->loan = 0;
-    send->pack = send->staged = NULL;
+    send->copy = send->pack = send->staged = NULL;
 }
 
 /* Takes all memory back from the engine. */
@@ -53,7 +54,9 @@ void requester_flush(tbr_qp *qp, bool reports)
 {
     struct requester *requester = &qp->requester;
     for (bool is_oldest = true; requester->head != requester->tail; is_oldest = false) {
-        uint8_t status = send_at(qp, requester->head)->status;
+        struct send *send = send_at(qp, requester->head);
+        uint8_t status = send->status;
+        release(qp, send);
         complete(qp, is_oldest && status ? status : TBR_WC_WR_FLUSH_ERR, reports);
     }
     *requester = (struct requester){requester->sends, requester->sges, requester->inline_bytes,
@@ -72,10 +75,11 @@ static void complete_in_order(tbr_qp *qp)
             return;
         }
         if (send->staged) {
-            list_store(qp, send->wr.sg_list, 0, send->staged, send->nbytes);
-            release(qp, send);
+            list_store(qp->pd, send->wr.sg_list, 0, send->staged, send->nbytes);
             requester->staged--;
         }
+        if (send->staged || send->copy)
+            release(qp, send);
         requester->reads -= send->wr.opcode == TBR_WR_RDMA_READ;
         requester->atomics -= is_atomic(send->wr.opcode);
         complete(qp, TBR_WC_SUCCESS, true);
@@ -107,7 +111,7 @@ void requester_take_completion(tbr_qp *qp, uint32_t index, uint64_t status, uint
         if (!send->status || send->status == TBR_WC_RETRY_EXC_ERR)
             send->status = status_of(qp, send, status);
     } else if (is_atomic(send->wr.opcode)) {
-        uint8_t *result = memory_of(qp, send->wr.sg_list, true);
+        uint8_t *result = memory_of(qp->pd, send->wr.sg_list, true);
         if (result)
             memcpy(result, &value, sizeof value);
     }
@@ -232,12 +236,22 @@ static bool must_wait(const struct requester *requester, const struct send *send
     return requester->reads && send->wr.opcode != TBR_WR_RDMA_READ;
 }
 
-void requester_advance(tbr_qp *qp)
+/* A datagram is complete once it has left the queue. */
+static void start_datagrams(tbr_qp *qp)
 {
     struct requester *requester = &qp->requester;
-    assert(requester->next - requester->head <= requester->tail - requester->head);
-    assert(requester->tail - requester->head <= qp->cap.max_send_wr);
-    complete_in_order(qp);
+    while (requester->next != requester->tail && !requester->is_halted) {
+        struct send *send = send_at(qp, requester->next);
+        if (!send->status && !datagram_send(qp, send))
+            break;
+        requester->next++;
+        requester->is_halted = send->status;
+    }
+}
+
+static void start_requests(tbr_qp *qp)
+{
+    struct requester *requester = &qp->requester;
     while (requester->next != requester->tail && !requester->is_halted) {
         struct send *send = send_at(qp, requester->next);
         if (!has_partner(qp)) {
@@ -259,7 +273,16 @@ void requester_advance(tbr_qp *qp)
         requester->staged += send->staged != NULL;
         requester->atomics += is_atomic(send->wr.opcode);
     }
-    if (requester->is_halted)
+}
+
+void requester_advance(tbr_qp *qp)
+{
+    struct requester *requester = &qp->requester;
+    assert(requester->next - requester->head <= requester->tail - requester->head);
+    assert(requester->tail - requester->head <= qp->cap.max_send_wr);
+    complete_in_order(qp);
+    (qp->type == TBR_QPT_UD ? start_datagrams : start_requests)(qp);
+    if (requester->is_halted || qp->type == TBR_QPT_UD)
         complete_in_order(qp);
 }
 
@@ -310,7 +333,7 @@ static void keep_list(tbr_qp *qp, struct send *send, uint32_t index)
     wr->sg_list = sges;
 }
 
-int requester_post(tbr_qp *qp, const struct tbr_wr *wr)
+int requester_append(tbr_qp *qp, const struct tbr_wr *wr)
 {
     uint64_t nbytes = wr->num_sge <= TBR_MAX_SGE ? length_of(wr->sg_list, wr->num_sge) : 0;
     int error = check(qp, wr, nbytes);
@@ -328,6 +351,13 @@ int requester_post(tbr_qp *qp, const struct tbr_wr *wr)
         requester_flush(qp, true);
     qp_schedule(qp);
     return 0;
+}
+
+int requester_post(tbr_qp *qp, const struct tbr_wr *wr)
+{
+    return qp->type == TBR_QPT_RC
+               ? requester_append(qp, wr)
+               : refuse(EINVAL, "a datagram needs an address handle, a queue pair and a Q_Key");
 }
 
 int tbr_qp_post_send(tbr_qp *qp, const struct tbr_wr *requests, unsigned count, unsigned *posted)

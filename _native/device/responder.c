@@ -1,38 +1,11 @@
-/* The receive queue, and the partner's requests that consume it. A large send is read from the
- * requester's memory straight into the posted buffers, so nothing waits here for a receive. */
+/* The partner's requests that consume a receive. A large send is read from the requester's memory
+ * into the posted buffers, so no data waits here for a receive. */
 #include "device.h"
-
-static const struct receive *oldest(const tbr_qp *qp)
-{
-    return &qp->responder.receives[qp->responder.head & qp->responder.mask];
-}
-
-static struct tbr_sge *list_at(const tbr_qp *qp, uint32_t count)
-{
-    return qp->responder.sges + (size_t)(count & qp->responder.mask) * qp->cap.max_recv_sge;
-}
-
-static void complete(tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
-{
-    assert(qp->responder.head != qp->responder.tail && qp->device->receives_pending);
-    completion.wr_id = oldest(qp)->wr_id;
-    qp->responder.head++;
-    qp->device->receives_pending--;
-    cq_add(qp->recv_cq, qp, completion, is_solicited);
-}
-
-static void fail_oldest(tbr_qp *qp, uint8_t status)
-{
-    complete(qp, (struct tbr_wc){.status = status, .opcode = TBR_WC_RECV}, false);
-}
 
 void responder_flush(tbr_qp *qp, bool reports)
 {
-    struct responder *responder = &qp->responder;
-    while (reports && responder->head != responder->tail)
-        fail_oldest(qp, TBR_WC_WR_FLUSH_ERR);
-    qp->device->receives_pending -= responder->tail - responder->head;
-    *responder = (struct responder){responder->receives, responder->sges, .mask = responder->mask};
+    receives_flush(qp, reports);
+    qp->responder = (struct responder){.claimed = qp->responder.claimed};
 }
 
 /* Gives up the request that it is serving. */
@@ -62,7 +35,7 @@ static enum reception reject(tbr_qp *qp, uint8_t here, uint8_t there)
 {
     responder_acknowledge(qp, there);
     if (here)
-        fail_oldest(qp, here);
+        receives_complete(qp, (struct tbr_wc){.status = here, .opcode = TBR_WC_RECV}, false);
     else
         qp_alarm_for(qp, there);
     qp_fail(qp, TBR_WC_SUCCESS);
@@ -72,9 +45,9 @@ static enum reception reject(tbr_qp *qp, uint8_t here, uint8_t there)
 /* Returns whether the queue pair must fail, since the engine is storing into that region. */
 bool responder_lose_key(tbr_qp *qp, uint32_t key)
 {
-    const struct tbr_sge *sges = list_at(qp, qp->responder.head);
-    for (uint32_t at = 0; qp->responder.fetches && at < oldest(qp)->num_sge; at++) {
-        if (sges[at].lkey == key) {
+    const struct receive *receive = qp->responder.claimed;
+    for (uint32_t at = 0; qp->responder.fetches && at < receive->num_sge; at++) {
+        if (receive->sges[at].lkey == key) {
             responder_stop(qp);
             reject(qp, TBR_WC_LOC_PROT_ERR, TBR_WC_REM_OP_ERR);
             return true;
@@ -106,29 +79,15 @@ static enum reception await_receive(tbr_qp *qp, unsigned retries)
     return TAKEN;
 }
 
-/* The part of the oldest receive that a message of this size fills. Returns its count. */
-static uint32_t cut_list(const tbr_qp *qp, uint64_t nbytes, struct tbr_sge *cut)
-{
-    const struct tbr_sge *sges = list_at(qp, qp->responder.head);
-    uint32_t count = 0;
-    for (uint32_t at = 0; nbytes; at++) {
-        cut[count] = sges[at];
-        cut[count].length = (uint32_t)smaller(sges[at].length, nbytes);
-        nbytes -= cut[count].length;
-        count += cut[count].length != 0;
-    }
-    return count;
-}
-
 static void fetch(tbr_qp *qp, const struct tbr_sge *sges, uint64_t key, uint64_t nbytes)
 {
     for (uint64_t offset = 0; offset < nbytes; offset += sges++->length) {
         struct tbr_request *request = device_request(
             qp->device, qp->channel->peer->incoming, TBR_READ,
             FETCH_CHANNEL_OF(qp->channel->number), (uint64_t)qp->generation << 32 | FETCH);
-        request->flags = TBR_PROMPT;
+        request->flags = TBR_PROMPT | TBR_WATCHED;
         request->group = fetch_group(qp);
-        request->local = memory_of(qp, sges, true);
+        request->local = memory_of(qp->receives->pd, sges, true);
         request->nbytes = smaller(sges->length, nbytes - offset);
         request->key = key;
         request->offset = offset;
@@ -155,16 +114,18 @@ void responder_take_completion(tbr_qp *qp, uint64_t status)
 static enum reception land_send(tbr_qp *qp, const struct envelope *envelope, size_t carried)
 {
     struct tbr_sge sges[TBR_MAX_SGE];
-    if (envelope->nbytes > length_of(list_at(qp, qp->responder.head), oldest(qp)->num_sge))
+    const struct receive *receive = qp->responder.claimed;
+    const tbr_pd *pd = qp->receives->pd;
+    if (envelope->nbytes > length_of(receive->sges, receive->num_sge))
         return reject(qp, TBR_WC_LOC_LEN_ERR, TBR_WC_REM_INV_REQ_ERR);
-    if (!list_is_usable(qp, sges, cut_list(qp, envelope->nbytes, sges), true))
+    if (!list_is_usable(pd, sges, list_cut(receive->sges, envelope->nbytes, sges), true))
         return reject(qp, TBR_WC_LOC_PROT_ERR, TBR_WC_REM_OP_ERR);
     if (carried < envelope->nbytes && !qp->responder.has_fetched) {
         fetch(qp, sges, envelope->key, envelope->nbytes - carried);
         return NOT_YET;
     }
     qp->responder.has_fetched = false;
-    list_store(qp, sges, envelope->nbytes - carried, (const uint8_t *)(envelope + 1), carried);
+    list_store(pd, sges, envelope->nbytes - carried, (const uint8_t *)(envelope + 1), carried);
     return TAKEN;
 }
 
@@ -185,22 +146,23 @@ static enum reception serve(tbr_qp *qp, const struct envelope *envelope, size_t 
     if (access_needed(envelope->opcode) & ~qp->attr.qp_access_flags)
         return reject(qp, 0, TBR_WC_REM_INV_REQ_ERR);
     if (consumes_receive(envelope->opcode)) {
-        if (responder->head == responder->tail)
+        if (!receives_claim(qp))
             return await_receive(qp, envelope->rnr_retry);
         responder->deadline = 0;
         enum reception reception = is_send(envelope->opcode) ? land_send(qp, envelope, carried)
                                                              : land_write(qp, envelope, carried);
         if (reception != TAKEN || !qp->generation)
             return reception;
-        complete(qp,
-                 (struct tbr_wc){
-                     .opcode = is_send(envelope->opcode) ? TBR_WC_RECV : TBR_WC_RECV_RDMA_WITH_IMM,
-                     .byte_len = envelope->nbytes,
-                     .imm_data = has_imm ? envelope->imm_data : 0,
-                     .src_qp = qp->attr.dest_qp_num,
-                     .wc_flags = has_imm ? TBR_WC_WITH_IMM : 0,
-                 },
-                 envelope->is_solicited);
+        receives_complete(
+            qp,
+            (struct tbr_wc){
+                .opcode = is_send(envelope->opcode) ? TBR_WC_RECV : TBR_WC_RECV_RDMA_WITH_IMM,
+                .byte_len = envelope->nbytes,
+                .imm_data = has_imm ? envelope->imm_data : 0,
+                .src_qp = qp->attr.dest_qp_num,
+                .wc_flags = has_imm ? TBR_WC_WITH_IMM : 0,
+            },
+            envelope->is_solicited);
     }
     responder->served++;
     return TAKEN;
@@ -222,37 +184,4 @@ enum reception responder_take(tbr_qp *qp, const uint8_t *bytes, size_t nbytes)
     if (qp->responder.is_deaf || !tbr_gate_is_open(qp->channel->peer->incoming, qp->generation))
         return TAKEN;
     return serve(qp, envelope, nbytes - sizeof *envelope);
-}
-
-/* ---- Posting ---- */
-
-static int post(tbr_qp *qp, const struct tbr_wr *wr)
-{
-    struct responder *responder = &qp->responder;
-    if (qp->attr.qp_state == TBR_QPS_RESET)
-        return refuse(EINVAL, "the queue pair cannot receive yet; bring it to INIT first");
-    if (wr->num_sge > qp->cap.max_recv_sge)
-        return refuse(EINVAL, "the list is longer than the queue pair's max_recv_sge");
-    if (responder->tail - responder->head == qp->cap.max_recv_wr)
-        return refuse(ENOMEM,
-                      "the receive queue is full; wait for completions, or raise max_recv_wr");
-    for (uint32_t at = 0; at < wr->num_sge; at++)
-        list_at(qp, responder->tail)[at] = wr->sg_list[at];
-    responder->receives[responder->tail++ & responder->mask] =
-        (struct receive){wr->wr_id, wr->num_sge};
-    qp->device->receives_pending++;
-    if (qp->attr.qp_state == TBR_QPS_ERR)
-        responder_flush(qp, true);
-    return 0;
-}
-
-int tbr_qp_post_recv(tbr_qp *qp, const struct tbr_wr *requests, unsigned count, unsigned *posted)
-{
-    int error = 0;
-    device_lock(qp->device);
-    for (*posted = 0; *posted < count && !(error = post(qp, &requests[*posted]));)
-        ++*posted;
-    qp_schedule(qp);
-    device_unlock(qp->device);
-    return error;
 }

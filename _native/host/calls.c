@@ -131,7 +131,9 @@ static uint64_t carry_out(struct callee *callee, const int fds[2], size_t *nbyte
         tbr_rail_detach(first, (int)a[1], a[2]);
         break;
     case CALL_DEVICE_ATTACH:
-        return (uint64_t)tbr_device_attach(callee->device, given, second, (void *)(uintptr_t)a[2]);
+        return (uint64_t)tbr_device_attach(callee->device, given,
+                                           callee->call.bytes + TBR_GID_BYTES, second,
+                                           (void *)(uintptr_t)a[2]);
     case CALL_DEVICE_DETACH:
         tbr_device_detach(callee->device, given);
         break;

@@ -18,8 +18,6 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct host *_Atomic current;
-/* On this we send a GID, and hear whether it was reached. */
-static int questions = -1;
 
 bool host_is_ours(const struct host *host)
 {
@@ -30,6 +28,7 @@ static void forget_in_child(void)
 {
     current = NULL;
     pthread_mutex_init(&lock, NULL);
+    requests_forget();
 }
 
 __attribute__((constructor)) static void guard_against_fork(void)
@@ -41,8 +40,10 @@ __attribute__((constructor)) static void guard_against_fork(void)
 __attribute__((destructor)) static void say_farewell(void)
 {
     struct host *host = current;
-    if (host)
+    if (host) {
+        requests_flush();
         tbr_device_farewell(host->device);
+    }
 }
 
 /* So that a forked child closes it. */
@@ -73,16 +74,16 @@ static int dial_launcher(void)
     return -1;
 }
 
-static bool hear(void *answer, size_t nbytes)
+static bool hear(int helper, void *answer, size_t nbytes)
 {
     ssize_t count;
-    while ((count = recv(questions, answer, nbytes, 0)) < 0 && errno == EINTR) {
+    while ((count = recv(helper, answer, nbytes, 0)) < 0 && errno == EINTR) {
     }
     return count == (ssize_t)nbytes;
 }
 
 /* The launcher answers with our GID once it listens. If it cannot, it says why and hangs up. */
-static bool introduce(struct callee *callee, struct host *host)
+static bool introduce(int helper, struct callee *callee, struct host *host)
 {
     int ends[2];
     pthread_t thread;
@@ -91,11 +92,11 @@ static bool introduce(struct callee *callee, struct host *host)
     callee->socket = own(ends[0]);
     bool is_sent =
         callee->socket >= 0 &&
-        send_with_descriptors(questions, "", 1, (int[]){ends[1], tbr_queue_fd(callee->queue)});
+        send_with_descriptors(helper, "", 1, (int[]){ends[1], tbr_queue_fd(callee->queue)});
     close(ends[1]);
     if (!is_sent || !os_thread_start(&thread, calls_serve, callee))
         return false;
-    if (hear(host->gid, sizeof host->gid))
+    if (hear(helper, host->gid, sizeof host->gid) && requests_start(helper))
         return !pthread_detach(thread);
     shutdown(callee->socket, SHUT_RDWR);
     pthread_join(thread, NULL);
@@ -104,7 +105,8 @@ static bool introduce(struct callee *callee, struct host *host)
 
 static struct host *start(void)
 {
-    if ((questions = dial_launcher()) < 0) {
+    int helper = dial_launcher();
+    if (helper < 0) {
         fputs("aiotbrdma: no launcher answers. Start the program by `aiotbrdma run -- COMMAND`, as "
               "the user and in the network namespace that it runs in.\n",
               stderr);
@@ -116,14 +118,15 @@ static struct host *start(void)
         callee->socket = -1;
     if (host && callee && (callee->engine = tbr_engine_new((unsigned)larger(os_core_count(), 2))) &&
         (callee->queue = tbr_queue_new(callee->engine)) &&
-        (host->device = callee->device = tbr_device_new(callee->engine)) && introduce(callee, host))
+        (host->device = callee->device = tbr_device_new(callee->engine)) &&
+        introduce(helper, callee, host))
         return host;
     if (callee && callee->device)
         tbr_device_free(callee->device);
     if (callee && callee->engine)
         tbr_engine_free(callee->engine);
     os_close(callee ? callee->socket : -1);
-    os_close(questions);
+    os_close(helper);
     free(callee);
     free(host);
     return NULL;
@@ -142,10 +145,16 @@ struct host *host_open(void)
 
 int host_reach(const uint8_t *gid)
 {
-    uint8_t is_reached;
-    pthread_mutex_lock(&lock);
-    bool is_answered =
-        send(questions, gid, TBR_GID_BYTES, MSG_NOSIGNAL) > 0 && hear(&is_reached, 1);
-    pthread_mutex_unlock(&lock);
-    return !is_answered ? EIO : is_reached ? 0 : ETIMEDOUT;
+    struct host_packet request = {.kind = REQUEST_REACH};
+    memcpy(request.gid, gid, sizeof request.gid);
+    return tbr_host_ask(&request);
+}
+
+void host_find_wanted(struct host *host)
+{
+    for (uint8_t gid[TBR_GID_BYTES]; tbr_device_next_wanted(host->device, gid);) {
+        struct host_packet request = {.kind = REQUEST_WANT};
+        memcpy(request.gid, gid, sizeof gid);
+        tbr_host_tell(&request);
+    }
 }

@@ -20,7 +20,9 @@ enum tbr_limit {
     TBR_CHANNELS = 98304,
     TBR_MIN_STRIPE = 4096,
     TBR_MAX_STRIPE = 1048576,
-    TBR_ORDERED_BYTES = 16384, /* a write or read of up to this size stores its last word last */
+    TBR_ONE_STRIPE = 16384, /* an operation of up to this size is never cut */
+    TBR_ORDERED_BYTES =
+        1048576, /* the stripes of a fenced write of up to this size land in order */
     TBR_RING_ENTRIES = 1024,
     TBR_SHM_BYTES = 2113536,
     TBR_VERBS_POOL_BYTES = 1572864
@@ -99,7 +101,8 @@ int tbr_map(tbr_engine *engine, uint64_t key, uint64_t offset, uint64_t nbytes, 
 
 /* Through a gate, the peer reaches the regions of a domain by gate << 32 | short key, within both
  * their rights and the gate's. The first store that is refused or given up bars it for all later
- * operations. Whatever an open or a barred gate refuses is never TBR_NO_REGION. */
+ * operations. Whatever an open or a barred gate refuses is never TBR_NO_REGION. Programs watch such
+ * regions, so each stripe is verified first, and then stored in ascending order. */
 int tbr_gate_open(tbr_connection *connection, uint32_t gate, uint32_t domain, unsigned rights);
 bool tbr_gate_is_open(tbr_connection *connection, uint32_t gate);
 /* When this returns, nothing more is stored through it. */
@@ -207,7 +210,7 @@ enum tbr_opcode {
     TBR_RECEIVE = 5,
     TBR_RECEIVE_NOTIFICATION = 6,
     TBR_ACCUMULATE = 7,
-    /* Small writes to one region, packed into TBR_ORDERED_BYTES at most. They are carried out in
+    /* Small writes to one region, packed into TBR_ONE_STRIPE at most. They are carried out in
      * order, up to the first that is refused. The completion's value is how many succeeded. */
     TBR_WRITE_PACKED = 8
 };
@@ -247,7 +250,8 @@ enum tbr_flag {
     TBR_PROMPT = 4,  /* it leaves at once, and is not gathered with what may be posted next */
     TBR_PATIENT = 8, /* nobody waits for it, so the peer may save its answer for a later frame */
     TBR_INTO_A_FILE = 16, /* the buffer of this read or receive is as with TBR_MAPS_A_FILE */
-    TBR_DETACHED = 32     /* it completes in the queue that has the connection's news */
+    TBR_DETACHED = 32,    /* it completes in the queue that has the connection's news */
+    TBR_WATCHED = 64      /* the buffer of this read gets no byte before its checksum has passed */
 };
 
 struct tbr_request {

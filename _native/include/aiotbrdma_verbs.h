@@ -1,5 +1,5 @@
-/* The verbs model on the engine: reliable queue pairs, and direct access to them. Constants and the
- * layouts of tbr_sge and tbr_wc are those of libibverbs. Any thread may call anything.
+/* The verbs model on the engine: queue pairs, and direct access to them. Constants and the layouts
+ * of tbr_sge and tbr_wc are those of libibverbs. Any thread may call anything.
  *
  * A call that fails returns an errno, or returns NULL and sets errno. This header is also a cffi
  * declaration. */
@@ -12,6 +12,8 @@ typedef struct tbr_device tbr_device;
 typedef struct tbr_events tbr_events;
 typedef struct tbr_pd tbr_pd;
 typedef struct tbr_cq tbr_cq;
+typedef struct tbr_srq tbr_srq;
+typedef struct tbr_ah tbr_ah;
 typedef struct tbr_qp tbr_qp;
 typedef struct tbr_mailbox tbr_mailbox;
 
@@ -26,6 +28,8 @@ enum tbr_device_limit {
     TBR_MAX_INLINE = 1024,
     TBR_MAX_CQE = 4194304,
     TBR_MAX_RD_ATOMIC = 128,
+    TBR_MAX_DATAGRAM = 4096,
+    TBR_GRH_BYTES = 40, /* what comes before a datagram in its receive */
     TBR_MAX_MESSAGE = 0x7fffffff
 };
 
@@ -45,10 +49,13 @@ void tbr_device_free(tbr_device *device);
 
 /* Gives the queue pairs that lead to this GID their connection. The two differ only for the
  * device's own GID, where they are the ends of one. Neither may be freed until it is detached. */
-int tbr_device_attach(tbr_device *device, const uint8_t *gid, tbr_connection *outgoing,
-                      tbr_connection *incoming);
-/* Aborts that connection. If there is none, the queue pairs that wait for one give up. */
+int tbr_device_attach(tbr_device *device, const uint8_t *own_gid, const uint8_t *gid,
+                      tbr_connection *outgoing, tbr_connection *incoming);
+/* Aborts that connection. If there is none, all that waits for one gives up. */
 void tbr_device_detach(tbr_device *device, const uint8_t *gid);
+/* Gives, once, a GID for which datagrams have begun to wait. Whoever posts one must then ask, and
+ * see to it that the GID is attached or detached. */
+bool tbr_device_next_wanted(tbr_device *device, uint8_t *gid);
 
 /* ---- Events ---- */
 
@@ -57,15 +64,18 @@ enum tbr_event_type {
     TBR_EVENT_CQ_ERR = 0,
     TBR_EVENT_QP_FATAL = 1,
     TBR_EVENT_QP_REQ_ERR = 2,
-    TBR_EVENT_QP_ACCESS_ERR = 3
+    TBR_EVENT_QP_ACCESS_ERR = 3,
+    TBR_EVENT_SRQ_LIMIT_REACHED = 15,
+    TBR_EVENT_QP_LAST_WQE_REACHED = 16
 };
 
 struct tbr_event {
     int type;
-    uint64_t tag; /* of the completion queue or queue pair */
+    uint64_t tag; /* of the queue or queue pair */
 };
 
-tbr_events *tbr_events_new(tbr_device *device);
+/* `on_take`, unless NULL, sees each event that is taken, before its subject can have been freed. */
+tbr_events *tbr_events_new(tbr_device *device, void (*on_take)(const struct tbr_event *event));
 int tbr_events_free(tbr_events *events);
 /* Resets the queue pairs that report to it, and closes its descriptor. They may still name it. */
 void tbr_events_shut(tbr_events *events);
@@ -124,7 +134,7 @@ enum tbr_wc_opcode {
     TBR_WC_RECV_RDMA_WITH_IMM = 129
 };
 
-enum tbr_wc_flag { TBR_WC_WITH_IMM = 2 };
+enum tbr_wc_flag { TBR_WC_GRH = 1, TBR_WC_WITH_IMM = 2 };
 
 struct tbr_wc {
     uint64_t wr_id;
@@ -133,8 +143,8 @@ struct tbr_wc {
 };
 
 tbr_cq *tbr_cq_new(tbr_device *device, int entries, tbr_events *alarms, uint64_t tag);
-/* Where its completion events go. Set once at most. `taken`, unless NULL, counts those taken. */
-void tbr_cq_set_channel(tbr_cq *cq, tbr_events *channel, uint32_t *taken);
+/* Where its completion events go. Set once at most. */
+void tbr_cq_set_channel(tbr_cq *cq, tbr_events *channel);
 int tbr_cq_resize(tbr_cq *cq, int entries);
 int tbr_cq_free(tbr_cq *cq);
 /* Returns how many it took, or a negative errno: EOVERFLOW once a queue that overflowed is empty.
@@ -143,7 +153,37 @@ int tbr_cq_poll(tbr_cq *cq, int count, struct tbr_wc *completions);
 /* Asks for one event, at the next completion, or the next that is solicited or failed. */
 void tbr_cq_arm(tbr_cq *cq, bool solicited_only);
 
+/* ---- Shared receive queues ---- */
+
+enum tbr_srq_field { TBR_SRQ_MAX_WR = 1, TBR_SRQ_LIMIT = 2 };
+
+struct tbr_srq_attr {
+    uint32_t max_wr, max_sge, srq_limit;
+};
+
+/* It starts with no limit. */
+tbr_srq *tbr_srq_new(tbr_pd *pd, uint32_t max_wr, uint32_t max_sge, tbr_events *alarms,
+                     uint64_t tag);
+int tbr_srq_free(tbr_srq *srq);
+/* A limit asks for one event, when a message leaves fewer receives than that. */
+int tbr_srq_modify(tbr_srq *srq, const struct tbr_srq_attr *attr, unsigned fields);
+void tbr_srq_query(tbr_srq *srq, struct tbr_srq_attr *attr);
+
+/* ---- Address handles ---- */
+
+struct tbr_ah_attr {
+    uint8_t dgid[16];
+    uint32_t is_global, port_num, sgid_index;
+    uint32_t flow_label; /* these three only show in the receiver's GRH */
+    uint8_t hop_limit, traffic_class;
+};
+
+tbr_ah *tbr_ah_new(tbr_pd *pd, const struct tbr_ah_attr *attr);
+void tbr_ah_free(tbr_ah *ah);
+
 /* ---- Queue pairs ---- */
+
+enum tbr_qp_type { TBR_QPT_RC = 2, TBR_QPT_UD = 4 };
 
 enum tbr_qp_state {
     TBR_QPS_RESET = 0,
@@ -160,6 +200,7 @@ enum tbr_qp_field {
     TBR_QP_ACCESS_FLAGS = 0x8,
     TBR_QP_PKEY_INDEX = 0x10,
     TBR_QP_PORT = 0x20,
+    TBR_QP_QKEY = 0x40,
     TBR_QP_AV = 0x80,
     TBR_QP_PATH_MTU = 0x100,
     TBR_QP_TIMEOUT = 0x200,
@@ -180,14 +221,21 @@ struct tbr_qp_cap {
 struct tbr_qp_attr {
     uint32_t qp_state, qp_access_flags, pkey_index, port_num, path_mtu, dest_qp_num;
     uint32_t timeout, retry_cnt, rnr_retry, min_rnr_timer;
-    uint32_t rq_psn, sq_psn, max_rd_atomic, max_dest_rd_atomic;
+    uint32_t rq_psn, sq_psn, max_rd_atomic, max_dest_rd_atomic, qkey;
     uint32_t is_global, sgid_index; /* these and the GID are TBR_QP_AV */
     uint8_t dgid[16];
 };
 
-/* Raises `cap` to what the queue pair has. */
-tbr_qp *tbr_qp_new(tbr_pd *pd, tbr_cq *send_cq, tbr_cq *recv_cq, struct tbr_qp_cap *cap,
-                   bool signals_all, tbr_events *alarms, uint64_t tag);
+struct tbr_qp_init {
+    tbr_cq *send_cq, *recv_cq;
+    tbr_srq *srq; /* or NULL */
+    struct tbr_qp_cap cap;
+    uint32_t qp_type;
+    bool signals_all;
+};
+
+/* Sets `cap` to what the queue pair has. */
+tbr_qp *tbr_qp_new(tbr_pd *pd, struct tbr_qp_init *init, tbr_events *alarms, uint64_t tag);
 void tbr_qp_free(tbr_qp *qp);
 uint32_t tbr_qp_number(tbr_qp *qp);
 /* After a change to RTR, the caller must see to it that the GID is attached or detached. */
@@ -225,9 +273,20 @@ struct tbr_wr {
     uint64_t remote_addr, compare_add, swap;
 };
 
-/* These two take requests up to the first bad one, and say how many that were. */
+/* A datagram is a request that names its destination. */
+struct tbr_datagram_wr {
+    struct tbr_wr wr;
+    const tbr_ah *ah;
+    uint32_t remote_qpn, remote_qkey;
+};
+
+/* These take requests up to the first bad one, and say how many that were. */
 int tbr_qp_post_send(tbr_qp *qp, const struct tbr_wr *requests, unsigned count, unsigned *posted);
+int tbr_qp_post_datagrams(tbr_qp *qp, const struct tbr_datagram_wr *requests, unsigned count,
+                          unsigned *posted);
 int tbr_qp_post_recv(tbr_qp *qp, const struct tbr_wr *requests, unsigned count, unsigned *posted);
+int tbr_srq_post_recv(tbr_srq *srq, const struct tbr_wr *requests, unsigned count,
+                      unsigned *posted);
 
 /* ---- Rings in the caller's memory ---- */
 

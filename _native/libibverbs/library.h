@@ -11,9 +11,6 @@
 #include "host/host.h"
 #include "util/list.h"
 
-/* The version script decides what of this is exported. */
-#define EXPORTED __attribute__((visibility("default")))
-
 struct context {
     struct host *host;
     tbr_events *alarms;
@@ -25,17 +22,58 @@ struct pd {
     tbr_pd *own;
 };
 
+struct channel {
+    struct ibv_comp_channel ibv;
+    tbr_events *own;
+};
+
 struct cq {
     struct ibv_cq ibv;
     tbr_cq *own;
-    uint32_t events_taken;
+    uint32_t completion_events, async_events; /* that were taken */
 };
 
-/* queues.c and pairs.c */
+struct srq {
+    struct ibv_srq ibv;
+    tbr_srq *own;
+    uint32_t async_events;
+};
+
+struct qp {
+    struct ibv_qp ibv;
+    tbr_qp *own;
+    uint32_t async_events;
+    struct ibv_qp_init_attr init;
+    struct ibv_ah_attr path; /* most of it means nothing here, but a query returns it */
+};
+
+struct ah {
+    struct ibv_ah ibv;
+    tbr_ah *own;
+};
+
+/* events.c */
+void count_async_event(const struct tbr_event *event);
+/* Another thread may hold an event that names what is being destroyed. */
+void await_acknowledgements(pthread_mutex_t *mutex, pthread_cond_t *cond,
+                            const uint32_t *acknowledged, uint32_t taken);
+
+/* port.c */
+int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr,
+               size_t nbytes);
+
+/* addresses.c */
+/* Says what to do if the path names no GID. */
+void advise_on(const struct ibv_ah_attr *path);
+
+/* queues.c and posting.c */
 int poll_cq(struct ibv_cq *cq, int count, struct ibv_wc *completions);
 int req_notify_cq(struct ibv_cq *cq, int solicited_only);
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr);
 int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr);
+int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr);
+
+#define UNLOCKED .mutex = PTHREAD_MUTEX_INITIALIZER, .cond = PTHREAD_COND_INITIALIZER
 
 static inline struct context *context_of(struct ibv_context *context)
 {

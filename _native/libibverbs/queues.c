@@ -1,4 +1,4 @@
-/* Completion queues and channels. */
+/* Completion queues, and shared receive queues. */
 #include "library.h"
 
 #define SAME_PLACE(field) (offsetof(struct tbr_wc, field) == offsetof(struct ibv_wc, field))
@@ -6,33 +6,9 @@ _Static_assert(sizeof(struct tbr_wc) == sizeof(struct ibv_wc) && SAME_PLACE(byte
                    SAME_PLACE(imm_data) && SAME_PLACE(wc_flags),
                "completions are polled straight into the program's array");
 
-struct channel {
-    struct ibv_comp_channel ibv;
-    tbr_events *own;
-};
-
 static tbr_cq *own_cq(struct ibv_cq *cq)
 {
     return ((struct cq *)cq)->own;
-}
-
-EXPORTED struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
-{
-    struct channel *channel = malloc(sizeof *channel);
-    if (!channel || check_owner(context) ||
-        !(channel->own = tbr_events_new(context_of(context)->host->device)))
-        return fail_new(errno, channel);
-    channel->ibv = (struct ibv_comp_channel){context, tbr_events_fd(channel->own), 0};
-    return &channel->ibv;
-}
-
-EXPORTED int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
-{
-    int error =
-        check_owner(channel->context) ? EIO : tbr_events_free(((struct channel *)channel)->own);
-    if (!error)
-        free(channel);
-    return fail(error);
 }
 
 EXPORTED struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *cq_context,
@@ -41,19 +17,13 @@ EXPORTED struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, 
     if (vector < 0 || vector >= context->num_comp_vectors)
         return fail_new(EINVAL, NULL);
     struct context *ours = context_of(context);
-    struct cq *cq = malloc(sizeof *cq);
+    struct cq *cq = calloc(1, sizeof *cq);
     if (!cq || check_owner(context) ||
         !(cq->own = tbr_cq_new(ours->host->device, entries, ours->alarms, (uintptr_t)cq)))
         return fail_new(errno, cq);
-    cq->ibv = (struct ibv_cq){context,
-                              channel,
-                              cq_context,
-                              .cqe = entries,
-                              .mutex = PTHREAD_MUTEX_INITIALIZER,
-                              .cond = PTHREAD_COND_INITIALIZER};
-    cq->events_taken = 0;
+    cq->ibv = (struct ibv_cq){context, channel, cq_context, .cqe = entries, UNLOCKED};
     if (channel)
-        tbr_cq_set_channel(cq->own, ((struct channel *)channel)->own, &cq->events_taken);
+        tbr_cq_set_channel(cq->own, ((struct channel *)channel)->own);
     return &cq->ibv;
 }
 
@@ -70,11 +40,10 @@ EXPORTED int ibv_destroy_cq(struct ibv_cq *cq)
     int error = check_owner(cq->context) ? EIO : tbr_cq_free(own_cq(cq));
     if (error)
         return fail(error);
-    /* Another thread may hold an event that names it. */
-    pthread_mutex_lock(&cq->mutex);
-    while ((int32_t)(((struct cq *)cq)->events_taken - cq->comp_events_completed) > 0)
-        pthread_cond_wait(&cq->cond, &cq->mutex);
-    pthread_mutex_unlock(&cq->mutex);
+    const struct cq *ours = (struct cq *)cq;
+    await_acknowledgements(&cq->mutex, &cq->cond, &cq->comp_events_completed,
+                           ours->completion_events);
+    await_acknowledgements(&cq->mutex, &cq->cond, &cq->async_events_completed, ours->async_events);
     free(cq);
     return 0;
 }
@@ -92,22 +61,47 @@ int req_notify_cq(struct ibv_cq *cq, int solicited_only)
     return 0;
 }
 
-EXPORTED int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **cq,
-                              void **cq_context)
+static tbr_srq *own_srq(struct ibv_srq *srq)
 {
-    struct tbr_event event;
-    if (check_owner(channel->context) ||
-        fail(tbr_events_take(((struct channel *)channel)->own, &event)))
-        return -1;
-    *cq = (struct ibv_cq *)(uintptr_t)event.tag;
-    *cq_context = (*cq)->cq_context;
+    return ((struct srq *)srq)->own;
+}
+
+EXPORTED struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init)
+{
+    struct srq *srq = calloc(1, sizeof *srq);
+    if (!srq || check_owner(pd->context) ||
+        !(srq->own = tbr_srq_new(((struct pd *)pd)->own, init->attr.max_wr, init->attr.max_sge,
+                                 context_of(pd->context)->alarms, (uintptr_t)srq)))
+        return fail_new(errno, srq);
+    srq->ibv = (struct ibv_srq){pd->context, init->srq_context, pd, UNLOCKED};
+    init->attr.max_sge += !init->attr.max_sge;
+    return &srq->ibv;
+}
+
+EXPORTED int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask)
+{
+    struct tbr_srq_attr ours = {attr->max_wr, attr->max_sge, attr->srq_limit};
+    return check_owner(srq->context) ? EIO
+                                     : fail(tbr_srq_modify(own_srq(srq), &ours, (unsigned)mask));
+}
+
+EXPORTED int ibv_query_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr)
+{
+    struct tbr_srq_attr ours;
+    if (check_owner(srq->context))
+        return EIO;
+    tbr_srq_query(own_srq(srq), &ours);
+    *attr = (struct ibv_srq_attr){ours.max_wr, ours.max_sge, ours.srq_limit};
     return 0;
 }
 
-EXPORTED void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)
+EXPORTED int ibv_destroy_srq(struct ibv_srq *srq)
 {
-    pthread_mutex_lock(&cq->mutex);
-    cq->comp_events_completed += count;
-    pthread_cond_broadcast(&cq->cond);
-    pthread_mutex_unlock(&cq->mutex);
+    int error = check_owner(srq->context) ? EIO : tbr_srq_free(own_srq(srq));
+    if (error)
+        return fail(error);
+    await_acknowledgements(&srq->mutex, &srq->cond, &srq->events_completed,
+                           ((struct srq *)srq)->async_events);
+    free(srq);
+    return 0;
 }

@@ -234,6 +234,12 @@ void os_event_signal(int fd)
     eventfd_write(fd, 1);
 }
 
+/* The descriptor is the program's, which may have left it blocking. */
+void os_counter_lower(int fd)
+{
+    preadv2(fd, &(struct iovec){&(uint64_t){0}, sizeof(uint64_t)}, 1, -1, RWF_NOWAIT);
+}
+
 void os_event_clear(int fd)
 {
     eventfd_t count;

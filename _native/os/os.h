@@ -46,6 +46,8 @@ unsigned os_wait_for_input(int poller, uint64_t tokens[OS_MOST_EVENTS], int pati
 
 void os_event_signal(int fd);
 void os_event_clear(int fd);
+/* Takes one signal back, if there is one. It never waits. */
+void os_counter_lower(int fd);
 /* Also clears it. UINT64_MAX stops it. */
 void os_timer_set(int fd, uint64_t deadline);
 

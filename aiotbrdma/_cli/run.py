@@ -36,7 +36,7 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 def run(
     urls: tuple[str, ...], encrypt: bool, peer_timeout: float, command: tuple[str, ...]
 ) -> None:
-    """Run a libibverbs program, unchanged, on a device that uses every rail.
+    """Run a libibverbs or rdma_cm program, unchanged, on a device that uses every rail.
 
     \b
     a$ aiotbrdma run -- ib_write_bw
@@ -49,6 +49,8 @@ def run(
     ConnectionTable(encrypt=encrypt, peer_timeout=peer_timeout).engine.close()  # checks them
     for handler in logging.getLogger().handlers:
         handler.setFormatter(logging.Formatter("aiotbrdma: %(message)s"))
+    if not launcher.MANAGER_LIBRARY.exists():
+        logging.getLogger("aiotbrdma").info(launcher.NO_MANAGER)
     try:
         launcher.launch(command, urls, encrypt=encrypt, peer_timeout=peer_timeout)
     except OSError as error:

@@ -2,8 +2,8 @@
 
 import errno
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.native import NULL, Handle, ffi, lib, owned, pin
@@ -48,10 +48,11 @@ class Device:
         made = _made(self._lib.tbr_device_new(engine.native))
         self.native = owned(made, self._lib.tbr_device_free, self._used)
 
-    def attach(self, gid: bytes, outgoing: Session, incoming: Session) -> None:
-        if error := self._lib.tbr_device_attach(self.native, gid, outgoing.native, incoming.native):
+    def attach(self, own_gid: bytes, gid: bytes, outgoing: Session, incoming: Session) -> None:
+        ends = outgoing.native, incoming.native
+        if error := self._lib.tbr_device_attach(self.native, own_gid, gid, *ends):
             raise OSError(error, os.strerror(error))
-        self._used[gid] = outgoing.native, incoming.native
+        self._used[gid] = ends
 
     def detach(self, gid: bytes) -> None:
         self._lib.tbr_device_detach(self.native, gid)
@@ -62,13 +63,20 @@ class Device:
         self._used.clear()
 
 
+def wanted_gids(device: Handle) -> Iterator[bytes]:
+    """Those for which datagrams have begun to wait."""
+    gid = ffi.new("uint8_t[]", GID_BYTES)
+    while lib.tbr_device_next_wanted(device, gid):
+        yield bytes(gid)
+
+
 # ---- Events ----
 
 events_fd = lib.tbr_events_fd
 
 
 def new_events(device: Handle) -> Handle:
-    return owned(_made(lib.tbr_events_new(device)), lib.tbr_events_free, device)
+    return owned(_made(lib.tbr_events_new(device, NULL)), lib.tbr_events_free, device)
 
 
 def take_event(events: Handle) -> tuple[int, int] | None:
@@ -136,16 +144,39 @@ def wc_meaning(status: int) -> str:
     return str(ffi.string(lib.tbr_wc_meaning(status)).decode())
 
 
+# ---- Shared receive queues and address handles ----
+
+
+def new_srq(pd: Handle, max_wr: int, max_sge: int, alarms: Handle, tag: int) -> Handle:
+    srq = _made(lib.tbr_srq_new(pd, max_wr, max_sge, alarms, tag))
+    return owned(srq, lib.tbr_srq_free, pd, alarms)
+
+
+def query_srq(srq: Handle) -> tuple[int, int, int]:
+    lib.tbr_srq_query(srq, found := ffi.new("struct tbr_srq_attr *"))
+    return found.max_wr, found.max_sge, found.srq_limit
+
+
+def modify_srq(srq: Handle, fields: Sequence[int], mask: int) -> None:
+    _check(lib.tbr_srq_modify(srq, ffi.new("struct tbr_srq_attr *", fields), mask))
+
+
+def new_ah(pd: Handle, fields: Mapping[str, object]) -> Handle:
+    ah = _made(lib.tbr_ah_new(pd, ffi.new("struct tbr_ah_attr *", fields)))
+    return owned(ah, lib.tbr_ah_free, pd)
+
+
 # ---- Queue pairs ----
 
 
 def new_qp(
-    parents: Sequence[Handle], cap: Sequence[int], signals_all: bool, tag: int
+    pd: Handle, queues: Sequence[Handle], alarms: Handle, tag: int, *settings: object
 ) -> tuple[Handle, int, Any]:
-    """From a domain, two completion queues and alarms. Also returns its number and capacities."""
-    (pd, sends, receives, alarms), granted = parents, ffi.new("struct tbr_qp_cap *", cap)
-    qp = _made(lib.tbr_qp_new(pd, sends, receives, granted, signals_all, alarms, tag))
-    return owned(qp, lib.tbr_qp_free, *parents), lib.tbr_qp_number(qp), granted
+    """The queues and the settings are a tbr_qp_init. Also returns its number and capacities."""
+    init = ffi.new("struct tbr_qp_init *", (*queues, *settings))
+    qp = _made(lib.tbr_qp_new(pd, init, alarms, tag))
+    capacities = [getattr(init.cap, name) for name, _ in ffi.typeof(init.cap).fields]
+    return owned(qp, lib.tbr_qp_free, pd, alarms, *queues), lib.tbr_qp_number(qp), capacities
 
 
 def query_qp(qp: Handle) -> Any:
@@ -161,11 +192,24 @@ def new_list(entries: Sequence[tuple[int, int, int]]) -> Handle:
     return ffi.new("struct tbr_sge[]", entries)
 
 
-def post_requests(qp: Handle, requests: Sequence[Any], names: Sequence[object], send: bool) -> None:
+class Posting(NamedTuple):
+    call: Callable[..., int]
+    array: str
+
+
+SENDS = Posting(lib.tbr_qp_post_send, "struct tbr_wr[]")
+DATAGRAMS = Posting(lib.tbr_qp_post_datagrams, "struct tbr_datagram_wr[]")
+RECEIVES = Posting(lib.tbr_qp_post_recv, "struct tbr_wr[]")
+SHARED_RECEIVES = Posting(lib.tbr_srq_post_recv, "struct tbr_wr[]")
+
+
+def post_requests(
+    how: Posting, queue: Handle, requests: Sequence[Any], names: Sequence[object]
+) -> None:
     """`bad_wr` of an error is that request's name."""
-    post, posted = lib.tbr_qp_post_send if send else lib.tbr_qp_post_recv, ffi.new("unsigned *")
+    posted = ffi.new("unsigned *")
     try:
-        _check(post(qp, ffi.new("struct tbr_wr[]", requests), len(requests), posted))
+        _check(how.call(queue, ffi.new(how.array, requests), len(requests), posted))
     except VerbsError as error:
         error.bad_wr = names[posted[0]]
         raise

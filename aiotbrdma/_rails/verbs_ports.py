@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from aiotbrdma._rails.url import RailUrl
 
+# Under `aiotbrdma run` it is listed too, but it is made of rails, and can be none.
+OWN_DEVICE = "aiotbrdma0"
 _DEVICES = Path("/sys/class/infiniband")
 # A table of GIDs may have a thousand entries. The kernel fills it from the start.
 _LONGEST_GAP = 16
@@ -36,7 +38,7 @@ def _numbered(directory: Path) -> list[int]:
 
 
 def device_names() -> list[str]:
-    return sorted(entry.name for entry in _DEVICES.glob("*"))
+    return sorted(entry.name for entry in _DEVICES.glob("*") if entry.name != OWN_DEVICE)
 
 
 def active_ports(device: str) -> list[int]:

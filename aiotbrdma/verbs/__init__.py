@@ -2,6 +2,7 @@
 
 from aiotbrdma._engine.device import VerbsError
 from aiotbrdma.verbs import enums
+from aiotbrdma.verbs._ah import AH
 from aiotbrdma.verbs._attributes import (
     GID,
     AHAttr,
@@ -11,20 +12,25 @@ from aiotbrdma.verbs._attributes import (
     QPAttr,
     QPCap,
     QPInitAttr,
+    SrqAttr,
+    SrqInitAttr,
 )
 from aiotbrdma.verbs._context import AsyncEvent, Context
 from aiotbrdma.verbs._cq import CQ, WC, CompChannel, wc_status_to_str
 from aiotbrdma.verbs._memory import MR, PD
 from aiotbrdma.verbs._qp import QP
 from aiotbrdma.verbs._requests import SGE, RecvWR, SendWR
+from aiotbrdma.verbs._srq import SRQ
 
 __all__ = [
+    "AH",
     "CQ",
     "GID",
     "MR",
     "PD",
     "QP",
     "SGE",
+    "SRQ",
     "WC",
     "AHAttr",
     "AsyncEvent",
@@ -38,6 +44,8 @@ __all__ = [
     "QPInitAttr",
     "RecvWR",
     "SendWR",
+    "SrqAttr",
+    "SrqInitAttr",
     "VerbsError",
     "enums",
     "wc_status_to_str",

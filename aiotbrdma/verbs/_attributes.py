@@ -12,6 +12,7 @@ from aiotbrdma.verbs._setup import gids
 
 if TYPE_CHECKING:
     from aiotbrdma.verbs._cq import CQ
+    from aiotbrdma.verbs._srq import SRQ
 
 
 class GID:
@@ -57,6 +58,8 @@ class DeviceAttr:
     max_cqe: int = device.MAX_CQE
     max_qp_rd_atom: int = device.MAX_RD_ATOMIC
     max_qp_init_rd_atom: int = device.MAX_RD_ATOMIC
+    max_srq_wr: int = device.MAX_WR
+    max_srq_sge: int = device.MAX_SGE
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class QPInitAttr:
     qp_context: object = None
     scq: CQ | None = None
     rcq: CQ | None = None
-    srq: None = None
+    srq: SRQ | None = None
     cap: QPCap = field(default_factory=QPCap)
     sq_sig_all: int = 1
 
@@ -128,3 +131,16 @@ class QPAttr:
     sq_psn: int = 0
     max_rd_atomic: int = 0
     max_dest_rd_atomic: int = 0
+    qkey: int = 0
+
+
+@dataclass(slots=True)
+class SrqAttr:
+    max_wr: int = 100
+    max_sge: int = 1
+    srq_limit: int = 0
+
+
+@dataclass(slots=True)
+class SrqInitAttr:
+    attr: SrqAttr = field(default_factory=SrqAttr)

@@ -10,6 +10,7 @@ from aiotbrdma._api.endpoint import parts_of
 from aiotbrdma._engine import device
 from aiotbrdma._engine.device import VerbsError
 from aiotbrdma._engine.native import at_end
+from aiotbrdma._rails.verbs_ports import OWN_DEVICE
 from aiotbrdma.sync._endpoint import loop_of
 from aiotbrdma.verbs._attributes import GID, DeviceAttr, PortAttr
 from aiotbrdma.verbs._events import Events
@@ -17,13 +18,11 @@ from aiotbrdma.verbs._resource import Resource
 from aiotbrdma.verbs._setup.directory import Directory, directory_of
 from aiotbrdma.verbs._setup.resolver import open_resolver
 
-_NAME = "aiotbrdma0"
-
 
 class AsyncEvent(NamedTuple):
     event_type: int
     element: Any
-    """The CQ or QP."""
+    """The CQ, SRQ or QP."""
 
     def ack(self) -> None:
         """Needless here."""
@@ -40,7 +39,7 @@ class Context(Resource):
         options: for the endpoint that it makes, such as `secret` or `encrypt`.
     """
 
-    name = _NAME
+    name = OWN_DEVICE
 
     def __init__(
         self,
@@ -50,9 +49,9 @@ class Context(Resource):
         rails: Sequence[str] | str = (),
         **options: Any,
     ) -> None:
-        if name not in (None, _NAME):
+        if name not in (None, OWN_DEVICE):
             raise VerbsError(
-                errno.ENODEV, f"there is no device {name!r}; the only one is {_NAME!r}"
+                errno.ENODEV, f"there is no device {name!r}; the only one is {OWN_DEVICE!r}"
             )
         self._on_close: list[Callable[[], object]] = []
         if endpoint is None:
@@ -111,7 +110,7 @@ class Context(Resource):
         return GID(self._directory.gid)
 
     def get_async_event(self) -> AsyncEvent:
-        """Blocks until a completion queue overflows, or a queue pair fails with no completion."""
+        """Blocks until something happens that no completion tells."""
         return AsyncEvent(*self._alarms._block())
 
     async def async_event(self) -> AsyncEvent:

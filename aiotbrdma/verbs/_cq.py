@@ -5,7 +5,6 @@ import struct
 from typing import NamedTuple, Self
 
 from aiotbrdma._engine import device
-from aiotbrdma._engine.native import NULL
 from aiotbrdma.verbs._context import Context
 from aiotbrdma.verbs._events import Events, new_tag
 from aiotbrdma.verbs._resource import Resource
@@ -85,7 +84,7 @@ class CQ(Resource):
 
     def _use(self, channel: CompChannel) -> None:
         self._queues.append(channel._native)
-        device.set_cq_channel(self._native, channel._native, NULL)
+        device.set_cq_channel(self._native, channel._native)
 
     def close(self) -> None:
         super().close()

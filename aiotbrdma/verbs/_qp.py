@@ -1,4 +1,4 @@
-"""Reliable queue pairs."""
+"""Queue pairs."""
 
 import contextlib
 import dataclasses
@@ -6,11 +6,12 @@ import errno
 
 from aiotbrdma._engine import device
 from aiotbrdma._engine.device import VerbsError
+from aiotbrdma._engine.native import NULL
 from aiotbrdma.verbs import enums as e
 from aiotbrdma.verbs._attributes import GID, AHAttr, GlobalRoute, QPAttr, QPCap, QPInitAttr
 from aiotbrdma.verbs._events import new_tag
 from aiotbrdma.verbs._memory import PD
-from aiotbrdma.verbs._requests import RecvWR, SendWR, post_chain
+from aiotbrdma.verbs._requests import RecvWR, SendWR, post_receives, post_sends
 from aiotbrdma.verbs._resource import Resource
 
 _NEEDED = {
@@ -27,6 +28,11 @@ _NEEDED = {
     | e.IBV_QP_SQ_PSN
     | e.IBV_QP_MAX_QP_RD_ATOMIC,
 }
+_NEEDED_FOR_DATAGRAMS = {
+    e.IBV_QPS_INIT: e.IBV_QP_PKEY_INDEX | e.IBV_QP_PORT | e.IBV_QP_QKEY,
+    e.IBV_QPS_RTR: 0,
+    e.IBV_QPS_RTS: e.IBV_QP_SQ_PSN,
+}
 _PLAIN_FIELDS = [
     f.name for f in dataclasses.fields(QPAttr) if f.name not in ("cur_qp_state", "ah_attr")
 ]
@@ -42,20 +48,17 @@ class Connectable(Resource):
 
     def __init__(self, pd: PD, init_attr: QPInitAttr) -> None:
         scq, rcq, context = init_attr.scq, init_attr.rcq, pd.context
-        if init_attr.qp_type != e.IBV_QPT_RC or init_attr.srq is not None:
-            raise VerbsError(
-                errno.EOPNOTSUPP, "only IBV_QPT_RC is supported, and no shared receive queue"
-            )
+        self.srq, self.qp_type = init_attr.srq, init_attr.qp_type
         if not scq or not rcq:
             raise VerbsError(errno.EINVAL, "a queue pair needs scq and rcq, which may be one CQ")
-        parents = [parent._native for parent in (pd, scq, rcq, context._alarms)]
+        queues = [scq._native, rcq._native, self.srq._native if self.srq else NULL]
+        settings = dataclasses.astuple(init_attr.cap), self.qp_type, bool(init_attr.sq_sig_all)
         made, self.qp_num, cap = device.new_qp(
-            parents, dataclasses.astuple(init_attr.cap), bool(init_attr.sq_sig_all), new_tag(self)
+            pd._native, queues, context._alarms._native, new_tag(self), *settings
         )
-        super().__init__(made, pd, scq, rcq)
+        super().__init__(made, pd, scq, rcq, *filter(None, [self.srq]))
         self.pd, self.scq, self.rcq = pd, scq, rcq
-        granted = QPCap(*(getattr(cap, field.name) for field in dataclasses.fields(QPCap)))
-        self._init_attr = dataclasses.replace(init_attr, cap=granted)
+        self._init_attr = dataclasses.replace(init_attr, cap=QPCap(*cap))
 
     def _stop(self) -> None:
         with contextlib.suppress(VerbsError):  # the device is closed
@@ -92,9 +95,10 @@ class Connectable(Resource):
 
     def _advance(self, qp_attr: QPAttr, goal: int) -> None:
         state = self.qp_state
+        needed = _NEEDED_FOR_DATAGRAMS if self.qp_type == e.IBV_QPT_UD else _NEEDED
         for step in range(state + 1 if state < goal else goal, goal + 1):
             qp_attr.qp_state = step
-            self.modify(qp_attr, e.IBV_QP_STATE | _NEEDED[step])
+            self.modify(qp_attr, e.IBV_QP_STATE | needed[step])
 
     def to_init(self, qp_attr: QPAttr) -> None:
         self._advance(qp_attr, e.IBV_QPS_INIT)
@@ -109,6 +113,8 @@ class Connectable(Resource):
 
     def connect(self, gid: GID | str | bytes, qp_num: int) -> None:
         """To RTS in one call. Regions alone limit the peer, and a send waits for its receive."""
+        if self.qp_type == e.IBV_QPT_UD:
+            raise VerbsError(errno.EINVAL, "a UD queue pair has no one peer; use `to_rts`")
         if self.qp_state > e.IBV_QPS_INIT:
             raise VerbsError(errno.EINVAL, "the queue pair was connected before; reset it first")
         attr = QPAttr(
@@ -127,19 +133,24 @@ class Connectable(Resource):
 
 
 class QP(Connectable):
-    """It stripes over all rails. With `qp_attr` it starts in INIT."""
+    """It stripes over all rails. With `qp_attr` it starts in INIT, or if it is UD, in RTS."""
 
     def __init__(self, pd: PD, init_attr: QPInitAttr, qp_attr: QPAttr | None = None) -> None:
         super().__init__(pd, init_attr)
         if qp_attr:
-            self.to_init(qp_attr)
+            self._advance(
+                qp_attr, e.IBV_QPS_RTS if self.qp_type == e.IBV_QPT_UD else e.IBV_QPS_INIT
+            )
 
     def post_send(self, wr: SendWR) -> None:
-        if not isinstance(wr, SendWR):
-            raise TypeError(f"expected a SendWR, not {type(wr).__name__}")
-        post_chain(self._native, wr)
+        if self.qp_type != e.IBV_QPT_UD:
+            post_sends(device.SENDS, self._native, wr)
+            return
+        try:
+            post_sends(device.DATAGRAMS, self._native, wr)
+        finally:
+            for gid in device.wanted_gids(self.pd.context._native):
+                self.pd.context._want(GID(gid))
 
     def post_recv(self, wr: RecvWR) -> None:
-        if not isinstance(wr, RecvWR):
-            raise TypeError(f"expected a RecvWR, not {type(wr).__name__}")
-        post_chain(self._native, wr)
+        post_receives(device.RECEIVES, self._native, wr)

@@ -11,6 +11,7 @@ from aiotbrdma._engine import device
 from aiotbrdma._engine.device import VerbsError
 from aiotbrdma._engine.native import Handle
 from aiotbrdma.verbs import enums
+from aiotbrdma.verbs._ah import AH
 
 
 @dataclass(slots=True)
@@ -43,6 +44,11 @@ class SendWR:
     send_flags: int = enums.IBV_SEND_SIGNALED
     next_wr: SendWR | None = None
     _remote: tuple[int, ...] = field(default=(), init=False)
+    _destination: tuple[AH, int, int] | None = field(default=None, init=False)
+
+    def set_wr_ud(self, ah: AH, rqpn: int, rqkey: int) -> SendWR:
+        self._destination = (ah, rqpn, rqkey)
+        return self
 
     def set_wr_rdma(self, rkey: int, addr: int) -> SendWR:
         self._remote = (rkey, addr)
@@ -69,7 +75,26 @@ class SendWR:
         )
 
 
-def post_chain(qp: Handle, first: SendWR | RecvWR) -> None:
+def post_receives(how: device.Posting, queue: Handle, first: RecvWR) -> None:
+    if not isinstance(first, RecvWR):
+        raise TypeError(f"expected a RecvWR, not {type(first).__name__}")
+    _post_chain(how, queue, first)
+
+
+def post_sends(how: device.Posting, qp: Handle, first: SendWR) -> None:
+    if not isinstance(first, SendWR):
+        raise TypeError(f"expected a SendWR, not {type(first).__name__}")
+    _post_chain(how, qp, first)
+
+
+def _destination_of(request: SendWR | RecvWR) -> tuple[Any, ...]:
+    if not isinstance(request, SendWR) or not request._destination:
+        return ()
+    ah, number, qkey = request._destination
+    return ah._native, number, qkey
+
+
+def _post_chain(how: device.Posting, queue: Handle, first: SendWR | RecvWR) -> None:
     """Those before a bad request are posted. The error's `bad_wr` is that one."""
     chain: list[SendWR | RecvWR] = []
     fields = []
@@ -81,7 +106,8 @@ def post_chain(qp: Handle, first: SendWR | RecvWR) -> None:
         if request.num_sge is not None and not 0 <= request.num_sge <= len(given):
             raise ValueError(f"num_sge is {request.num_sge}, and the list has {len(given)} entries")
         entries = [(entry.addr, entry.length, entry.lkey) for entry in given[: request.num_sge]]
-        fields.append(request._fields(device.new_list(entries)))
+        plain = request._fields(device.new_list(entries))
+        fields.append((plain, *_destination_of(request)) if how is device.DATAGRAMS else plain)
         chain.append(request)
         request = request.next_wr
-    device.post_requests(qp, fields, chain, isinstance(first, SendWR))
+    device.post_requests(how, queue, fields, chain)

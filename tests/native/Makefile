@@ -18,6 +18,7 @@ HEADERS = $(wildcard $(NATIVE)/*/*.h *.h */*.h)
 BUILD = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c %.o,$^) -pthread -ldl
 COMPILE = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c,$^) -r -nostdlib
 FUZZERS = frames records shared_memory device_messages
+PYTHON_FUZZERS = handshake connection_manager
 
 $(OUT)/simulator: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
 	$(BUILD) $(SMALL) -O2
@@ -38,6 +39,13 @@ $(OUT)/stand_in: stand_in.c $(HEADERS)
 	$(BUILD) -O2 -lfuse3
 $(OUT)/verbs_program: verbs_program.c $(HEADERS)
 	$(BUILD) -O2 -libverbs
+$(OUT)/cm_scenarios: cm_scenarios.c $(HEADERS)
+	$(BUILD) -O2 -libverbs -lrdmacm
+$(OUT)/nccl_transport: nccl_transport.c $(HEADERS)
+	$(BUILD) -O2
+$(OUT)/mpi_program: CC = mpicc
+$(OUT)/mpi_program: mpi_program.c $(HEADERS)
+	$(BUILD) -O2
 $(OUT)/fuzz-%: CC = clang
 $(OUT)/fuzz-device_messages: $(ENGINE) fuzz/device_messages.c $(HEADERS)
 	$(BUILD) $(ASAN) -fsanitize=fuzzer
@@ -48,10 +56,10 @@ simulate: $(OUT)/simulator
 	$< 0 $(SEEDS)
 
 FUZZ_OPTIONS = -max_total_time=$(SECONDS) -timeout=20 -artifact_prefix=$(OUT)/ -seed=$(SEED) -verbosity=0 -print_funcs=0 -print_final_stats=1
-fuzz: $(FUZZERS:%=fuzz-%) fuzz-handshake
-fuzz-handshake:
-	mkdir -p $(OUT) && $(PYTHON) -P fuzz/handshake.py $(FUZZ_OPTIONS)
+fuzz: $(FUZZERS:%=fuzz-%) $(PYTHON_FUZZERS:%=fuzz-%)
+$(PYTHON_FUZZERS:%=fuzz-%): fuzz-%:
+	mkdir -p $(OUT) && $(PYTHON) -P fuzz/$*.py $(FUZZ_OPTIONS)
 $(FUZZERS:%=fuzz-%): fuzz-%: $(OUT)/fuzz-%
 	$< $(FUZZ_OPTIONS) -max_len=1024
 
-.PHONY: simulate fuzz fuzz-handshake $(FUZZERS:%=fuzz-%)
+.PHONY: simulate fuzz $(PYTHON_FUZZERS:%=fuzz-%) $(FUZZERS:%=fuzz-%)

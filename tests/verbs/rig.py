@@ -15,13 +15,13 @@ if IS_OURS:
     from aiotbrdma import verbs as v
     from aiotbrdma.verbs import enums as e
 else:
-    from pyverbs import addr, cq, device, mr, pd, qp, wr
+    from pyverbs import addr, cq, device, mr, pd, qp, srq, wr
     from pyverbs import enums as e
 
     v = types.SimpleNamespace(
         **{
             name: thing
-            for part in (addr, cq, device, mr, pd, qp, wr)
+            for part in (addr, cq, device, mr, pd, qp, srq, wr)
             for name, thing in vars(part).items()
         }
     )
@@ -33,6 +33,7 @@ ALL_ACCESS = (
 LARGE = 100_000
 MEMORY_BYTES = 1 << 18
 GID_INDEX = 1
+QKEY, GRH_BYTES = 0x11111111, 40
 # How long something that must not happen is watched for.
 QUIET_SECONDS = 0.03
 
@@ -65,6 +66,8 @@ class End:
         signals_all=0,
         shared_cq=True,
         with_channel=False,
+        qp_type=e.IBV_QPT_RC,
+        shares_receives=False,
     ):
         self.rig, self.context = rig, context
         self.pd = like.pd if like else rig.keep(v.PD(context))
@@ -77,18 +80,25 @@ class End:
         self.mr = rig.keep(v.MR(self.pd, MEMORY_BYTES, access))
         self.mr.write(random.Random(len(rig.ends)).randbytes(MEMORY_BYTES), MEMORY_BYTES)
         cap = v.QPCap(depth, depth, 4, 4, 64)
+        self.srq = like.srq if like else None
+        if shares_receives and not like:
+            self.srq = rig.keep(v.SRQ(self.pd, v.SrqInitAttr(v.SrqAttr(depth - 1, 4))))
         init = v.QPInitAttr(
-            e.IBV_QPT_RC, scq=self.cq, rcq=self.recv_cq, cap=cap, sq_sig_all=signals_all
+            qp_type, scq=self.cq, rcq=self.recv_cq, srq=self.srq, cap=cap, sq_sig_all=signals_all
         )
         self.qp = rig.keep(v.QP(self.pd, init))
-        self.qp_num = self.qp.qp_num
+        self.qp_num, self.is_for_datagrams = self.qp.qp_num, qp_type == e.IBV_QPT_UD
         rig.ends.append(self)
+
+    def path(self):
+        route = v.GlobalRoute(dgid=self.context.query_gid(1, GID_INDEX), sgid_index=GID_INDEX)
+        return v.AHAttr(port_num=1, is_global=1, gr=route)
 
     def attr(self, peer, **changes):
         attr = v.QPAttr(path_mtu=e.IBV_MTU_4096)
-        route = v.GlobalRoute(dgid=peer.context.query_gid(1, GID_INDEX), sgid_index=GID_INDEX)
-        attr.ah_attr = v.AHAttr(port_num=1, is_global=1, gr=route)
+        attr.ah_attr = peer.path()
         settings = {
+            "qkey": QKEY,
             "dest_qp_num": peer.qp_num,
             "qp_access_flags": ALL_ACCESS,
             "timeout": 18,
@@ -132,6 +142,17 @@ class End:
             e.IBV_WR_SEND_WITH_IMM if "imm" in options else e.IBV_WR_SEND, ranges, **options
         )
 
+    def datagram(self, peer, *ranges, qkey=QKEY, number=None, **options):
+        request = self.send(*ranges, **options)
+        request.set_wr_ud(
+            self.rig.keep(v.AH(self.pd, attr=peer.path())), number or peer.qp_num, qkey
+        )
+        return request
+
+    def erase_header(self, offset):
+        """A GRH holds the devices' addresses, which differ."""
+        self.mr.write(bytes(GRH_BYTES), GRH_BYTES, offset)
+
     def _rdma(self, opcode, peer, offset, ranges, rkey=None, **options):
         request = self._request(opcode, ranges, **options)
         request.set_wr_rdma(peer.mr.rkey if rkey is None else rkey, peer.mr.buf + offset)
@@ -156,7 +177,7 @@ class End:
         self.qp.post_send(chain[0])
 
     def receive(self, *ranges, **keys):
-        self.qp.post_recv(v.RecvWR(**self._list(ranges, **keys)))
+        (self.srq or self.qp).post_recv(v.RecvWR(**self._list(ranges, **keys)))
 
     def _describe(self, completion):
         """Only the fields that the manual defines for it."""
@@ -175,6 +196,10 @@ class End:
                 words.append(f"of {completion.byte_len}")
             if completion.opcode & e.IBV_WC_RECV and completion.wc_flags & e.IBV_WC_WITH_IMM:
                 words.append(f"imm {completion.imm_data}")
+            if completion.opcode == e.IBV_WC_RECV and self.is_for_datagrams:
+                senders = [end.qp_num for end in self.rig.ends if end.context is not self.context]
+                words.append(f"from {senders.index(completion.src_qp)}")
+                words.append(f"grh {completion.wc_flags & e.IBV_WC_GRH}")
         return " ".join(map(str, words))
 
     def take(self, count, cq=None, seconds=20):

@@ -12,7 +12,7 @@ import os
 import struct
 import sys
 
-from rig import ALL_ACCESS, LARGE, LOCAL, Rig, e, v
+from rig import ALL_ACCESS, GRH_BYTES, LARGE, LOCAL, QKEY, Rig, e, v
 
 SCENARIOS = []
 
@@ -536,6 +536,179 @@ def a_completion_queue_overflows(rig):
         event.ack()
     event.ack()
     return [completion.wr_id for completion in a.cq.poll(3)[1]]
+
+
+# ---- Shared receive queues ----
+
+
+def two_pairs_that_share(rig, **options):
+    a, b = rig.pair(shares_receives=True, **options)
+    return a, b, *rig.pair(like=(a, b), **options)
+
+
+@scenario
+def queue_pairs_take_shared_receives_in_turn(rig):
+    a, b, c, d = two_pairs_that_share(rig)
+    for at in range(4):
+        b.receive((at * 60000, 10), (at * 60000 + 100, 75000 if at == 3 else 50000))
+    saw = []
+    for end, request in [
+        (c, c.send((0, 40))),
+        (a, a.send((7, 5), imm=3)),
+        (c, c.write(d, 9, (0, 64), imm=4)),
+        (a, a.send((1, 70000))),
+    ]:
+        end.post(request)
+        saw += [a.take(1), b.take(1)]
+    return saw
+
+
+@scenario
+def sends_wait_for_a_shared_receive(rig):
+    a, b, c, _ = two_pairs_that_share(rig)
+    a.post(a.send((0, 8)))
+    saw = [a.take(0)]
+    b.receive((0, 8))
+    saw += [a.take(1), b.take(1)]
+    c.post(c.send((0, 8)))
+    saw += [a.take(0)]
+    b.receive((8, 8))
+    return *saw, a.take(1), b.take(1)
+
+
+@scenario
+def an_empty_shared_queue_exhausts_the_retries(rig):
+    a, _ = rig.pair(shares_receives=True, rnr_retry=1)
+    a.post(a.send((0, 8)))
+    return a.take(1)
+
+
+@scenario
+def a_failed_queue_pair_leaves_shared_receives_to_the_others(rig):
+    _, b, c, _ = two_pairs_that_share(rig)
+    b.receive((0, 8))
+    b.enter(e.IBV_QPS_ERR)
+    flushed = b.take(0)
+    c.post(c.send((0, 8)))
+    return flushed, c.take(1), b.take(1)
+
+
+@scenario
+def a_shared_queue_has_bounds(rig):
+    _, b = rig.pair(shares_receives=True)
+    accepted = 0
+    while accepted < 100 and (last := refusal(b.receive, (0, 8))) == "accepted":
+        accepted += 1
+    too_large = v.SrqInitAttr(v.SrqAttr(1 << 24, 1))
+    return (
+        accepted,
+        last,
+        refusal(b.srq.modify, v.SrqAttr(srq_limit=100), e.IBV_SRQ_LIMIT),
+        refusal(b.qp.post_recv, v.RecvWR(num_sge=1, sg=[v.SGE(b.mr.buf, 8, b.mr.lkey)])),
+        refusal(v.SRQ, b.pd, too_large),
+    )
+
+
+# ---- Datagrams ----
+
+
+def datagram_pair(rig, **options):
+    return rig.pair(qp_type=e.IBV_QPT_UD, **options)
+
+
+@scenario
+def datagrams_of_every_size(rig):
+    a, b = datagram_pair(rig)
+    sizes = [0, 1, 100, 4096]
+    for at, size in enumerate(sizes):
+        b.receive((at * 5000, GRH_BYTES), (at * 5000 + 51, size + at % 2))
+    b.receive((30000, 200))
+    a.post(*(a.datagram(b, (at, size)) for at, size in enumerate(sizes)))
+    a.post(a.datagram(b, (0, 3), (50, 9), imm=77, flags=e.IBV_SEND_SIGNALED | e.IBV_SEND_INLINE))
+    saw = a.take(5), b.take(5)
+    for offset in (0, 5000, 10000, 15000, 30000):
+        b.erase_header(offset)
+    return saw
+
+
+@scenario
+def one_queue_pair_hears_from_several(rig):
+    a, b = datagram_pair(rig, shares_receives=True)
+    c, d = datagram_pair(rig, like=(a, b))
+    saw = []
+    for at, (sender, receiver) in enumerate([(a, b), (c, b), (a, d)]):
+        b.receive((at * 100, 100))
+        sender.post(sender.datagram(receiver, (0, 8)))
+        saw += [a.take(1), b.take(1)]
+        b.erase_header(at * 100)
+    return saw
+
+
+@scenario
+def stray_datagrams_are_dropped(rig):
+    a, b = datagram_pair(rig)
+    _, reliable = rig.pair()
+    b.receive((0, 100))
+    reliable.receive((0, 100))
+    a.post(a.datagram(b, (0, 1), qkey=QKEY + 1), a.datagram(b, (0, 2), number=0x7777))
+    a.post(a.datagram(reliable, (0, 3)), a.datagram(b, (0, 4)))
+    saw = a.take(4), b.take(1), reliable.take(0)
+    b.erase_header(0)
+    return saw
+
+
+@scenario
+def a_datagram_with_no_receive_is_dropped(rig):
+    a, b = datagram_pair(rig)
+    _, other = datagram_pair(rig)
+    other.receive((0, 100))
+    a.post(a.datagram(b, (0, 1)), a.datagram(other, (0, 2)))
+    saw = a.take(2), other.take(1)
+    other.erase_header(0)
+    b.receive((0, 100))
+    return *saw, b.take(0)
+
+
+@scenario
+def a_datagram_larger_than_its_receive(rig):
+    a, b = datagram_pair(rig)
+    b.receive((0, GRH_BYTES + 7))
+    b.receive((100, 100))
+    a.post(a.datagram(b, (0, 8)))
+    saw = a.take(1), b.take(1)
+    b.erase_header(0)
+    return saw
+
+
+@scenario
+def a_datagram_larger_than_the_mtu(rig):
+    a, b = datagram_pair(rig)
+    b.receive((0, 5000))
+    a.post(a.datagram(b, (0, 4097)))
+    return a.take(1), b.take(0)
+
+
+@scenario
+def a_datagram_with_a_wrong_lkey(rig):
+    a, b = datagram_pair(rig)
+    a.post(a.datagram(b, (0, 8), lkey=a.mr.lkey ^ 0x5500), a.datagram(b, (0, 8)))
+    return a.take(2)
+
+
+@scenario
+def a_datagram_queue_pair_has_its_own_states(rig):
+    a, b = datagram_pair(rig, connect=False)
+    place = e.IBV_QP_STATE | e.IBV_QP_PKEY_INDEX | e.IBV_QP_PORT
+    attr = a.attr(b, qp_state=e.IBV_QPS_INIT)
+    return (
+        refusal(a.qp.modify, attr, place),
+        refusal(a.qp.modify, attr, place | e.IBV_QP_QKEY | e.IBV_QP_ACCESS_FLAGS),
+        refusal(a.qp.modify, attr, place | e.IBV_QP_QKEY),
+        refusal(a.post, a.datagram(b, (0, 8))),
+        refusal(a.enter, e.IBV_QPS_RTR),
+        refusal(a.enter, e.IBV_QPS_RTS),
+        a.qp.query(e.IBV_QP_QKEY)[0].qkey == QKEY,
+    )
 
 
 def main():

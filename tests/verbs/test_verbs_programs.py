@@ -1,7 +1,5 @@
 """`aiotbrdma run`: Debian's own verbs programs, and ours, on the drop-in libibverbs."""
 
-import asyncio
-import contextlib
 import json
 import re
 import signal
@@ -17,31 +15,21 @@ from aiotbrdma.verbs._setup import launcher
 
 from support import MIB, eventually
 from support.native import build, need
-from support.processes import python, run_command
 from support.queue_pairs import SCENARIOS, SYSTEM_PYTHON, expected_outcomes, loopback_rails
 from support.streams import stand_in
+from support.verbs_programs import (
+    SERVER,
+    SHM,
+    as_options,
+    launch,
+    library,  # noqa: F401
+    output_of_both,
+    run,
+    server_and_client,
+    until_each_carries,
+)
 
 pytestmark = pytest.mark.one_loop
-SHM = ["--rail", "shm://any"]
-PERFTEST_PORT = 18515
-
-
-@pytest.fixture(autouse=True)
-def library():
-    if not launcher.LIBRARY.exists():
-        pytest.skip("needs a build with the verbs headers")
-
-
-def run(*command, options=SHM, **more):
-    return run_command("run", *options, "--", *command, **more)
-
-
-def launch(*command, options=SHM, **more):
-    return python("-m", "aiotbrdma", "run", *options, "--", *command, **more)
-
-
-def as_options(rails):
-    return [word for rail in rails for word in ("--rail", rail)]
 
 
 # ---- The command ----
@@ -175,41 +163,28 @@ def test_ibv_devinfo_shows_one_roce_device():
     )
 
 
-@contextlib.asynccontextmanager
-async def server_and_client(hosts, command, options=((), ()), address="10.77.0.2"):
-    need(command[0])
-    streams = {"stderr": subprocess.STDOUT}
-    with launch(*command, options=options[1], namespace=hosts.hosts[1], **streams) as server:
-
-        def listens():
-            assert server.poll() is None, server.stdout.read()
-            with (
-                open(f"/proc/{server.pid}/net/tcp") as v4,
-                open(f"/proc/{server.pid}/net/tcp6") as v6,
-            ):
-                return f":{PERFTEST_PORT:04X} " in v4.read() + v6.read()
-
-        await eventually(listens, 60)
-        with launch(
-            *command, address, options=options[0], namespace=hosts.hosts[0], **streams
-        ) as client:
-            yield server, client
-
-
-async def output_of_both(ends):
-    outputs = [(await asyncio.to_thread(end.communicate))[0] for end in ends]
-    assert [end.returncode for end in ends] == [0, 0], outputs
-    assert not any(
-        words in "".join(outputs) for words in ("aiotbrdma: cannot", "invalid data", "Traceback")
-    )
-    return outputs[1]
-
-
 @pytest.mark.parametrize("options", ["-g 0 -c", "-g 1 -e -c", "-g 1 -c -s 100000"])
 async def test_ibv_rc_pingpong(hosts, options):
     hosts.join(0, 0)
     async with server_and_client(hosts, ["ibv_rc_pingpong", "-n", "200", *options.split()]) as ends:
         assert "200 iters in" in await output_of_both(ends)
+
+
+@pytest.mark.parametrize(
+    "command", ["ibv_srq_pingpong -c -q 8", "ibv_srq_pingpong -c -e", "ibv_ud_pingpong -c -s 4096"]
+)
+async def test_the_other_pingpongs(hosts, command):
+    hosts.join(0, 0)
+    async with server_and_client(hosts, [*command.split(), "-g", "0", "-n", "200"]) as ends:
+        assert "200 iters in" in await output_of_both(ends)
+
+
+@pytest.mark.parametrize("options", ["", "-q"], ids=["managed", "own queue pair"])
+async def test_rping(hosts, options):
+    hosts.join(0, 0)
+    server, client = (f"rping -{end} -a {SERVER} -V -v -C 20 {options}".split() for end in "sc")
+    async with server_and_client(hosts, server, port=7174, client=client) as ends:
+        assert "rdma-ping-19:" in await output_of_both(ends)
 
 
 async def test_a_program_that_names_no_gid_is_told_to(hosts):
@@ -226,7 +201,11 @@ def perftests():
         yield f"ib_{kind}_lat"
         for options in ("-q 8", "-b"):
             yield pytest.param(f"ib_{kind}_bw {options}", marks=pytest.mark.slow)
+    yield from ("ib_send_bw --use-srq -q 8", "ib_send_bw -c UD -s 4096", "ib_write_bw -R")
     for command in (
+        "ib_send_lat -c UD",
+        "ib_send_bw -c UD -R --use-srq",
+        "ib_read_bw -R -q 8",
         "ib_send_bw -e",
         "ib_read_lat -e",
         "ib_atomic_bw -A CMP_AND_SWAP",
@@ -243,17 +222,6 @@ async def test_perftest(hosts, command):
 
 
 ENDLESS = ["ib_write_bw", "-F", "-s", str(MIB), "--run_infinitely", "-D", "1"]
-
-
-async def until_each_carries(links, nbytes=20 * MIB):
-    before = [link.bytes_sent() for link in links]
-    await eventually(
-        lambda: all(
-            link.bytes_sent() - earlier > nbytes
-            for link, earlier in zip(links, before, strict=True)
-        ),
-        60,
-    )
 
 
 async def test_one_queue_pair_uses_every_rail_outlives_a_cut_and_fails_with_its_peer(hosts):

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import weakref
-from collections import Counter
+from collections import Counter, deque
 
 from aiotbrdma._control.peer import Peer
 from aiotbrdma._control.server import Server
@@ -19,6 +19,7 @@ logger = logging.getLogger("aiotbrdma")
 
 _TOPIC = "device"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_MOST_DEPARTED = 1024
 
 _directories: weakref.WeakValueDictionary[int, "Directory"] = weakref.WeakValueDictionary()
 
@@ -42,7 +43,8 @@ class Directory:
         self._arrivals: dict[bytes, asyncio.Event] = {}
         self._introducing: Counter[bytes] = Counter()
         self._own_far_end: Peer | None = None
-        self._is_closed = False
+        self._is_closed = self.has_had_peer = False
+        self._departed: deque[bytes] = deque(maxlen=_MOST_DEPARTED)
         table.services.append(self._serve)
         for connection in table.peers.values():
             self._serve(connection)
@@ -64,6 +66,15 @@ class Directory:
                 self._search(gid), name="aiotbrdma GID search"
             )
         return self._searches[gid]
+
+    def connection_to(self, gid: bytes) -> Peer | None:
+        return self._peers[gid][0] if self._is_attached(gid) else None
+
+    def gid_at(self, connection: Peer) -> bytes | None:
+        return next((gid for gid, ends in self._peers.items() if connection in ends), None)
+
+    def has_known(self, gid: bytes) -> bool:
+        return gid in self._peers or gid in self._departed
 
     async def _search(self, gid: bytes) -> bool:
         troubles: list[str] = []
@@ -108,7 +119,7 @@ class Directory:
             while True:
                 for connection in self._table.peers.values():
                     is_idle = connection not in asked or asked[connection].done()
-                    if is_idle and not self._is_used(connection):
+                    if is_idle and not self.gid_at(connection):
                         asked[connection] = tasks.create_task(self._introduce(connection, gid))
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
@@ -157,20 +168,18 @@ class Directory:
                 raise ConnectionError("it is asking too")
             self._attach(theirs, connection)
 
-    def _is_used(self, connection: Peer) -> bool:
-        return any(connection in ends for ends in self._peers.values())
-
     def _is_attached(self, gid: bytes) -> bool:
         self._detach_if_ended(gid)
         return gid in self._peers
 
     def _attach(self, gid: bytes, connection: Peer) -> None:
         incoming = self._own_far_end if gid == self.gid else connection
-        if self._is_closed or self._is_attached(gid) or self._is_used(connection):
+        if self._is_closed or self._is_attached(gid) or self.gid_at(connection):
             raise ConnectionError("it has a connection already")
         if not incoming or connection.session.has_ended() or incoming.session.has_ended():
             raise ConnectionError("the connection has ended")
-        self.device.attach(gid, connection.session, incoming.session)
+        self.device.attach(self.gid, gid, connection.session, incoming.session)
+        self.has_had_peer = True
         self._peers[gid] = (connection, incoming)
         connection.on_close(lambda: self._detach_if_ended(gid))
         if gid in self._arrivals:
@@ -180,3 +189,4 @@ class Directory:
         if gid in self._peers and self._peers[gid][0].session.has_ended():
             self.device.detach(gid)
             del self._peers[gid]
+            self._departed.append(gid)

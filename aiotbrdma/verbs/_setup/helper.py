@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import os
+import resource
 import select
 import socket
 import threading
@@ -12,73 +14,163 @@ from typing import Any, cast
 
 from aiotbrdma._api.endpoint import run
 from aiotbrdma._control.table import ConnectionTable
-from aiotbrdma._engine.device import GID_BYTES
 from aiotbrdma._engine.native import Library
 from aiotbrdma._engine.proxy import LibraryProxy
 from aiotbrdma._errors import RdmaError, explain
-from aiotbrdma._rails.sockets import peer_of
-from aiotbrdma.verbs._setup.directory import Directory
-from aiotbrdma.verbs._setup.resolver import open_resolver
+from aiotbrdma._rails import sockets
+from aiotbrdma.verbs._setup import descendants
+from aiotbrdma.verbs._setup.manager import ConnectionManager
+from aiotbrdma.verbs._setup.packets import PACKET_BYTES, Packet, Request
+from aiotbrdma.verbs._setup.resolver import GidResolver, open_resolver
+from aiotbrdma.verbs._setup.speed import port_megabits
 
 logger = logging.getLogger("aiotbrdma")
 
 _LOOK_SECONDS = 0.02
+_FLUSH_SECONDS = 1.5
 
 
-def serve(
-    server: socket.socket, command_fd: int, rails: Sequence[str], options: dict[str, Any]
-) -> None:
-    """Until the command has ended, and with it every process that had opened the device."""
-    threads: list[threading.Thread] = []
-    while True:
-        is_running = not select.select([command_fd], [], [], 0)[0]
-        threads = [thread for thread in threads if thread.is_alive()]
-        if not (is_running or threads):
-            return
-        watched = [server.fileno()] + [command_fd] * is_running
-        if (
-            server.fileno()
-            in select.select(watched, [], [], None if is_running else _LOOK_SECONDS)[0]
-        ):
-            threads.append(
-                threading.Thread(target=_attend, args=(server.accept()[0], rails, options))
+class Helper:
+    def __init__(
+        self, server: socket.socket, name: str, rails: Sequence[str], options: dict[str, Any]
+    ) -> None:
+        self._server, self._name, self._rails, self._options = server, name, rails, options
+        self._threads: list[threading.Thread] = []
+        self._was_opened = self._had_peer = False
+
+    def serve(self, command_fd: int) -> None:
+        """Until the command has ended, and with it every process that it has started."""
+        # Each process of the command, and each of its ports, costs descriptors here.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._serve_until_end(command_fd)
+        while (pids := descendants.find(self._name)) or self._is_busy():
+            self._let_go_of_errors(pids)
+            with contextlib.suppress(ProcessLookupError):
+                self._serve_until_end(os.pidfd_open(pids[0]) if pids else None)
+        if not self._was_opened:
+            logger.info("the command ended, and had never opened the device")
+        elif not self._had_peer:
+            logger.info("the command opened the device, but never connected through it")
+
+    def _is_busy(self) -> bool:
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        return bool(self._threads)
+
+    def _let_go_of_errors(self, pids: list[int]) -> None:
+        """Whoever reads the command's errors must not wait for a daemon that has closed its own."""
+        if pids and not any(map(descendants.shares_our_errors, pids)):
+            with open(os.devnull, "wb") as nothing:
+                os.dup2(nothing.fileno(), 2)
+
+    def _serve_until_end(self, process_fd: int | None) -> None:
+        """With no process, for a moment."""
+        watch = select.poll()
+        watch.register(self._server, select.POLLIN)
+        if process_fd is not None:
+            watch.register(process_fd, select.POLLIN)
+        patience = 1000 * _LOOK_SECONDS if process_fd is None else None
+        while self._server.fileno() in dict(watch.poll(patience)):
+            self._is_busy()
+            self._threads.append(
+                threading.Thread(target=self._attend, args=(self._server.accept()[0],))
             )
-            threads[-1].start()
+            self._threads[-1].start()
+        if process_fd is not None:
+            os.close(process_fd)
+
+    def _attend(self, program: socket.socket) -> None:
+        with program, contextlib.ExitStack() as stack, contextlib.suppress(ConnectionError):
+            pid, uid = sockets.peer_of(program)
+            fds = socket.recv_fds(program, 1, 2)[1] if uid == os.geteuid() else []
+            for fd in fds:
+                stack.callback(os.close, fd)
+            if len(fds) == 2:
+                self._was_opened = True
+                calls = stack.enter_context(socket.socket(fileno=os.dup(fds[0])))
+                run(self._run_device(program, LibraryProxy(calls, fds[1], pid)))
+
+    async def _run_device(self, program: socket.socket, library: LibraryProxy) -> None:
+        name = f"{socket.gethostname()}:{library.pid}"
+        table = ConnectionTable(name, library=cast(Library, library), **self._options)
+        try:
+            resolver = await open_resolver(table, self._rails)
+            try:
+                await _Requests(program, table, resolver, self._rails).answer_all()
+            finally:
+                self._had_peer |= resolver.has_had_peer
+        except (RdmaError, OSError) as error:
+            if not isinstance(error, BrokenPipeError | ConnectionResetError):
+                logger.error("cannot open the device: %s", explain(error))
+        finally:
+            await table.close(gracefully=False)
 
 
-def _attend(questions: socket.socket, rails: Sequence[str], options: dict[str, Any]) -> None:
-    with questions, contextlib.ExitStack() as stack, contextlib.suppress(ConnectionError):
-        pid, uid = peer_of(questions)
-        fds = socket.recv_fds(questions, 1, 2)[1] if uid == os.geteuid() else []
-        for fd in fds:
-            stack.callback(os.close, fd)
-        if len(fds) == 2:
-            calls = stack.enter_context(socket.socket(fileno=os.dup(fds[0])))
-            run(_run_resolver(questions, LibraryProxy(calls, fds[1], pid), rails, options))
+class _Requests:
+    """Each is answered when it is done, so that none waits for another. The program may die."""
 
+    def __init__(
+        self,
+        program: socket.socket,
+        table: ConnectionTable,
+        resolver: GidResolver,
+        rails: Sequence[str],
+    ) -> None:
+        self._program, self._table, self._resolver, self._rails = program, table, resolver, rails
+        self._manager = ConnectionManager(table, resolver, self._send)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._first_searches: dict[bytes, asyncio.Task[bool]] = {}
 
-async def _run_resolver(
-    questions: socket.socket, library: LibraryProxy, rails: Sequence[str], options: dict[str, Any]
-) -> None:
-    questions.setblocking(False)
-    name = f"{socket.gethostname()}:{library.pid}"
-    table = ConnectionTable(name, library=cast(Library, library), **options)
-    try:
-        await _answer(questions, await open_resolver(table, rails))
-    except (RdmaError, OSError) as error:
-        if not isinstance(error, BrokenPipeError | ConnectionResetError):
-            logger.error("cannot open the device: %s", explain(error))
-    finally:
-        await table.close(gracefully=False)
-
-
-async def _answer(questions: socket.socket, directory: Directory) -> None:
-    """The program asks for one GID at a time. It may die while it waits."""
-
-    def reply(search: asyncio.Task[bool]) -> None:
+    def _send(self, packet: Packet) -> None:
+        # This blocks only while the program is stopped, as any call into it does.
+        room = select.poll()
+        room.register(self._program, select.POLLOUT)
+        room.poll()
         with contextlib.suppress(OSError):
-            questions.send(bytes([not search.cancelled() and search.result()]))
+            self._program.send(bytes(packet))
 
-    questions.send(directory.gid)
-    while gid := await asyncio.get_running_loop().sock_recv(questions, GID_BYTES):
-        directory.want(gid).add_done_callback(reply)
+    async def answer_all(self) -> None:
+        self._program.send(self._resolver.gid)
+        try:
+            while data := await self._receive():
+                task = asyncio.create_task(self._answer(Packet.unpack(data)))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+        finally:
+            self._manager.close()
+
+    async def _receive(self) -> bytes:
+        await sockets.ready(self._program)
+        return self._program.recv(PACKET_BYTES)
+
+    async def _answer(self, packet: Packet) -> None:
+        status = errno.EIO
+        try:
+            await self._carry_out(packet)
+            status = 0
+        except OSError as error:
+            status = error.errno or errno.EIO
+        finally:
+            packet.status = status
+            if packet.number:
+                self._send(packet)
+
+    async def _carry_out(self, packet: Packet) -> None:
+        match packet.kind:
+            case Request.REACH:
+                if not await asyncio.shield(self._resolver.want(packet.gid)):
+                    raise OSError(errno.ETIMEDOUT, "the device was not reached")
+            case Request.WANT:
+                is_new = not self._resolver.has_known(packet.gid)
+                search = self._resolver.want(packet.gid)
+                if is_new:
+                    self._first_searches[packet.gid] = search
+                    search.add_done_callback(lambda _: self._first_searches.pop(packet.gid, None))
+            case Request.SPEED:
+                packet.id = port_megabits(self._rails, self._table.interfaces)
+            case Request.FLUSH:
+                # A datagram to a peer that has come and gone is not worth the wait.
+                if unsent := [*self._manager.unsent, *self._first_searches.values()]:
+                    await asyncio.wait(unsent, timeout=_FLUSH_SECONDS)
+            case _:
+                self._manager.call(packet)

@@ -6,21 +6,30 @@ stays behind, and sets rails up for each process of the command that opens the d
 
 import os
 import secrets
+import shutil
 import signal
 import socket
+import tempfile
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
-from aiotbrdma import _settings
-from aiotbrdma._engine.native import BUILT
-from aiotbrdma.verbs._setup import helper
+from aiotbrdma._control.discovery.interfaces import InterfaceFilter
+from aiotbrdma.verbs._setup import device_files, environment
+from aiotbrdma.verbs._setup.helper import Helper
+from aiotbrdma.verbs._setup.speed import port_megabits
 
-LIBRARY = BUILT / "libibverbs" / "libibverbs.so.1"
+LIBRARY = environment.LIBRARIES / "libibverbs.so.1"
+MANAGER_LIBRARY = environment.LIBRARIES / "librdmacm.so.1"
+NO_MANAGER = (
+    "programs that use rdma_cm will find no device: this aiotbrdma was built without its headers "
+    "(on Debian: apt install librdmacm-dev)"
+)
 NOT_BUILT = (
     "this aiotbrdma was built without the verbs headers, of rdma-core 36 or newer. Install them "
-    "(on Debian: apt install libibverbs-dev), then reinstall it with pip's --force-reinstall "
-    "--no-cache-dir"
+    "(on Debian: apt install libibverbs-dev librdmacm-dev), then reinstall it with pip's "
+    "--force-reinstall --no-cache-dir"
 )
 
 
@@ -30,6 +39,9 @@ def launch(command: Sequence[str], rails: Sequence[str], **options: Any) -> NoRe
     server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     server.bind(f"\0{name}")
     server.listen(socket.SOMAXCONN)
+    scratch = Path(tempfile.mkdtemp(prefix="aiotbrdma-run-"))
+    device_files.write_tree(scratch, port_megabits(rails, InterfaceFilter(None)))
+    variables = environment.prepare(scratch, name)
     command_fd = os.pidfd_open(os.getpid())
     # Twice, so that the command has no child that it does not know.
     if not (child := os.fork()):
@@ -37,7 +49,10 @@ def launch(command: Sequence[str], rails: Sequence[str], **options: Any) -> NoRe
             os.setsid()
             if not os.fork():
                 _keep_only(server.fileno(), command_fd)
-                helper.serve(server, command_fd, rails, options)
+                try:
+                    Helper(server, name, rails, options).serve(command_fd)
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -46,9 +61,7 @@ def launch(command: Sequence[str], rails: Sequence[str], **options: Any) -> NoRe
     # Python ignores these two, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    paths = filter(None, [str(LIBRARY.parent), os.environ.get("LD_LIBRARY_PATH")])
-    settings = {"LD_LIBRARY_PATH": ":".join(paths), _settings.LAUNCHER: name}
-    os.execvpe(command[0], list(command), os.environ | settings)
+    os.execvpe(command[0], list(command), variables)
 
 
 def _keep_only(*needed: int) -> None:

@@ -92,7 +92,8 @@ class GidResolver(Directory):
         is_on_links = any(
             not ipaddress.ip_address(acceptor.host).is_loopback for acceptor in acceptors
         )
-        self._has_tcp = bool(acceptors)
+        self.tcp_port = (acceptors[0].url.port or 0) if acceptors else 0
+        self._hints: dict[bytes, RailUrl] = {}
         self._beacon = beacon.Beacon(gid, acceptors) if is_on_links else None
         self._joinings: set[asyncio.Task[None]] = set()
         self._accepting = asyncio.create_task(self._accept(server))
@@ -102,6 +103,14 @@ class GidResolver(Directory):
         if self._beacon and not self.loop.is_closed():
             self._beacon.close()
         self._beacon = None
+
+    def want_at(self, gid: bytes, hint: RailUrl | None) -> asyncio.Task[bool]:
+        """As `want`, for a device that is said to listen there."""
+        search = self.want(gid)
+        if hint:
+            self._hints[gid] = hint
+            search.add_done_callback(lambda _: self._hints.pop(gid, None))
+        return search
 
     async def _accept(self, server: Server) -> None:
         with contextlib.suppress(RdmaError):
@@ -129,8 +138,9 @@ class GidResolver(Directory):
                     self._keep_trying(gid, [str(gids.shm_url(gid))], troubles, finds=False)
                 )
             await asyncio.sleep(_HEAD_START)
-            if self._has_tcp and (hint := gids.hint(gid)):
-                try_address(hint)
+            for hint in (self._hints.get(gid), gids.hint(gid)):
+                if hint and self.tcp_port:
+                    try_address(hint)
             if self._beacon:
                 await beacon.search(gid, self._table.interfaces, try_address)
             await asyncio.Event().wait()  # the peer may dial us

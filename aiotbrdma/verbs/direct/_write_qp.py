@@ -1,11 +1,12 @@
 """A queue pair that only writes, from one region to one other."""
 
+from aiotbrdma._engine import device
 from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._attributes import QPCap, QPInitAttr
 from aiotbrdma.verbs._cq import CQ
 from aiotbrdma.verbs._memory import MR
 from aiotbrdma.verbs._qp import Connectable
-from aiotbrdma.verbs._requests import SGE, SendWR, post_chain
+from aiotbrdma.verbs._requests import SGE, SendWR, post_sends
 
 
 class WriteQP(Connectable):
@@ -41,4 +42,4 @@ class WriteQP(Connectable):
         flags = enums.IBV_SEND_SIGNALED * signaled
         request = SendWR(wr_id, enums.IBV_WR_RDMA_WRITE, sg=[entry], send_flags=flags)
         request.set_wr_rdma(self._rkey, self._remote_addr + remote_offset)
-        post_chain(self._native, request)
+        post_sends(device.SENDS, self._native, request)

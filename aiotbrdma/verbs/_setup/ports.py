@@ -1,0 +1,88 @@
+"""The ports of rdma_cm. Each is the UDP port of the same number, which says whose device listens
+there. So the kernel keeps programs apart, and a TCP port of that number stays free.
+
+An answer proves nothing: the request itself travels on the authenticated connection."""
+
+import asyncio
+import contextlib
+import errno
+import secrets
+import socket
+import struct
+
+from aiotbrdma._rails import sockets
+from aiotbrdma.verbs._setup.packets import Address
+
+# A mark, the port space, the asker's nonce, a GID and a TCP port. Both have one length.
+_MESSAGE = struct.Struct(">5sH8s16sH")
+_QUESTION, _ANSWER = b"TBR@\x01", b"TBR=\x01"
+_NOBODY = bytes(16)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+# With these, a socket that is not connected hears of a closed port too.
+_RECEIVE_ERRORS = {
+    socket.AF_INET: [(socket.IPPROTO_IP, 11)],
+    socket.AF_INET6: [(socket.IPPROTO_IP, 11), (socket.IPPROTO_IPV6, 25)],
+}
+
+
+class Port:
+    def __init__(self, address: Address, space: int, *, ipv6_only: bool) -> None:
+        self.space = space
+        self._listener = _NOBODY, 0
+        self._socket = sockets.adopt(socket.socket(address.family, socket.SOCK_DGRAM))
+        try:
+            if address.family == socket.AF_INET6:
+                self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, ipv6_only)
+            self._socket.bind(address.for_sockets)
+        except OSError:
+            self._socket.close()
+            raise
+        self.address = address._replace(port=self._socket.getsockname()[1])
+        asyncio.get_running_loop().add_reader(self._socket.fileno(), self._answer)
+
+    def listen(self, gid: bytes, tcp_port: int) -> None:
+        self._listener = gid, tcp_port
+
+    def takes(self, address: Address, space: int) -> bool:
+        """Whether a request to this address is for us."""
+        is_ours = not any(self.address.ip) or address.plain_host == self.address.plain_host
+        is_here = (address.port, space) == (self.address.port, self.space)
+        return self._listener[0] != _NOBODY and is_here and is_ours
+
+    def _answer(self) -> None:
+        with contextlib.suppress(OSError, struct.error):
+            question, asker = self._socket.recvfrom(_MESSAGE.size + 1)
+            mark, space, nonce, _, _ = _MESSAGE.unpack(question)
+            if mark == _QUESTION:
+                listener = self._listener if space == self.space else (_NOBODY, 0)
+                self._socket.sendto(_MESSAGE.pack(_ANSWER, space, nonce, *listener), asker)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._socket.fileno())
+        self._socket.close()
+
+
+async def find_listener(address: Address, space: int) -> tuple[bytes, int]:
+    """Its GID and TCP port. Raises ConnectionRefusedError if nobody listens, and asks for ever."""
+    nonce, pause = secrets.token_bytes(8), _FIRST_PAUSE
+    # It is not connected, since a host may answer from another of its addresses.
+    with sockets.adopt(socket.socket(address.family, socket.SOCK_DGRAM)) as sock:
+        for level, option in _RECEIVE_ERRORS[sock.family]:
+            sock.setsockopt(level, option, 1)
+        while True:
+            sock.sendto(_MESSAGE.pack(_QUESTION, space, nonce, _NOBODY, 0), address.for_sockets)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    return await _hear(sock, nonce)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+async def _hear(sock: socket.socket, nonce: bytes) -> tuple[bytes, int]:
+    while True:
+        await sockets.ready(sock)
+        with contextlib.suppress(BlockingIOError, struct.error):
+            mark, _, echoed, gid, tcp_port = _MESSAGE.unpack(sock.recv(_MESSAGE.size + 1))
+            if (mark, echoed) == (_ANSWER, nonce):
+                if gid == _NOBODY:
+                    raise OSError(errno.ECONNREFUSED, "nobody listens there")
+                return gid, tcp_port
