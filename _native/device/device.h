@@ -202,7 +202,9 @@ struct requester {
     uint32_t head, next, tail, mask;
     uint32_t operations, reads, staged, atomics; /* pending */
     uint32_t announced, acknowledged, ack_cursor;
-    bool is_halted, has_asked;
+    uint32_t credit;   /* envelopes past the acknowledged ones that will find a receive */
+    uint32_t in_doubt; /* those up to the last that may be refused, or that brings data */
+    bool is_halted, has_asked, has_vouched;
     uint64_t deadline;
 };
 
@@ -212,6 +214,7 @@ struct responder {
     uint32_t served, acknowledged;
     unsigned fetches, abandoned; /* reads that are pending, and that were cancelled */
     bool has_fetched, is_deaf;
+    bool is_vouched_for; /* the next envelope's write came before the gate was barred */
     uint64_t deadline;
 };
 
@@ -313,7 +316,8 @@ int requester_post(tbr_qp *qp, const struct tbr_wr *wr);
 int requester_append(tbr_qp *qp, const struct tbr_wr *wr);
 bool requester_has_room(const tbr_qp *qp);
 void requester_advance(tbr_qp *qp);
-bool requester_take_ack(tbr_qp *qp, uint32_t count, uint8_t status);
+bool requester_take_ack(tbr_qp *qp, const struct note *ack);
+bool requester_is_sure_of(const tbr_qp *qp, const struct send *send);
 void requester_lose_partner(tbr_qp *qp);
 void requester_time_out(tbr_qp *qp);
 void requester_take_completion(tbr_qp *qp, uint32_t index, uint64_t status, uint64_t value);
@@ -334,6 +338,7 @@ bool receives_init(tbr_srq *queue, tbr_pd *pd, uint32_t max_wr, uint32_t max_sge
 size_t receive_bytes(const tbr_srq *queue);
 /* Gives the queue pair a receive, unless it has one. If there is none, it runs when one comes. */
 bool receives_claim(tbr_qp *qp);
+uint32_t receives_credit(const tbr_qp *qp);
 void receives_complete(tbr_qp *qp, struct tbr_wc completion, bool is_solicited);
 /* Ends the claimed receive, and all of a queue that is not shared. */
 void receives_flush(tbr_qp *qp, bool reports);

@@ -128,6 +128,7 @@ static void announce(tbr_qp *qp, struct send *send, uint32_t index)
     uint32_t carried = send->nbytes > MOST_CARRIED ? TAIL_BYTES : send->nbytes;
     if (!is_send(send->wr.opcode) && carried < send->nbytes) {
         carried += (uint32_t)((send->wr.remote_addr + send->nbytes) % sizeof(uint64_t));
+        carried = requester_is_sure_of(qp, send) ? 0 : carried;
         write_list(qp, send, index, send->nbytes - carried);
     } else if (carried < send->nbytes && !lend(qp, send)) {
         send->status = TBR_WC_GENERAL_ERR;

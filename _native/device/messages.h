@@ -17,6 +17,7 @@ enum note_type {
     NOTE_ABSENT = 2,
     NOTE_ACK = 3,
     NOTE_GONE = 4,
+    NOTE_WRITTEN = 5,
 };
 
 enum hello_flag { WANTS_HELLO = 1, WANTS_ABSENT = 2 };
@@ -27,7 +28,8 @@ struct note {
     uint8_t status; /* an ack's refusal of the next request; why the sender is gone */
     uint8_t access;
     uint32_t to_qp, from_qp, to_generation, from_generation;
-    uint32_t number; /* a hello's channel; an ack's count of requests */
+    uint32_t number;   /* a hello's channel; otherwise a count of envelopes */
+    uint32_t receives; /* an ack's credit: so many of the next envelopes will find a receive */
 };
 
 /* A request that the responder must see. Its last bytes follow, or all of them. */
@@ -47,7 +49,7 @@ struct datagram {
 
 #define MOST_CARRIED 65536u
 #define MESSAGE_BYTES (sizeof(struct envelope) + MOST_CARRIED)
-_Static_assert(sizeof(struct note) == 24 && sizeof(struct envelope) == 40 &&
+_Static_assert(sizeof(struct note) == 28 && sizeof(struct envelope) == 40 &&
                    sizeof(struct datagram) == 24,
                "no padding");
 

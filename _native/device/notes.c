@@ -46,8 +46,9 @@ static void take_hello(tbr_qp *qp, const struct note *note)
         requester_lose_partner(qp);
         responder_stop(qp);
         qp->responder.served = qp->responder.acknowledged = 0;
-        qp->responder.is_deaf = false;
+        qp->responder.is_deaf = qp->responder.is_vouched_for = false;
         qp->requester.announced = qp->requester.acknowledged = 0;
+        qp->requester.credit = qp->requester.in_doubt = 0;
     }
     qp->partner =
         (struct partner){note->from_generation, (uint16_t)note->number, note->access, false};
@@ -93,6 +94,8 @@ bool note_take(struct peer *peer, const struct note *note)
     else if (note->type == NOTE_ABSENT && note->to_generation == qp->generation)
         requester_time_out(qp);
     else if (note->type == NOTE_ACK && note->to_generation == qp->generation && is_partners)
-        return requester_take_ack(qp, note->number, note->status);
+        return requester_take_ack(qp, note);
+    else if (note->type == NOTE_WRITTEN && note->to_generation == qp->generation && is_partners)
+        qp->responder.is_vouched_for |= note->number == qp->responder.served;
     return true;
 }

@@ -7,8 +7,11 @@
 /* A caller that has polled this recently will poll again, so the thread only looks in at times. */
 #define RECENTLY (100 * MICROSECOND)
 #define LOOK_IN (1 * MILLISECOND)
-/* One that stops polling has kept the peers' writes waiting until then. So it loses the rails. */
+/* One that stops polling keeps the peers' writes waiting until then. If that is its habit, and it
+ * was not merely preempted, it loses the rails for a while. */
 #define NO_DRIVING_FOR (200 * MILLISECOND)
+#define LAPSES_IN_A_HABIT 4
+#define BETWEEN_LAPSES (3 * LOOK_IN)
 /* Mailboxes are polled without a pause while letters flow, and else at this interval. */
 #define MAILBOX_SPIN (200 * MICROSECOND)
 #define MAILBOX_NAP (10 * MICROSECOND)
@@ -212,10 +215,25 @@ static void poll_mailboxes(tbr_device *device, struct polling *polling)
     device_lock(device);
 }
 
+struct lapses {
+    uint64_t last_at;
+    unsigned in_a_row;
+};
+
+static void end_lapsed_lease(tbr_device *device, struct lapses *lapses, uint64_t now)
+{
+    device->has_lease = false;
+    lapses->in_a_row = now < lapses->last_at + BETWEEN_LAPSES ? lapses->in_a_row + 1 : 1;
+    lapses->last_at = now;
+    if (device->exposed_regions && lapses->in_a_row >= LAPSES_IN_A_HABIT)
+        lapses->last_at = device->drives_from = now + NO_DRIVING_FOR;
+}
+
 void *device_serve(void *argument)
 {
     tbr_device *device = argument;
     struct polling polling = {0};
+    struct lapses lapses = {0};
     device_lock(device);
     while (!device->is_stopping) {
         uint64_t now = os_now();
@@ -226,9 +244,7 @@ void *device_serve(void *argument)
         } else if (device->polled_at + RECENTLY > now) {
             sleep_until(device, smaller(deadline, now + LOOK_IN), false);
         } else if (device->has_lease) {
-            if (device->exposed_regions)
-                device->drives_from = now + NO_DRIVING_FOR;
-            device->has_lease = false;
+            end_lapsed_lease(device, &lapses, now);
         } else if (device_reap(device, NULL, TBR_POLL_WOKEN | TBR_POLL_LAST)) {
             device_unlock(device);
             while (device->contenders)

@@ -67,6 +67,12 @@ bool receives_claim(tbr_qp *qp)
     return qp->responder.has_claimed = true;
 }
 
+/* Another queue pair could take those of a shared queue. */
+uint32_t receives_credit(const tbr_qp *qp)
+{
+    return shares_receives(qp) ? 0 : qp->receives->count + qp->responder.has_claimed;
+}
+
 static void release(tbr_qp *qp)
 {
     assert(qp->responder.has_claimed && qp->device->receives_pending);

@@ -63,13 +63,26 @@ void requester_flush(tbr_qp *qp, bool reports)
                                     .mask = requester->mask};
 }
 
+/* A later request has failed, and may have barred the gate before the oldest one was served. */
+static void vouch(tbr_qp *qp)
+{
+    if (qp->channel && !qp->requester.has_vouched)
+        note_send(qp, (struct note){NOTE_WRITTEN, .number = qp->requester.acknowledged});
+    qp->requester.has_vouched = true;
+}
+
 static void complete_in_order(tbr_qp *qp)
 {
     struct requester *requester = &qp->requester;
     while (requester->head != requester->next) {
         struct send *send = send_at(qp, requester->head);
-        if (send->operations || (send->awaits_ack && !send->status))
+        if (send->operations)
             return;
+        if (send->awaits_ack && !send->status) {
+            if (requester->is_halted)
+                vouch(qp);
+            return;
+        }
         if (send->status) {
             qp_fail(qp, send->status);
             return;
@@ -137,14 +150,17 @@ static void refuse_oldest(tbr_qp *qp, uint8_t status)
 }
 
 /* Returns false if the peer acknowledges what was never sent. */
-bool requester_take_ack(tbr_qp *qp, uint32_t count, uint8_t status)
+bool requester_take_ack(tbr_qp *qp, const struct note *ack)
 {
     struct requester *requester = &qp->requester;
-    for (; requester->acknowledged != count; requester->acknowledged++) {
+    uint8_t status = ack->status;
+    requester->credit = ack->receives;
+    for (; requester->acknowledged != ack->number; requester->acknowledged++) {
         struct send *send = oldest_unacknowledged(qp);
         if (!send)
             return false;
-        send->awaits_ack = false;
+        send->awaits_ack = requester->has_vouched = false;
+        requester->in_doubt -= requester->in_doubt > 0;
         release(qp, send);
     }
     if (status)
@@ -215,10 +231,22 @@ static void await_partner(tbr_qp *qp)
     }
 }
 
+/* Whether this, as the next request, is a write with an immediate that only the engine could
+ * refuse. Its envelope then brings no data, and later requests need not wait for its ack. */
+bool requester_is_sure_of(const tbr_qp *qp, const struct send *send)
+{
+    const struct requester *requester = &qp->requester;
+    return send->wr.opcode == TBR_WR_RDMA_WRITE_WITH_IMM &&
+           (!send->nbytes || send->nbytes > MOST_CARRIED) &&
+           (qp->partner.access & TBR_ACCESS_REMOTE_WRITE) && !requester->in_doubt &&
+           requester->announced - requester->acknowledged < requester->credit;
+}
+
 /* The responder's engine keeps the order and stops at an error, except after a read, which does not
  * bar the gate, and after a message, which only the responder's device carries out. */
-static bool must_wait(const struct requester *requester, const struct send *send)
+static bool must_wait(const tbr_qp *qp, const struct send *send)
 {
+    const struct requester *requester = &qp->requester;
     if (is_staged(send) && !(send->wr.send_flags & TBR_SEND_FENCE))
         return requester->next - requester->head != requester->staged ||
                requester->staged == MOST_STAGED;
@@ -226,7 +254,11 @@ static bool must_wait(const struct requester *requester, const struct send *send
         return requester->next != requester->head;
     bool is_only_a_message = is_send(send->wr.opcode) ||
                              send->nbytes <= (consumes_receive(send->wr.opcode) ? MOST_CARRIED : 0);
-    if (requester->announced != requester->acknowledged && !is_only_a_message)
+    if (requester->in_doubt && !is_only_a_message)
+        return true;
+    /* The next ack may bring the credit that it lacks. */
+    if (send->wr.opcode == TBR_WR_RDMA_WRITE_WITH_IMM && !is_only_a_message &&
+        requester->announced != requester->acknowledged && !requester_is_sure_of(qp, send))
         return true;
     if (may_be_packed(send) && requester->operations >= FEW_OPERATIONS &&
         requester->tail - requester->next < ENOUGH_TO_PACK)
@@ -258,7 +290,7 @@ static void start_requests(tbr_qp *qp)
             await_partner(qp);
             break;
         }
-        if (must_wait(requester, send))
+        if (must_wait(qp, send))
             break;
         requester->deadline = 0;
         requester->has_asked = false;
@@ -266,9 +298,12 @@ static void start_requests(tbr_qp *qp)
         requester->next += packed;
         if (packed)
             continue;
+        bool is_sure = requester_is_sure_of(qp, send);
         issue(qp, send, requester->next++ & requester->mask);
         requester->is_halted = send->status;
         requester->announced += send->awaits_ack;
+        if (send->awaits_ack && !is_sure)
+            requester->in_doubt = requester->announced - requester->acknowledged;
         requester->reads += send->wr.opcode == TBR_WR_RDMA_READ;
         requester->staged += send->staged != NULL;
         requester->atomics += is_atomic(send->wr.opcode);

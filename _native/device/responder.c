@@ -26,7 +26,8 @@ void responder_acknowledge(tbr_qp *qp, uint8_t status)
 {
     struct responder *responder = &qp->responder;
     if (qp->channel && (status || responder->served != responder->acknowledged))
-        note_send(qp, (struct note){NOTE_ACK, .status = status, .number = responder->served});
+        note_send(qp, (struct note){NOTE_ACK, .status = status, .number = responder->served,
+                                    .receives = status ? 0 : receives_credit(qp)});
     responder->acknowledged = responder->served;
     responder->is_deaf |= status != 0;
 }
@@ -165,6 +166,7 @@ static enum reception serve(tbr_qp *qp, const struct envelope *envelope, size_t 
             envelope->is_solicited);
     }
     responder->served++;
+    responder->is_vouched_for = false;
     return TAKEN;
 }
 
@@ -181,7 +183,11 @@ enum reception responder_take(tbr_qp *qp, const uint8_t *bytes, size_t nbytes)
         return envelope->from_generation > qp->partner.generation ? NOT_YET : TAKEN;
     if (qp->responder.fetches || qp->responder.abandoned || qp->is_doomed)
         return NOT_YET;
-    if (qp->responder.is_deaf || !tbr_gate_is_open(qp->channel->peer->incoming, qp->generation))
+    if (qp->responder.is_deaf)
         return TAKEN;
+    /* Only the requester knows whether the refused store came first. It then says goodbye. */
+    if (!qp->responder.is_vouched_for &&
+        !tbr_gate_is_open(qp->channel->peer->incoming, qp->generation))
+        return NOT_YET;
     return serve(qp, envelope, nbytes - sizeof *envelope);
 }

@@ -47,6 +47,13 @@ bool address_is_any(const struct sockaddr *address)
     return !memcmp(packed.ip, any.ip, sizeof any.ip);
 }
 
+bool address_is_loopback(const struct sockaddr *address)
+{
+    struct host_address packed = address_packed(address);
+    return packed.family == AF_INET ? packed.ip[0] == IN_LOOPBACKNET
+                                    : !memcmp(packed.ip, &in6addr_loopback, sizeof packed.ip);
+}
+
 /* Connecting a UDP socket chooses a route, and sends nothing. */
 int address_towards(const struct sockaddr *remote, struct sockaddr_storage *local)
 {

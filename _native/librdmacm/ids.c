@@ -185,7 +185,9 @@ EXPORTED int rdma_bind_addr(struct rdma_cm_id *cm, struct sockaddr *address)
         return -1;
     id->stage = BOUND;
     address_unpack(&packet.local, &cm->route.addr.src_storage);
-    return address_is_any(address) ? 0 : id_use_device(id);
+    /* As in the kernel. libfabric takes that as its cue to choose an address that peers can reach.
+     */
+    return address_is_any(address) || address_is_loopback(address) ? 0 : id_use_device(id);
 }
 
 /* It only looks for a route. Who is at the address shows when the id connects. */

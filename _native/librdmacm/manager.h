@@ -63,6 +63,7 @@ void events_forget(struct id *id);
 /* addresses.c */
 size_t address_bytes(const struct sockaddr *address);
 bool address_is_any(const struct sockaddr *address);
+bool address_is_loopback(const struct sockaddr *address);
 struct host_address address_packed(const struct sockaddr *address);
 void address_unpack(const struct host_address *packed, struct sockaddr_storage *address);
 /* The own address that leads to this one. Returns 0 or an errno. */

@@ -2,7 +2,16 @@
 
 import threading
 
-from benchmarks.contenders import mailbox, ours, perftest, rings, ucx_perftest
+from benchmarks.contenders import (
+    iperf,
+    mailbox,
+    mpi_send,
+    nccl,
+    ours,
+    perftest,
+    rings,
+    ucx_perftest,
+)
 from benchmarks.on_one_host import SHM
 from benchmarks.on_rails import FOUR, UNEVEN
 from benchmarks.rig import GIGABITS, MICROSECONDS, THOUSANDS, Entry, one_host, shaped_rails
@@ -70,4 +79,21 @@ def ordered(rig):
             rig.race(title, stage, entries, GIGABITS, reference=sum(rates) / 1000)
 
 
-ROWS = [ring_rate, mailboxes, programs, ordered]
+def frameworks(rig):
+    with shaped_rails(*FOUR) as stage:
+        entries = [
+            Entry("Its own TCP, on one rail", mpi_send, {"links": 1}),
+            *rig.peers(Entry("Its own TCP, told of all four", mpi_send, {"links": 4})),
+            Entry("Under **aiotbrdma run**, with no settings", mpi_send, {}, "85%"),
+        ]
+        title = "Open MPI sends 64 MiB, on four rails of 2 Gbit/s"
+        rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=64 * MIB)
+        entries = [
+            Entry("iperf3, on one rail", iperf, {"hosts": stage.job["hosts"][:1]}),
+            Entry("Under **aiotbrdma run**", nccl, {}, "85%"),
+        ]
+        title = "NCCL's IB transport, with requests of 512 KiB, on those rails"
+        rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=512 * KIB)
+
+
+ROWS = [ring_rate, mailboxes, programs, ordered, frameworks]

@@ -42,6 +42,9 @@ class Entry:
     def why_missing(self):
         module = getattr(self.contender, "NEEDS_MODULE", None)
         program = getattr(self.contender, "NEEDS_PROGRAM", None)
+        variable = getattr(self.contender, "NEEDS_VARIABLE", None)
+        if variable and not os.environ.get(variable):
+            return f"skipped: no {variable}"
         if module and not importlib.util.find_spec(module):
             return f"skipped: no module {module}"
         return f"skipped: no {program}" if program and not shutil.which(program) else None
@@ -92,7 +95,8 @@ def shaped_rails(*megabits, **options):
             subprocess.run(["ip", "-n", host, "mptcp", *command.split()], check=False)
         env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": ",".join(names)}
         env |= {f"UCX_MAX_{kind}_RAILS": str(len(names)) for kind in ("RNDV", "RMA")}
-        yield Stage(hosts.hosts, {"hosts": addresses, "interfaces": names}, env, hosts.links)
+        job = {"hosts": addresses, "interfaces": names, "namespaces": hosts.hosts}
+        yield Stage(hosts.hosts, job, env, hosts.links)
 
 
 def _hear(process):

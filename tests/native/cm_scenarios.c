@@ -312,6 +312,10 @@ static void refusals(void)
            rdma_get_src_port(id) ? "a port" : "no port");
     SAY(rdma_bind_addr(id, address("0.0.0.0", 0)));
     destroy(&id);
+    CHECK(!rdma_create_id(near, &id, NULL, RDMA_PS_TCP));
+    SAY(rdma_bind_addr(id, address("127.0.0.1", 0)));
+    printf("  it has %s\n", id->verbs ? "a device" : "no device");
+    destroy(&id);
     SAY(rdma_listen(client, 1));
     SAY(rdma_disconnect(client));
     make_pair(client);

@@ -27,4 +27,20 @@ static inline void connect_queue_pair(tbr_qp *qp, const uint8_t *gid, uint32_t n
         CHECK(!tbr_qp_modify(qp, &attr, TBR_QP_STATE | fields[attr.qp_state - TBR_QPS_INIT]));
 }
 
+static inline void open_for_datagrams(tbr_qp *qp, uint32_t qkey)
+{
+    static const unsigned fields[] = {TBR_QP_PKEY_INDEX | TBR_QP_PORT | TBR_QP_QKEY, 0,
+                                      TBR_QP_SQ_PSN};
+    struct tbr_qp_attr attr = {.port_num = 1, .qkey = qkey};
+    for (attr.qp_state = TBR_QPS_INIT; attr.qp_state <= TBR_QPS_RTS; attr.qp_state++)
+        CHECK(!tbr_qp_modify(qp, &attr, TBR_QP_STATE | fields[attr.qp_state - TBR_QPS_INIT]));
+}
+
+static inline tbr_ah *address_handle(tbr_pd *pd, const uint8_t *gid)
+{
+    struct tbr_ah_attr attr = {.is_global = 1, .port_num = 1};
+    memcpy(attr.dgid, gid, sizeof attr.dgid);
+    return tbr_ah_new(pd, &attr);
+}
+
 #endif

@@ -1,6 +1,6 @@
 /* Two devices in one process, for the sanitizers. Each side's caller posts chains to its queue
- * pair, remaps a region, and checks all that completes, while rails are pulled and queue pairs are
- * ended with work in flight. Usage: pairs FIRST_SEED COUNT */
+ * pair, sends datagrams, remaps a region, and checks all that completes, while rails are pulled and
+ * queue pairs are ended with work in flight. Usage: pairs FIRST_SEED COUNT */
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -25,8 +25,12 @@ struct side {
     tbr_connection *connection;
     tbr_device *device;
     tbr_pd *pd;
-    tbr_cq *sends, *receives;
-    tbr_qp *qp;
+    tbr_cq *sends, *receives, *datagrams;
+    tbr_srq *srq; /* for some seeds */
+    tbr_qp *qp, *ud;
+    tbr_ah *ah;
+    uint8_t letters[ROUNDS][TBR_GRH_BYTES + TBR_MAX_INLINE];
+    uint32_t letters_key, letters_received;
     struct side *peer;
     uint8_t *memory, *part, gid[TBR_GID_BYTES];
     uint32_t key, parts_key;
@@ -45,13 +49,38 @@ static void post_receive(struct side *side)
     uint32_t first = (uint32_t)below(LARGEST);
     struct tbr_sge list[] = {{area(INBOX), first, side->key},
                              {area(INBOX) + first, LARGEST - first, side->key}};
-    CHECK(!tbr_qp_post_recv(side->qp, &(struct tbr_wr){.sg_list = list, .num_sge = 2}, 1,
-                            &(unsigned){0}));
+    struct tbr_wr wr = {.sg_list = list, .num_sge = 2};
+    CHECK(side->srq ? !tbr_srq_post_recv(side->srq, &wr, 1, &(unsigned){0})
+                    : !tbr_qp_post_recv(side->qp, &wr, 1, &(unsigned){0}));
+}
+
+static void send_datagram(struct side *side)
+{
+    uint8_t letter[TBR_MAX_INLINE];
+    struct tbr_sge sge = {(uintptr_t)letter, (uint32_t)below(sizeof letter), 0};
+    fill_randomly(letter, sge.length);
+    struct tbr_datagram_wr request = {{0, &sge, 1, TBR_WR_SEND_WITH_IMM, TBR_SEND_INLINE,
+                                       .imm_data = crc32c(0, letter, sge.length)},
+                                      side->ah,
+                                      tbr_qp_number(side->peer->ud),
+                                      0};
+    CHECK(!tbr_qp_post_datagrams(side->ud, &request, 1, &(unsigned){0}));
+}
+
+static void take_datagram(struct side *side)
+{
+    struct tbr_wc wc;
+    if (tbr_cq_poll(side->datagrams, 1, &wc) != 1)
+        return;
+    const uint8_t *letter = side->letters[side->letters_received++];
+    CHECK(!wc.status && !memcmp(letter + 8, side->peer->gid, TBR_GID_BYTES));
+    CHECK(crc32c(0, letter + TBR_GRH_BYTES, wc.byte_len - TBR_GRH_BYTES) == wc.imm_data);
 }
 
 static void serve(struct side *side)
 {
     struct tbr_wc wc;
+    take_datagram(side);
     if (tbr_cq_poll(side->receives, 1, &wc) != 1 || (wc.status && side->is_done))
         return;
     CHECK(!wc.status);
@@ -99,6 +128,7 @@ static void *call(void *argument)
     post_receive(side);
     for (uint64_t round = 0; round < ROUNDS; round++) {
         uint32_t nbytes = post_chain(side, (unsigned)round);
+        send_datagram(side);
         if (one_in(ROUNDS))
             tbr_rail_detach(side->connection, 1 + (int)below(RAILS - 1), one_in(2));
         struct tbr_wc wc;
@@ -112,7 +142,7 @@ static void *call(void *argument)
         CHECK(!wc.status && !memcmp(side->memory + area(ECHO), &round, sizeof round));
         CHECK(!memcmp(side->memory, side->memory + area(ECHO) + 8, nbytes));
     }
-    while (side->received < ROUNDS)
+    while (side->received < ROUNDS || side->letters_received < ROUNDS)
         serve(side);
     for (side->is_done = true; !side->peer->is_done;)
         sched_yield();
@@ -130,6 +160,24 @@ static void *call(void *argument)
     return NULL;
 }
 
+static void open_datagrams(struct side *side)
+{
+    side->datagrams = tbr_cq_new(side->device, ROUNDS, NULL, 0);
+    struct tbr_qp_init init = {side->datagrams, side->datagrams,
+                               .cap = {ROUNDS, ROUNDS, 1, 1, TBR_MAX_INLINE},
+                               .qp_type = TBR_QPT_UD};
+    CHECK((side->ud = tbr_qp_new(side->pd, &init, NULL, 0)));
+    CHECK((side->ah = address_handle(side->pd, side->peer->gid)));
+    CHECK(!tbr_mr_new(side->pd, side->letters, sizeof side->letters, 0, EVERYTHING, false,
+                      &side->letters_key));
+    open_for_datagrams(side->ud, 0);
+    for (size_t at = 0, nbytes = sizeof *side->letters; at < ROUNDS; at++) {
+        struct tbr_sge sge = {at * nbytes, (uint32_t)nbytes, side->letters_key};
+        CHECK(!tbr_qp_post_recv(side->ud, &(struct tbr_wr){.sg_list = &sge, .num_sge = 1}, 1,
+                                &(unsigned){0}));
+    }
+}
+
 static void open_side(struct side *side)
 {
     CHECK((side->engine = tbr_engine_new(1 + (unsigned)below(4))));
@@ -137,8 +185,11 @@ static void open_side(struct side *side)
     CHECK((side->device = tbr_device_new(side->engine)) && (side->pd = tbr_pd_new(side->device)));
     side->sends = tbr_cq_new(side->device, DEPTH, NULL, 0);
     side->receives = tbr_cq_new(side->device, DEPTH, NULL, 0);
-    CHECK((side->qp = tbr_qp_new(side->pd, side->sends, side->receives,
-                                 &(struct tbr_qp_cap){DEPTH, DEPTH, 2, 2, 0}, false, NULL, 0)));
+    side->srq = one_in(2) ? tbr_srq_new(side->pd, DEPTH, 2, NULL, 0) : NULL;
+    struct tbr_qp_init init = {
+        side->sends, side->receives, side->srq, {DEPTH, DEPTH, 2, 2, 0}, .qp_type = TBR_QPT_RC};
+    CHECK((side->qp = tbr_qp_new(side->pd, &init, NULL, 0)));
+    open_datagrams(side);
     side->memory = calloc(AREAS, LARGEST);
     CHECK(!tbr_mr_new(side->pd, side->memory, area(AREAS), 0, EVERYTHING, false, &side->key));
     CHECK(!tbr_mr_new(side->pd, &side->counter, 8, 0, EVERYTHING, false, &side->counter_key));
@@ -164,8 +215,8 @@ static void run(void)
     }
     for (struct side *side = sides; side < sides + 2; side++) {
         connect_queue_pair(side->qp, side->peer->gid, tbr_qp_number(side->peer->qp));
-        CHECK(
-            !tbr_device_attach(side->device, side->peer->gid, side->connection, side->connection));
+        CHECK(!tbr_device_attach(side->device, side->gid, side->peer->gid, side->connection,
+                                 side->connection));
     }
     for (int at = 0; at < 2; at++)
         CHECK(!pthread_create(&callers[at], NULL, call, &sides[at]));

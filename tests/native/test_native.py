@@ -12,7 +12,7 @@ import pytest
 from aiotbrdma._ffi import lib
 
 from support.native import build, make, need
-from support.processes import ROOT
+from support.processes import ROOT, TESTS
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -119,11 +119,14 @@ def test_the_simulator_catches_a_planted_fault(fault, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "target", ["frames", "records", "shared_memory", "device_messages", "handshake"]
+    "target",
+    ["frames", "records", "shared_memory", "device_messages", "handshake", "connection_manager"],
 )
 def test_a_short_fuzz_finds_nothing(target):
     need("clang")
-    if target == "handshake" and not importlib.util.find_spec("atheris"):
+    if (TESTS / "native" / "fuzz" / f"{target}.py").exists() and not importlib.util.find_spec(
+        "atheris"
+    ):
         pytest.skip("needs atheris")
     make(f"fuzz-{target}", "SECONDS=5", "SEED=1", f"PYTHON={sys.executable}")
 

@@ -1,8 +1,12 @@
-/* A program for any libibverbs, which tests run on ours. Usage: verbs_program CHECK */
+/* A program for any libibverbs, which tests run on ours. Usage: verbs_program CHECK
+ *
+ * The checks "write" and "watch" belong together, and talk on standard input, a socket. */
 #include <errno.h>
 #include <infiniband/verbs.h>
+#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -27,7 +31,20 @@ static struct ibv_cq *cq;
 static struct ibv_qp *qp;
 static struct ibv_mr *mr;
 static struct address peer;
-static uint8_t memory[MEMORY_BYTES];
+static _Alignas(8) uint8_t memory[MEMORY_BYTES];
+
+static struct ibv_qp *new_pair(void)
+{
+    struct ibv_qp *qp;
+    struct ibv_qp_init_attr init = {
+        .send_cq = cq, .recv_cq = cq, .cap = {4, 4, 1, 1, 0}, .qp_type = IBV_QPT_RC};
+    CHECK((qp = ibv_create_qp(pd, &init)));
+    struct ibv_qp_attr attr = {
+        .qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = ALL_ACCESS};
+    CHECK(!ibv_modify_qp(qp, &attr,
+                         IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    return qp;
+}
 
 static void open_device(void)
 {
@@ -36,16 +53,10 @@ static void open_device(void)
     ibv_free_device_list(devices);
     CHECK((pd = ibv_alloc_pd(context)) && (cq = ibv_create_cq(context, 8, NULL, NULL, 0)));
     CHECK((mr = ibv_reg_mr(pd, memory, sizeof memory, ALL_ACCESS)));
-    struct ibv_qp_init_attr init = {
-        .send_cq = cq, .recv_cq = cq, .cap = {4, 4, 1, 1, 0}, .qp_type = IBV_QPT_RC};
-    CHECK((qp = ibv_create_qp(pd, &init)));
-    struct ibv_qp_attr attr = {
-        .qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = ALL_ACCESS};
-    CHECK(!ibv_modify_qp(qp, &attr,
-                         IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    qp = new_pair();
 }
 
-static int connect_to_peer(void)
+static int connect_to(struct ibv_qp *qp, struct address peer)
 {
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_RTR,
                                .path_mtu = IBV_MTU_4096,
@@ -63,6 +74,14 @@ static int connect_to_peer(void)
                                      IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
 }
 
+static void meet(int socket, int gid_index)
+{
+    struct address own = {.memory = (uintptr_t)memory, .qp_num = qp->qp_num, .rkey = mr->rkey};
+    CHECK(!ibv_query_gid(context, 1, gid_index, &own.gid));
+    CHECK(write(socket, &own, sizeof own) > 0 && read(socket, &peer, sizeof peer) > 0);
+    CHECK(!connect_to(qp, peer));
+}
+
 /* The parent opens its device first. Returns the child's id, or in the child 0. */
 static pid_t split(void)
 {
@@ -74,10 +93,7 @@ static pid_t split(void)
         CHECK(ibv_poll_cq(cq, 1, &(struct ibv_wc){0}) < 0 && ibv_destroy_qp(qp) == EIO);
         open_device();
     }
-    struct address own = {.memory = (uintptr_t)memory, .qp_num = qp->qp_num, .rkey = mr->rkey};
-    CHECK(!ibv_query_gid(context, 1, !child, &own.gid));
-    CHECK(write(ends[!child], &own, sizeof own) > 0 && read(ends[!child], &peer, sizeof peer) > 0);
-    CHECK(!connect_to_peer());
+    meet(ends[!child], !child);
     return child;
 }
 
@@ -148,6 +164,84 @@ static void watch_last_bytes(void)
     }
 }
 
+/* Each word holds its round twice, so a torn or damaged one shows. */
+enum { WORD_ROUNDS = 300 };
+#define TWICE UINT64_C(0x100000001)
+
+static size_t words_in(uint64_t round)
+{
+    return MEMORY_BYTES / 8 >> (round - 1) * 15 / WORD_ROUNDS;
+}
+
+static void write_words(void)
+{
+    open_device();
+    meet(0, 0);
+    for (uint64_t round = 1; round <= WORD_ROUNDS; round++) {
+        for (size_t at = 0; at < words_in(round); at++)
+            memcpy(memory + 8 * at, &(uint64_t){round * TWICE}, 8);
+        post(IBV_WR_RDMA_WRITE, 0, 8 * words_in(round));
+        CHECK(!next_status());
+    }
+}
+
+static uint64_t round_at(size_t at)
+{
+    uint64_t word = __atomic_load_n((uint64_t *)(void *)memory + at, __ATOMIC_ACQUIRE);
+    CHECK(word % TWICE == 0 && word / TWICE <= WORD_ROUNDS);
+    return word / TWICE;
+}
+
+/* It reads backwards, so an earlier word must be at least as new. */
+static void watch_words(void)
+{
+    open_device();
+    meet(0, 0);
+    for (uint64_t newest = 0; newest < WORD_ROUNDS;) {
+        size_t at = words_in(newest + 1);
+        for (newest = 0; at;) {
+            uint64_t round = round_at(at -= 1 + below(at < 16 ? at : 16));
+            CHECK(round >= newest);
+            newest = round;
+        }
+    }
+    CHECK(!read(0, &peer, 1));
+}
+
+static atomic_bool has_given_up;
+
+static void *search_for_nobody(void *pair)
+{
+    CHECK(connect_to(pair, peer) == ETIMEDOUT);
+    has_given_up = true;
+    return NULL;
+}
+
+static void connect_beside_a_search(void)
+{
+    pthread_t thread;
+    open_device();
+    struct address self = {.qp_num = qp->qp_num};
+    CHECK(!ibv_query_gid(context, 1, 0, &self.gid));
+    peer = self;
+    peer.gid.raw[15] ^= 1;
+    CHECK(!pthread_create(&thread, NULL, search_for_nobody, new_pair()));
+    usleep(200000);
+    CHECK(!connect_to(qp, self) && !has_given_up);
+    pthread_join(thread, NULL);
+}
+
+/* These need no device, so the system's library can be asked too. */
+static void print_helpers(void)
+{
+    for (int at = -1; at < 21; at++) {
+        printf("%d: %d %d %d %d, ", at, ibv_rate_to_mbps(at), ibv_rate_to_mult(at),
+               mbps_to_ibv_rate(ibv_rate_to_mbps(at)), mult_to_ibv_rate(at));
+        printf("%s, %s, %s, %s\n", ibv_wc_status_str(at), ibv_port_state_str(at),
+               ibv_node_type_str(at), ibv_event_type_str(at));
+    }
+}
+
 static void lose_peer(void)
 {
     pid_t child = split();
@@ -168,10 +262,8 @@ static void lose_peer(void)
 static void ask_for_too_much(void)
 {
     open_device();
-    struct ibv_qp_init_attr datagrams = {.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_UD};
-    UNSUPPORTED(!ibv_create_qp(pd, &datagrams));
-    UNSUPPORTED(!ibv_create_srq(pd, &(struct ibv_srq_init_attr){0}));
-    UNSUPPORTED(!ibv_create_ah(pd, &(struct ibv_ah_attr){0}));
+    struct ibv_qp_init_attr unreliable = {.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_UC};
+    UNSUPPORTED(!ibv_create_qp(pd, &unreliable));
     UNSUPPORTED(!ibv_alloc_mw(pd, IBV_MW_TYPE_1));
     UNSUPPORTED(!ibv_alloc_dm(context, &(struct ibv_alloc_dm_attr){0}));
     UNSUPPORTED(!ibv_alloc_null_mr(pd));
@@ -191,19 +283,25 @@ static void ask_for_too_much(void)
     CHECK(!ibv_reg_mr(pd, read_only, 8, ALL_ACCESS) && errno == EFAULT);
     CHECK(!ibv_reg_mr(pd, (void *)4096, 8, 0) && errno == EFAULT);
     CHECK(ibv_dealloc_pd(pd) == EBUSY && ibv_destroy_cq(cq) == EBUSY);
-    CHECK(connect_to_peer() == ETIMEDOUT && qp->state == IBV_QPS_INIT);
+    CHECK(connect_to(qp, peer) == ETIMEDOUT && qp->state == IBV_QPS_INIT);
     CHECK(!ibv_destroy_qp(qp) && !ibv_dereg_mr(mr) && !ibv_destroy_cq(cq) && !ibv_dealloc_pd(pd));
     CHECK(!ibv_close_device(context));
 }
 
 int main(int count, char **arguments)
 {
+    static const struct {
+        const char *name;
+        void (*run)(void);
+    } checks[] = {
+        {"order", watch_last_bytes},         {"write", write_words},     {"watch", watch_words},
+        {"search", connect_beside_a_search}, {"helpers", print_helpers}, {"loss", lose_peer},
+        {"unsupported", ask_for_too_much},
+    };
+    size_t at = 0;
     CHECK(count == 2);
-    if (!strcmp(arguments[1], "order"))
-        watch_last_bytes();
-    else if (!strcmp(arguments[1], "loss"))
-        lose_peer();
-    else
-        ask_for_too_much();
+    while (strcmp(arguments[1], checks[at].name))
+        CHECK(++at < sizeof checks / sizeof *checks);
+    checks[at].run();
     return 0;
 }

@@ -21,6 +21,8 @@ SCENARIOS = TESTS / "verbs" / "scenarios.py"
 SYSTEM_PYTHON = "/usr/bin/python3"
 # What scenarios.py printed on Soft-RoCE of Linux 6.1, which a test checks where there is one.
 SOFT_ROCE = json.loads((TESTS / "verbs" / "soft_roce.json").read_text())
+# Likewise, of cm_scenarios.c.
+CM_ON_SOFT_ROCE = (TESTS / "verbs" / "soft_roce_cm.txt").read_text()
 
 # Where Soft-RoCE departs from the manual and we do not. docs/verbs.md lists them.
 _DIFFERENCES = {
@@ -34,6 +36,7 @@ _DIFFERENCES = {
     "a_receive_posted_in_error_is_flushed": [("[]", '["#00 at 0 WR_FLUSH_ERR"]')],
     "a_completion_queue_overflows": [('["RTS', '["ERR')],
 }
+_CM_DIFFERENCES = []
 
 
 def expected_outcomes():
@@ -45,6 +48,14 @@ def expected_outcomes():
             text = text.replace(theirs, ours)
         outcomes[name] = json.loads(text)
     return outcomes
+
+
+def expected_cm_transcript():
+    text = CM_ON_SOFT_ROCE
+    for theirs, ours in _CM_DIFFERENCES:
+        assert text.count(theirs) == 1
+        text = text.replace(theirs, ours)
+    return text
 
 
 def loopback_rails(count):

@@ -95,7 +95,9 @@ async def output_of_both(ends):
     outputs = [(await asyncio.to_thread(end.communicate))[0] for end in ends]
     assert [end.returncode for end in ends] == [0, 0], outputs
     complaints = ("aiotbrdma: cannot", "invalid data", "Traceback", " ERROR ", " WARN ")
-    assert not any(words in "".join(outputs) for words in complaints), outputs
+    # NCCL says that of any device that is not on a PCI bus.
+    said = re.sub(r"WARN Could not find real path.*", "", "".join(outputs))
+    assert not any(words in said for words in complaints), outputs
     return outputs[1]
 
 

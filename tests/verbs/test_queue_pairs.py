@@ -74,6 +74,46 @@ async def test_large_requests_work_on_every_rail(any_pair):
     assert np.array_equal(a.memory[2 * MIB :], sent[MIB // 2 : 3 * MIB // 2])
 
 
+async def credited_ends(pair, receives):
+    """The ack of a first message tells how many receives are left."""
+    a, b = ends_on(pair.client, pair.server, 8 * MIB)
+    a.memory[:] = pattern(8 * MIB)
+    for _ in range(1 + receives):
+        b.receive(0, 0)
+    a.post(SEND, 0, 0)
+    assert await a.statuses() + await b.statuses() == [0, 0]
+    return a, b
+
+
+@pytest.mark.parametrize("nbytes", [0, 100 * KIB])
+async def test_nothing_passes_a_write_whose_immediate_finds_no_receive(any_pair, nbytes):
+    a, b = await credited_ends(any_pair, 3)
+    for at in range(4):
+        a.post(e.IBV_WR_RDMA_WRITE_WITH_IMM, at * MIB, nbytes, to=b.mr, at=at * MIB)
+        a.post(WRITE, (4 + at) * MIB, KIB, to=b.mr, at=(4 + at) * MIB)
+    assert await a.statuses(6) + await b.statuses(3) == [0] * 9
+    last = asyncio.ensure_future(a.statuses(2))
+    assert await stays_pending(last)
+    assert not b.memory[7 * MIB :].any()
+    b.receive(0, 0)
+    assert await last + await b.statuses() == [0] * 3
+    for at in range(8):
+        written = slice(at * MIB, at * MIB + (nbytes if at < 4 else KIB))
+        assert np.array_equal(b.memory[written], a.memory[written])
+
+
+@pytest.mark.parametrize("nbytes", [0, 100 * KIB])
+async def test_writes_with_an_immediate_succeed_though_the_next_is_refused(any_pair, nbytes):
+    for _ in range(10):
+        a, b = await credited_ends(any_pair, 8)
+        for place in (0, MIB, 2 * MIB, 8 * MIB, 3 * MIB):
+            length = KIB * 100 if place == 8 * MIB else nbytes
+            a.post(e.IBV_WR_RDMA_WRITE_WITH_IMM, 0, length, to=b.mr, at=place)
+        assert await a.statuses(5) == [0, 0, 0, e.IBV_WC_REM_ACCESS_ERR, e.IBV_WC_WR_FLUSH_ERR]
+        assert await b.statuses(8) == [0] * 3 + [e.IBV_WC_WR_FLUSH_ERR] * 5
+        assert not b.memory[3 * MIB :].any()
+
+
 async def test_one_queue_pair_stripes_and_outlives_its_rails(cabled):
     a, b = ends_on(cabled.client, cabled.server, 4 * MIB)
     for round in range(12):

@@ -1,8 +1,11 @@
 """`aiotbrdma run`: Debian's own verbs programs, and ours, on the drop-in libibverbs."""
 
+import contextlib
 import json
 import re
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -15,7 +18,14 @@ from aiotbrdma.verbs._setup import launcher
 
 from support import MIB, eventually
 from support.native import build, need
-from support.queue_pairs import SCENARIOS, SYSTEM_PYTHON, expected_outcomes, loopback_rails
+from support.processes import run_command
+from support.queue_pairs import (
+    SCENARIOS,
+    SYSTEM_PYTHON,
+    expected_cm_transcript,
+    expected_outcomes,
+    loopback_rails,
+)
 from support.streams import stand_in
 from support.verbs_programs import (
     SERVER,
@@ -94,18 +104,85 @@ def test_without_the_library_it_says_what_to_install(monkeypatch, tmp_path, caps
     assert "apt install libibverbs-dev" in capsys.readouterr().err
 
 
+def test_a_program_in_the_background_outlives_the_command():
+    need("ibv_devices")
+    result = run("sh", "-c", "(sleep 0.5; exec ibv_devinfo) &")
+    assert ("PORT_ACTIVE" in result.stdout, result.stderr) == (True, "")
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [("true", "had never opened the device"), ("ibv_devinfo", "never connected through it")],
+)
+def test_it_can_tell_that_the_device_was_not_used(command, words):
+    need(command)
+    assert words in run_command("-v", "run", *SHM, "--", command).stderr
+    assert not run(command).stderr
+
+
+def test_it_sets_what_programs_need_unless_the_user_has():
+    script = "echo $GGML_RDMA_GID $NCCL_NET $NCCL_PROTO; echo $LD_PRELOAD"
+    result = run("sh", "-c", script, env={"NCCL_PROTO": "Simple", "LD_PRELOAD": "libm.so.6"})
+    variables, preloaded = result.stdout.splitlines()
+    assert variables == "0 IB Simple"
+    assert preloaded.startswith("libm.so.6:")
+
+
 # ---- The library ----
 
 
-def test_it_has_the_systems_symbols_and_versions():
+@pytest.mark.parametrize(
+    ("ours", "newest"),
+    [
+        (launcher.LIBRARY, "ibv_query_port_speed@@IBVERBS_1.16"),
+        (launcher.MANAGER_LIBRARY, "rdma_write_cm_event@@RDMACM_1.4"),
+    ],
+    ids=["libibverbs", "librdmacm"],
+)
+def test_it_has_the_systems_symbols_and_newer_ones(ours, newest):
     def symbols(path):
         listing = subprocess.check_output(["nm", "-D", "--defined-only", path], text=True)
-        return set(re.findall(r"\w+@@\S+", listing))
+        found = re.findall(r"\w+@@\S+", listing)
+        return {re.sub(r"@@\w+_PRIVATE_\d+", "", name) for name in found}
 
     need("nm", "cc")
+    system = subprocess.check_output(["cc", f"-print-file-name={ours.stem}"], text=True).strip()
+    listing = subprocess.check_output(["nm", "-D", "--defined-only", ours], text=True)
+    assert len(symbols(system)) > 30
+    assert symbols(system) | {newest} <= set(re.findall(r"(?m)\S+$", listing))
+
+
+def test_the_pure_helpers_say_what_the_systems_do():
+    theirs = subprocess.check_output([build("verbs_program"), "helpers"], text=True)
+    assert run(build("verbs_program"), "helpers").stdout == theirs
+
+
+def test_it_wins_over_a_library_that_a_program_brings(tmp_path):
+    need("cc")
     system = subprocess.check_output(["cc", "-print-file-name=libibverbs.so"], text=True).strip()
-    assert symbols(launcher.LIBRARY) == symbols(system)
-    assert "ibv_reg_mr_iova2@@IBVERBS_1.8" in symbols(system)
+    shutil.copy(system, tmp_path / "libibverbs.so.1")
+    (tmp_path / "count.c").write_text(
+        "#include <infiniband/verbs.h>\n#include <stdio.h>\n"
+        "int main(void) { puts(ibv_get_device_name(*ibv_get_device_list(0))); }"
+    )
+    rpath = f"-Wl,--disable-new-dtags,-rpath,{tmp_path}"
+    subprocess.run(["cc", "count.c", "-libverbs", rpath], cwd=tmp_path, check=True)
+    assert run(tmp_path / "a.out").stdout == "aiotbrdma0\n"
+
+
+def test_the_devices_files_are_there_and_no_other_path_changes():
+    script = """
+        test -c /dev/infiniband/rdma_cm -a -w /dev/infiniband/aiotbrdma0 && echo nodes
+        cat /sys/class/infiniband/aiotbr*/ports/1/state
+        ls //sys/class//infiniband_verbs/aiotbrdma0/
+    """
+    assert run("sh", "-c", script).stdout == "nodes\n4: ACTIVE\nibdev\n"
+    others = """
+        ls -d /dev/infinibandx /dev/infiniband/other dev/infiniband /sys/class/infiniband_mad \\
+            /sys/class/infiniband/aiotbrdma01 /sys/class/net/lo /tmp/dev/infiniband 2>&1
+        ls /sys/class; cat /sys/class/net/lo/type
+    """
+    assert run("sh", "-c", others).stdout == subprocess.getoutput(others) + "\n"
 
 
 DLOPEN = """
@@ -137,6 +214,34 @@ def test_a_c_program_sees_a_cards_order_and_a_killed_peer(kind, check):
     assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
 
 
+@pytest.mark.parametrize("kind", ["shm", "tcp", "damaged stream"])
+async def test_a_write_shows_in_ascending_whole_words_and_only_once_verified(kind):
+    with contextlib.ExitStack() as stack:
+        rails = [["shm://any"] if kind == "shm" else loopback_rails(3)] * 2
+        if kind == "damaged stream":
+            (stream,) = stack.enter_context(stand_in(damage=300))
+            rails = [[stream.client_url + "?peer_open=1"], [stream.server_url]]
+        ends = []
+        for check, urls, line in zip(["write", "watch"], rails, socket.socketpair(), strict=True):
+            with line:
+                command = build("verbs_program"), check
+                ends.append(
+                    stack.enter_context(launch(*command, options=as_options(urls), stdin=line))
+                )
+        assert [await end.exit_status() for end in ends] == [0, 0]
+        assert kind != "damaged stream" or stream.counts().damaged > 5
+
+
+def test_a_search_for_a_dead_peer_delays_no_other_thread():
+    result = run(build("verbs_program"), "search", options=[*SHM, "--peer-timeout", "3"])
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_connection_manager_does_what_soft_roces_does():
+    result = run(build("cm_scenarios"), "127.0.0.1", "127.0.0.2")
+    assert (result.returncode, result.stdout) == (0, expected_cm_transcript()), result.stderr
+
+
 def test_what_is_not_supported_fails_cleanly():
     result = run(build("verbs_program"), "unsupported")
     assert result.returncode == 0, result.stderr
@@ -161,6 +266,17 @@ def test_ibv_devinfo_shows_one_roce_device():
     assert re.search(
         r"PORT_ACTIVE.*Ethernet.*GID\[  0\].*RoCE v2.*GID\[  1\].*RoCE v2", result.stdout, re.DOTALL
     )
+
+
+@pytest.mark.parametrize(("named", "gigabits"), [(0, 30), (1, 10), (2, 20)])
+def test_the_ports_speed_follows_the_rails(hosts, named, gigabits):
+    """A virtual link claims 10 Gbit/s."""
+    need("ibv_devinfo")
+    hosts.join(0, 0, 0)
+    rails = [f"tcp://{link.addresses[0]}:7471" for link in hosts.links[:named]]
+    with launch("ibv_devinfo", "-v", options=as_options(rails), namespace=hosts.hosts[0]) as end:
+        found = re.search(r"width:\s+(\d+)X.*speed:\s+([\d.]+) Gbps", end.stdout.read(), re.DOTALL)
+    assert int(found[1]) * float(found[2]) == gigabits
 
 
 @pytest.mark.parametrize("options", ["-g 0 -c", "-g 1 -e -c", "-g 1 -c -s 100000"])

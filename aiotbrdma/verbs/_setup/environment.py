@@ -21,9 +21,9 @@ _DEFAULTS = {
     "OMPI_MCA_pml": "^cm",
     "OMPI_MCA_osc": "^pt2pt",
     "OMPI_MCA_pml_ucx_devices": "any",
+    "UCX_IB_ROCE_REACHABILITY_MODE": "all",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
 }
-# As a file, since releases of UCX that lack the setting warn of a variable that they do not know.
-_UCX_SETTINGS = "UCX_IB_ROCE_REACHABILITY_MODE=all\n"
 
 
 def prepare(scratch: Path, launcher: str) -> dict[str, str]:
@@ -33,12 +33,10 @@ def prepare(scratch: Path, launcher: str) -> dict[str, str]:
     if re.search(r"[\s:;]", str(libraries)):
         (libraries := scratch / "lib").symlink_to(LIBRARIES)
     preloaded = [str(libraries / name) for name in _PRELOADED if (libraries / name).exists()]
-    (scratch / "ucx.conf").write_text(_UCX_SETTINGS)
     given = dict(os.environ)
-    defaults = _DEFAULTS | {"UCX_CONFIG_DIR": str(scratch)}
     return {
         **given,
-        **{name: value for name, value in defaults.items() if not given.get(name)},
+        **{name: value for name, value in _DEFAULTS.items() if not given.get(name)},
         "LD_LIBRARY_PATH": _joined(str(libraries), given.get("LD_LIBRARY_PATH")),
         "LD_PRELOAD": _joined(given.get("LD_PRELOAD"), *preloaded),
         # AddressSanitizer would refuse to start behind a preloaded library.

@@ -158,7 +158,10 @@ class _Requests:
     async def _carry_out(self, packet: Packet) -> None:
         match packet.kind:
             case Request.REACH:
-                if not await asyncio.shield(self._resolver.want(packet.gid)):
+                search = self._resolver.want(packet.gid)
+                # The program may tell the peer of itself only after this step.
+                is_deferred = self._resolver.can_only_wait_for(packet.gid)
+                if not is_deferred and not await asyncio.shield(search):
                     raise OSError(errno.ETIMEDOUT, "the device was not reached")
             case Request.WANT:
                 is_new = not self._resolver.has_known(packet.gid)

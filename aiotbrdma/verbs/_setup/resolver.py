@@ -93,6 +93,7 @@ class GidResolver(Directory):
             not ipaddress.ip_address(acceptor.host).is_loopback for acceptor in acceptors
         )
         self.tcp_port = (acceptors[0].url.port or 0) if acceptors else 0
+        self._hears_other_hosts = any(a.url.kind != "shm" for a in server.acceptors)
         self._hints: dict[bytes, RailUrl] = {}
         self._beacon = beacon.Beacon(gid, acceptors) if is_on_links else None
         self._joinings: set[asyncio.Task[None]] = set()
@@ -111,6 +112,11 @@ class GidResolver(Directory):
             self._hints[gid] = hint
             search.add_done_callback(lambda _: self._hints.pop(gid, None))
         return search
+
+    def can_only_wait_for(self, gid: bytes) -> bool:
+        """Whether that device must dial us, which it does only once it has been told our GID."""
+        can_dial = self._to_dial or (self.tcp_port and gids.hint(gid))
+        return gids.is_ours(gid) and gid != self.gid and self._hears_other_hosts and not can_dial
 
     async def _accept(self, server: Server) -> None:
         with contextlib.suppress(RdmaError):
