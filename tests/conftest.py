@@ -21,6 +21,7 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
     config.addinivalue_line("markers", "one_loop: its work is in other processes, or is heavy")
+    config.addinivalue_line("markers", "inference: needs what .ci/inference installs")
     config.addinivalue_line("markers", "verbs: needs a verbs device")
     config.addinivalue_line(
         "markers", "driver: needs the kernel's stream driver on a simulated cable"

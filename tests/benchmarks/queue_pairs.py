@@ -4,6 +4,7 @@ import threading
 
 from benchmarks.contenders import (
     iperf,
+    llama_load,
     mailbox,
     mpi_send,
     nccl,
@@ -14,7 +15,7 @@ from benchmarks.contenders import (
 )
 from benchmarks.on_one_host import SHM
 from benchmarks.on_rails import FOUR, UNEVEN
-from benchmarks.rig import GIGABITS, MICROSECONDS, THOUSANDS, Entry, one_host, shaped_rails
+from benchmarks.rig import GIGABITS, MICROSECONDS, SECONDS, THOUSANDS, Entry, one_host, shaped_rails
 
 from support import KIB, MIB
 
@@ -96,4 +97,19 @@ def frameworks(rig):
         rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=512 * KIB)
 
 
-ROWS = [ring_rate, mailboxes, programs, ordered, frameworks]
+def llama_cpp(rig):
+    for megabits, kind in (
+        (500, "of 0.5 Gbit/s"),
+        (2000, "of 2 Gbit/s"),
+        (0, "that are not shaped"),
+    ):
+        entries = [
+            reference := Entry("Its own TCP, on one rail", llama_load, {"under_run": False}),
+            Entry("Under **aiotbrdma run**", llama_load, {"under_run": True}),
+        ]
+        with shaped_rails(*[megabits] * 4) as stage:
+            title = f"llama.cpp loads a model onto its RPC server, on four rails {kind}"
+            rig.race(title, stage, entries, SECONDS, reference=reference)
+
+
+ROWS = [ring_rate, mailboxes, programs, ordered, frameworks, llama_cpp]

@@ -59,6 +59,7 @@ class Figure:
 GIGABITS = Figure("Gbit/s", lambda result: result["nbytes"] * 8 / result["seconds"] / 1e9)
 GIGABYTES = Figure("GB/s", lambda result: result["nbytes"] / result["seconds"] / 1e9)
 MICROSECONDS = Figure("µs", lambda result: result["seconds"] * 1e6)
+SECONDS = Figure("s", lambda result: result["seconds"])
 THOUSANDS = Figure("k/s", lambda result: 1e-3 / result["seconds"])
 
 

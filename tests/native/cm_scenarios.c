@@ -227,8 +227,11 @@ static void give_up_asking(void)
 {
     begin(__func__, RDMA_PS_TCP);
     request();
+    make_pair(server);
     destroy(&client);
-    hear(far);
+    printf("  the server's channel is %s\n",
+           is_readable(far->fd, 10 * QUIET_MS) ? "readable" : "empty");
+    SAY(rdma_accept(server, NULL));
     end();
 }
 
@@ -297,6 +300,8 @@ static void refusals(void)
     int mask;
     begin(__func__, RDMA_PS_TCP);
     CHECK(!rdma_create_id(near, &id, NULL, RDMA_PS_TCP));
+    /* With no device, the system's library would crash. */
+    CHECK(!rdma_bind_addr(id, address(hosts[0], 0)));
     SAY(rdma_resolve_route(id, 10));
     SAY(rdma_connect(id, terms(0, 0, 0)));
     SAY(rdma_accept(id, terms(0, 0, 0)));
@@ -305,6 +310,8 @@ static void refusals(void)
     SAY(rdma_init_qp_attr(id, &(struct ibv_qp_attr){.qp_state = IBV_QPS_INIT}, &mask));
     SAY(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &mask, sizeof mask));
     SAY(rdma_set_option(id, RDMA_OPTION_ID, 99, &mask, sizeof mask));
+    destroy(&id);
+    CHECK(!rdma_create_id(near, &id, NULL, RDMA_PS_TCP));
     SAY(rdma_bind_addr(id, address("198.51.100.1", 0)));
     SAY(rdma_bind_addr(id, rdma_get_local_addr(listener)));
     SAY(rdma_bind_addr(id, address("0.0.0.0", 0)));

@@ -52,10 +52,14 @@ def python(*arguments, **options):
     return start(sys.executable, "-P", *arguments, **options)
 
 
-def spawn(function, *arguments, **options):
+def as_command(function, *arguments):
     """The arguments and the result travel as JSON."""
-    path = inspect.getfile(function)
-    return python("-c", _RUNNER, path, function.__name__, json.dumps(arguments), **options)
+    call = inspect.getfile(function), function.__name__, json.dumps(arguments)
+    return [sys.executable, "-P", "-c", _RUNNER, *call]
+
+
+def spawn(function, *arguments, **options):
+    return start(*as_command(function, *arguments), **options)
 
 
 def run_python(*arguments, seconds=100, **options):

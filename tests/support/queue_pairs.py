@@ -34,9 +34,17 @@ _DIFFERENCES = {
         ("REM_OP_ERR", "REM_INV_REQ_ERR"),
     ],
     "a_receive_posted_in_error_is_flushed": [("[]", '["#00 at 0 WR_FLUSH_ERR"]')],
+    "a_datagram_with_a_wrong_lkey": [("LOC_QP_OP_ERR", "LOC_PROT_ERR")],
+    "a_datagram_larger_than_its_receive": [("LOC_QP_OP_ERR", "LOC_LEN_ERR")],
+    "a_datagram_larger_than_the_mtu": [("SUCCESS SEND", "LOC_LEN_ERR"), ('["RTS', '["ERR')],
     "a_completion_queue_overflows": [('["RTS', '["ERR')],
 }
-_CM_DIFFERENCES = []
+_CM_DIFFERENCES = [
+    (
+        "  device: no event\n  destroying returns at once\n",
+        "  device: last WQE reached\n  destroying waits for the acknowledgement\n",
+    )
+]
 
 
 def expected_outcomes():

@@ -77,7 +77,7 @@ async def server_and_client(
             as_a_host(namespace, directory) if directory else ["ip", "netns", "exec", namespace]
         )
         line = *prefix, *under_run(*words, options=options[end])
-        return start(*line, stderr=subprocess.STDOUT, **more)
+        return start(*line, **{"stderr": subprocess.STDOUT} | more)
 
     with on_host(1, command) as server:
 

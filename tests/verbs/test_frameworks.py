@@ -30,7 +30,10 @@ ONLY_VERBS = {"UCX_TLS": "rc_verbs,ud_verbs,self"}
 # ---- NCCL ----
 
 
-@pytest.fixture(params=nccl_libraries() or [None], ids=lambda path: str(path).split("/")[-2:][0])
+@pytest.fixture(
+    params=nccl_libraries() or [None],
+    ids=lambda path: re.sub(r".*nccl/([^/]+)/nvidia/.*", r"\1", str(path)),
+)
 def nccl(request, hosts, tmp_path):
     if not request.param:
         pytest.skip("needs AIOTBRDMA_TEST_NCCL, a list of libnccl.so.2 files")

@@ -22,10 +22,12 @@ from aiotbrdma.verbs import enums as e
 from aiotbrdma.verbs._setup.resolver import GidResolver
 
 from support import KIB, MIB, eventually, pattern, shm_url, stays_pending
+from support.native import build
 from support.pairs import verbs_devices
 from support.processes import run_python, spawn, tell
 from support.queue_pairs import (
     ALL_ACCESS,
+    CM_ON_SOFT_ROCE,
     SCENARIOS,
     SOFT_ROCE,
     SYSTEM_PYTHON,
@@ -56,6 +58,10 @@ def test_soft_roce_still_gives_what_is_on_record():
     assert (
         json.loads(subprocess.check_output([SYSTEM_PYTHON, SCENARIOS, "pyverbs", *devices]))
         == SOFT_ROCE
+    )
+    host = psutil.net_if_addrs()[os.environ["AIOTBRDMA_TEST_VERBS_INTERFACE"]][0].address
+    assert (
+        subprocess.check_output([build("cm_scenarios"), host, host], text=True) == CM_ON_SOFT_ROCE
     )
 
 
@@ -284,6 +290,49 @@ def test_threads_share_a_device_with_no_loop():
         for thread in threads:
             thread.join()
     assert counter[0] == 1200
+
+
+# ---- Shared receive queues and datagrams ----
+
+
+async def test_a_shared_queue_tells_of_its_limit_and_of_a_last_entry(pair):
+    a, b = ends_on(pair.client, pair.server)
+    pd, cq, context = b.qp.pd, b.qp.scq, b.qp.pd.context
+    srq = verbs.SRQ(pd)
+    for number in range(3):
+        srq.post_recv(verbs.RecvWR(number, sg=b.entry(8 * number, 8)))
+    srq.modify(verbs.SrqAttr(srq_limit=3), e.IBV_SRQ_LIMIT)
+    a = new_end(a.qp.pd.context)
+    join(a.qp, sharer := verbs.QP(pd, verbs.QPInitAttr(scq=cq, rcq=cq, srq=srq)))
+    with pytest.raises(verbs.VerbsError, match="shared"):
+        sharer.post_recv(verbs.RecvWR())
+    a.post(SEND, 0, 8)
+    event = await context.async_event()
+    assert (event.event_type, event.element) == (e.IBV_EVENT_SRQ_LIMIT_REACHED, srq)
+    sharer.modify(verbs.QPAttr(qp_state=e.IBV_QPS_ERR), e.IBV_QP_STATE)
+    event = await context.async_event()
+    assert (event.event_type, event.element) == (e.IBV_EVENT_QP_LAST_WQE_REACHED, sharer)
+    assert [done.wr_id for done in await b.take()] == [0]
+
+
+async def test_datagrams_to_a_dead_peer_hold_up_neither_the_caller_nor_others():
+    with verbs.Context(rails=SHM) as gone:
+        dead = gone.query_gid(1, 0)
+    with verbs.Context(rails=SHM, peer_timeout=1000) as here, verbs.Context(rails=SHM) as there:
+        a, b = new_end(here), new_end(there)
+        for end in (a, b):
+            init = verbs.QPInitAttr(qp_type=e.IBV_QPT_UD, scq=end.qp.scq, rcq=end.qp.scq)
+            end.qp = verbs.QP(end.qp.pd, init, verbs.QPAttr(qkey=7))
+        a.memory[:5] = list(b"hello")
+        b.receive(0, 100)
+        for gid in (dead, there.query_gid(1, 0)):
+            request = verbs.SendWR(sg=a.entry(0, 5))
+            a.qp.post_send(request.set_wr_ud(verbs.AH(a.qp.pd, gid), b.qp.qp_num, 7))
+        (done,) = await b.take()
+        assert (done.status, done.byte_len, done.src_qp) == (0, 45, a.qp.qp_num)
+        assert bytes(b.memory[8:24]) == bytes(here.query_gid(1, 0))
+        assert bytes(b.memory[40:45]) == b"hello"
+        assert await a.statuses(2) == [0, 0]
 
 
 # ---- Memory ----

@@ -194,8 +194,11 @@ class ConnectionManager:
         self._report(Packet(0, event, status, id.number, gid=id.key.gid if id.key else b"", **more))
 
     def _end(self, id: Id, event: Event, status: int, terms: bytes = _NO_TERMS) -> None:
+        # As in the kernel, a request that was given up shows only when accepting it fails.
+        is_silent = id.state == State.REQUEST_RECEIVED
         self._enter(id, State.ENDED)
-        self._tell(id, event, status, terms=terms)
+        if not is_silent:
+            self._tell(id, event, status, terms=terms)
 
     def _end_as_rejected(self, id: Id, reason: int, terms: bytes = _NO_TERMS) -> None:
         status = _FOR_DATAGRAMS.get(reason, reason) if id.space in _DATAGRAM_SPACES else reason

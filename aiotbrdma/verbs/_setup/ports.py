@@ -18,6 +18,9 @@ _MESSAGE = struct.Struct(">5sH8s16sH")
 _QUESTION, _ANSWER = b"TBR@\x01", b"TBR=\x01"
 _NOBODY = bytes(16)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+# Programs connect as soon as their peer says that it is about to listen, which takes us longer
+# than it takes the kernel.
+_PAUSES_AFTER_REFUSALS = (0.005, 0.02, 0.075, 0.2)
 # With these, a socket that is not connected hears of a closed port too.
 _RECEIVE_ERRORS = {
     socket.AF_INET: [(socket.IPPROTO_IP, 11)],
@@ -64,6 +67,14 @@ class Port:
 
 async def find_listener(address: Address, space: int) -> tuple[bytes, int]:
     """Its GID and TCP port. Raises ConnectionRefusedError if nobody listens, and asks for ever."""
+    for pause in _PAUSES_AFTER_REFUSALS:
+        with contextlib.suppress(ConnectionRefusedError):
+            return await _ask(address, space)
+        await asyncio.sleep(pause)
+    return await _ask(address, space)
+
+
+async def _ask(address: Address, space: int) -> tuple[bytes, int]:
     nonce, pause = secrets.token_bytes(8), _FIRST_PAUSE
     # It is not connected, since a host may answer from another of its addresses.
     with sockets.adopt(socket.socket(address.family, socket.SOCK_DGRAM)) as sock:
