@@ -101,8 +101,8 @@ async def test_a_transfer_engine_uses_every_rail_at_its_defaults(hosts, tmp_path
         assert await hear(client) is True
         print("null", file=server.stdin, flush=True)
         assert await hear(server) is True
-    for link in hosts.links:
-        assert all(NBYTES / 8 < link.bytes_sent(end) < NBYTES / 2 for end in (0, 1))
+    shares = [link.bytes_sent(end) / NBYTES for end in (0, 1) for link in hosts.links]
+    assert all(1 / 8 < share < 1 / 2 for share in shares), str(shares)
 
 
 async def test_a_ucx_with_libraries_of_its_own(hosts, tmp_path):

@@ -126,6 +126,8 @@ def test_it_sets_what_programs_need_unless_the_user_has():
     variables, preloaded = result.stdout.splitlines()
     assert variables == "0 IB Simple"
     assert preloaded.startswith("libm.so.6:")
+    for env, transports in [({}, "^tcp\n"), ({"UCX_NET_DEVICES": "eth0"}, "")]:
+        assert run("printenv", "UCX_TLS", env=env).stdout == transports
 
 
 # ---- The library ----
@@ -237,8 +239,9 @@ def test_a_search_for_a_dead_peer_delays_no_other_thread():
     assert result.returncode == 0, result.stderr
 
 
-def test_the_connection_manager_does_what_soft_roces_does():
-    result = run(build("cm_scenarios"), "127.0.0.1", "127.0.0.2")
+def test_the_connection_manager_does_what_soft_roces_does(hosts):
+    hosts.join(0)
+    result = run(build("cm_scenarios"), SERVER, SERVER, namespace=hosts.hosts[1])
     assert (result.returncode, result.stdout) == (0, expected_cm_transcript()), result.stderr
 
 

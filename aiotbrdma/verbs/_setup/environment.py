@@ -21,6 +21,8 @@ _DEFAULTS = {
     "OMPI_MCA_pml": "^cm",
     "OMPI_MCA_osc": "^pt2pt",
     "OMPI_MCA_pml_ucx_devices": "any",
+    "UCX_TLS": "^tcp",
+    "UCX_ZCOPY_THRESH": "16k",
     "UCX_IB_ROCE_REACHABILITY_MODE": "all",
     "UCX_WARN_UNUSED_ENV_VARS": "n",
 }
@@ -34,9 +36,12 @@ def prepare(scratch: Path, launcher: str) -> dict[str, str]:
         (libraries := scratch / "lib").symlink_to(LIBRARIES)
     preloaded = [str(libraries / name) for name in _PRELOADED if (libraries / name).exists()]
     given = dict(os.environ)
+    defaults = {name: value for name, value in _DEFAULTS.items() if not given.get(name)}
+    if given.get("UCX_NET_DEVICES"):  # which may name only interfaces
+        defaults.pop("UCX_TLS", None)
     return {
         **given,
-        **{name: value for name, value in _DEFAULTS.items() if not given.get(name)},
+        **defaults,
         "LD_LIBRARY_PATH": _joined(str(libraries), given.get("LD_LIBRARY_PATH")),
         "LD_PRELOAD": _joined(given.get("LD_PRELOAD"), *preloaded),
         # AddressSanitizer would refuse to start behind a preloaded library.
