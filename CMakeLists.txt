@@ -48,5 +48,6 @@ python_add_library(_ffi MODULE USE_SABI 3.11 WITH_SOABI ${CMAKE_BINARY_DIR}/_ffi
 target_link_libraries(_ffi PRIVATE engine)
 install(TARGETS _ffi DESTINATION aiotbrdma)
 install(FILES ${include}/aiotbrdma_mailbox.h DESTINATION aiotbrdma/include)
+install(FILES aiotbrdma/torch/_plugin.py DESTINATION . RENAME _aiotbrdma_torch.py)
 
 add_subdirectory(_native/host)

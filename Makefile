@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 PYTEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
-BUILD_INPUTS = pyproject.toml CMakeLists.txt $(wildcard _native/*/*.*)
+BUILD_INPUTS = pyproject.toml CMakeLists.txt aiotbrdma/torch/_plugin.py $(wildcard _native/*/*.*)
 C_FILES = $(shell find _native tests examples -name '*.[ch]')
 
 demo: $(VENV)/.with-nothing

@@ -12,7 +12,7 @@ RdmaError
 
 import functools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -36,6 +36,9 @@ class TokenError(RdmaError, ValueError):
 
 class MismatchError(RdmaError, ValueError):
     """The ranks of a group called different collectives, or joined it with different sizes."""
+
+    # What each rank called, if it was a collective.
+    calls: Sequence[str] = ()
 
 
 class ConnectError(RdmaError, ConnectionError):

@@ -9,6 +9,7 @@ class _Library:
     TBR_ACCESS_REMOTE_READ: int
     TBR_ACCESS_REMOTE_WRITE: int
     TBR_ACCUMULATE: int
+    TBR_AND: int
     TBR_ARRAY_SHIFT: int
     TBR_BEHIND_GATES: int
     TBR_BFLOAT16: int
@@ -87,6 +88,7 @@ class _Library:
     TBR_POLL_SLEEP: int
     TBR_POLL_WOKEN: int
     TBR_PORTS: int
+    TBR_OR: int
     TBR_PRODUCT: int
     TBR_PROMPT: int
     TBR_PROTOCOL_VERSION: int
@@ -136,6 +138,7 @@ class _Library:
     TBR_SRQ_MAX_WR: int
     TBR_STOPPED: int
     TBR_SUM: int
+    TBR_XOR: int
     TBR_TOLD: int
     TBR_TOO_BIG: int
     TBR_UINT16: int

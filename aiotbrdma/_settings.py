@@ -8,9 +8,13 @@ from pathlib import Path
 SECRET = "AIOTBRDMA_SECRET"
 INTERFACES = "AIOTBRDMA_INTERFACES"
 RAILS = "AIOTBRDMA_RAILS"
+ENCRYPT = "AIOTBRDMA_ENCRYPT"
+PEER_TIMEOUT = "AIOTBRDMA_PEER_TIMEOUT"
+REPLACE_GLOO = "AIOTBRDMA_REPLACE_GLOO"
 # Set by `aiotbrdma run`, for its libraries.
 LAUNCHER = "AIOTBRDMA_LAUNCHER"
 DEVICE_FILES = "AIOTBRDMA_DEVICE_FILES"
+REPLACEMENT_MARK = "replaced-gloo"
 
 _ON, _OFF = ("1", "on", "true", "yes"), ("0", "off", "false", "no")
 _DIRECTORIES = {"SYSFS": "/sys", "CONFIGFS": "/sys/kernel/config", "DEV": "/dev"}
@@ -29,19 +33,33 @@ def secret() -> bytes:
     return os.environb.get(SECRET.encode(), b"").strip()
 
 
-def encrypt() -> bool:
-    if (text := _text(variable := "AIOTBRDMA_ENCRYPT").lower()) not in ("", *_ON, *_OFF):
+def _switch(variable: str) -> bool:
+    if (text := _text(variable).lower()) not in ("", *_ON, *_OFF):
         raise _not_understood(variable, f"one of {', '.join(_ON)}, or of {', '.join(_OFF)}")
     return text in _ON
 
 
+def encrypt() -> bool:
+    return _switch(ENCRYPT)
+
+
+def replaces_gloo() -> bool:
+    return _switch(REPLACE_GLOO)
+
+
+def replacement_mark() -> Path | None:
+    """The file by which `aiotbrdma run` learns that gloo was replaced."""
+    directory = Path(_text(DEVICE_FILES))
+    return directory / REPLACEMENT_MARK if _text(DEVICE_FILES) and directory.is_dir() else None
+
+
 def peer_timeout() -> float:
     try:
-        seconds = float(_text(variable := "AIOTBRDMA_PEER_TIMEOUT") or 10)
+        seconds = float(_text(PEER_TIMEOUT) or 10)
     except ValueError:
         seconds = math.nan
     if not seconds > 0:
-        raise _not_understood(variable, "a positive number of seconds, such as 30 or 2.5")
+        raise _not_understood(PEER_TIMEOUT, "a positive number of seconds, such as 30 or 2.5")
     return seconds
 
 

@@ -71,6 +71,17 @@ enum { ELEMENT_MASK = 15, OPERATOR_MASK = 48, BLOCK = 512 };
             EACH(type, name##_or_nan(b > a ? b : a, b)) \
     }
 
+INLINE void bits(unsigned op, uint8_t *target, const uint8_t *first, const uint8_t *second,
+                 size_t nbytes)
+{
+    if (op == TBR_AND)
+        EACH(uint8_t, a &b)
+    else if (op == TBR_OR)
+        EACH(uint8_t, a | b)
+    else
+        EACH(uint8_t, a ^ b)
+}
+
 INTEGER_LOOPS(int8s, int8_t, uint32_t)
 INTEGER_LOOPS(int16s, int16_t, uint32_t)
 INTEGER_LOOPS(int32s, int32_t, uint32_t)
@@ -199,6 +210,10 @@ INLINE void any_type(unsigned reduction, uint8_t *target, const uint8_t *first,
                      const uint8_t *second, size_t nbytes, widener widen, narrower narrow)
 {
     unsigned op = reduction & OPERATOR_MASK;
+    if (reduction >= TBR_AND) {
+        bits(reduction, target, first, second, nbytes);
+        return;
+    }
 #define CASE(element, loops) \
     case element: \
         loops(op, target, first, second, nbytes); \

@@ -237,6 +237,8 @@ enum tbr_element {
 };
 
 enum tbr_operator { TBR_SUM = 0, TBR_MINIMUM = 16, TBR_MAXIMUM = 32, TBR_PRODUCT = 48 };
+/* Reductions that need no element. Only groups have them. */
+enum tbr_bitwise { TBR_AND = 64, TBR_OR = 80, TBR_XOR = 96 };
 
 /* Combines two arrays as TBR_ACCUMULATE does. The target is one of them, or overlaps neither. */
 void tbr_reduce(unsigned reduction, void *target, const void *first, const void *second,

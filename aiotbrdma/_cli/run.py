@@ -1,10 +1,12 @@
 """`aiotbrdma run`."""
 
 import logging
+import os
 import sys
 
 import click
 
+from aiotbrdma import _settings
 from aiotbrdma._cli.options import encrypt_option
 from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._errors import explain, printable
@@ -23,6 +25,11 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
     multiple=True,
     help="Listened on if it is this host's, and else dialled. Without any, all are found.",
 )
+@click.option(
+    "--replace-gloo",
+    is_flag=True,
+    help="torch's process groups that ask for gloo, or get it by default, run on aiotbrdma.",
+)
 @encrypt_option
 @click.option(
     "--peer-timeout",
@@ -34,15 +41,21 @@ _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(
-    urls: tuple[str, ...], encrypt: bool, peer_timeout: float, command: tuple[str, ...]
+    urls: tuple[str, ...],
+    replace_gloo: bool,
+    encrypt: bool,
+    peer_timeout: float,
+    command: tuple[str, ...],
 ) -> None:
-    """Run a libibverbs or rdma_cm program, unchanged, on a device that uses every rail.
+    """Run a libibverbs, rdma_cm or torch program, unchanged, on every rail.
 
     \b
     a$ aiotbrdma run -- ib_write_bw
     b$ aiotbrdma run -- ib_write_bw a
     """
-    if not launcher.LIBRARY.exists():
+    if replace_gloo:
+        _set_up_torch(urls, encrypt, peer_timeout)
+    elif not launcher.LIBRARY.exists():
         raise RuntimeError(launcher.NOT_BUILT)
     if any(rail_url.parse_either(url).kind == "verbs" for url in urls):
         raise ValueError("a verbs:// rail needs the system's libibverbs, which ours replaces")
@@ -56,3 +69,18 @@ def run(
     except OSError as error:
         click.echo(f"Error: cannot run {printable(command[0])}: {explain(error)}", err=True)
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
+
+
+def _set_up_torch(urls: tuple[str, ...], encrypt: bool, peer_timeout: float) -> None:
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        raise ValueError(
+            "--replace-gloo needs torch to load it; unset TORCH_DEVICE_BACKEND_AUTOLOAD"
+        )
+    os.environ[_settings.REPLACE_GLOO] = "1"
+    if urls:
+        os.environ[_settings.RAILS] = ",".join(urls)
+    if encrypt:
+        os.environ[_settings.ENCRYPT] = "1"
+    source = click.get_current_context().get_parameter_source("peer_timeout")
+    if source is not click.core.ParameterSource.DEFAULT:
+        os.environ[_settings.PEER_TIMEOUT] = str(peer_timeout)

@@ -60,6 +60,7 @@ ACCUMULATE_BY_OPERATOR = {
     "max": lib.TBR_ACCUMULATE | lib.TBR_MAXIMUM << REDUCTION_SHIFT,
     "prod": lib.TBR_ACCUMULATE | lib.TBR_PRODUCT << REDUCTION_SHIFT,
 }
+BITWISE_REDUCTIONS = {"band": lib.TBR_AND, "bor": lib.TBR_OR, "bxor": lib.TBR_XOR}
 ELEMENTS: dict[str, int] = {
     name: getattr(lib, f"TBR_{name.upper()}") << REDUCTION_SHIFT
     for name in ["float16", "bfloat16", "float32", "float64"]

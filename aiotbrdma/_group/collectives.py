@@ -41,7 +41,7 @@ class Collective(Turn):
 
     def __init__(self, team: Team, kind: Kind, out: Buffer, source: Buffer, detail: Any) -> None:
         try:
-            self._team, self._name, is_same = team, kind.name, out is source
+            self._team, self.kind, is_same = team, kind, out is source
             foreign = out_foreign = None
             if type(source) is not _ndarray:
                 source, foreign = elements_of(source)
@@ -86,14 +86,15 @@ class Collective(Turn):
 
     # ---- On the event loop ----
 
-    def start(self) -> asyncio.Task[None]:
+    def start(self, timeout: float | None = None) -> asyncio.Task[None]:
+        """The time counts from its turn."""
         self._team.engine.check_caller()
-        task = asyncio.create_task(self._take_turn(), name=f"aiotbrdma {self._name}")
+        task = asyncio.create_task(self._take_turn(timeout), name=f"aiotbrdma {self.kind.name}")
         task.add_done_callback(self._note_end)
         self.enter(self._team.line)
         return task
 
-    async def _take_turn(self) -> None:
+    async def _take_turn(self, timeout: float | None) -> None:
         team = self._team
         try:
             self.enter(team.line)
@@ -101,7 +102,9 @@ class Collective(Turn):
             if self._arrays:
                 self._stage(*self._arrays)
             group = team.open()
-            self._conclude(await group.run_in_background(self._schedule, self._out, self._source))
+            async with asyncio.timeout(timeout):
+                outcome = await group.run_in_background(self._schedule, self._out, self._source)
+            self._conclude(outcome)
         except MismatchError as error:
             release_frames(error)
             raise

@@ -157,7 +157,10 @@ class Group:
     # ---- Collectives ----
 
     def all_reduce(self, array: Buffer, op: str = "sum") -> asyncio.Future[None]:
-        """In place. `op` may also be "avg", "min", "max" or "prod". All ranks get the same bits."""
+        """In place. All ranks get the same bits.
+
+        `op` may also be "avg", "min", "max", "prod", "band", "bor" or "bxor".
+        """
         return Collective(self._team, ALL_REDUCE, array, array, op).start()
 
     def broadcast(self, array: Buffer, root: int = 0) -> asyncio.Future[None]:

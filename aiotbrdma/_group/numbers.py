@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from aiotbrdma._api.remote import accumulate_command
-from aiotbrdma._engine.native import REDUCTION_SHIFT
+from aiotbrdma._engine.native import BITWISE_REDUCTIONS, REDUCTION_SHIFT
 
-_OPERATORS = ("sum", "avg", "min", "max", "prod")
+_OPERATORS = ("sum", "avg", "min", "max", "prod", *BITWISE_REDUCTIONS)
 _OF_TRUTH_VALUES = {"sum": "max", "max": "max", "prod": "min", "min": "min"}
 
 
@@ -15,6 +15,10 @@ def reduction_of(op: str, dtype: np.dtype[Any], foreign: str | None) -> tuple[in
     """The engine's reduction, and whether its result is then divided by the number of ranks."""
     if op not in _OPERATORS:
         raise ValueError(f"op is one of {', '.join(_OPERATORS)}; not {op!r}")
+    if op in BITWISE_REDUCTIONS:
+        if dtype.kind not in "biu" or foreign:
+            raise TypeError(f"{op} works on integers and bool, not on {foreign or dtype}")
+        return BITWISE_REDUCTIONS[op], False
     if dtype.kind == "c" and op in ("sum", "avg") and dtype.isnative:
         dtype = np.dtype(f"f{dtype.itemsize // 2}")
     if op == "avg" and dtype.kind != "f" and not foreign:

@@ -39,6 +39,8 @@ ALL_GATHER = Kind("all_gather", routes.all_gather, gathers=True)
 REDUCE_SCATTER = Kind("reduce_scatter", routes.reduce_scatter, scatters=True, reduces=True)
 ALL_TO_ALL = Kind("all_to_all", routes.all_to_all, gathers=True, scatters=True)
 BARRIER = Kind("barrier")
+# A barrier that stands for another call, which its detail spells out.
+LABEL = Kind("label")
 
 # A dtype, and the name of the type that it stands in for.
 ElementType = tuple[np.dtype[Any], str | None]
@@ -96,6 +98,7 @@ def schedule_for(
     root = detail if kind is BROADCAST else -1
     arguments = [f"{count} x {foreign or dtype}"] * (kind is not BARRIER)
     arguments += [detail] if kind.reduces else [f"root={root}"] * (kind is BROADCAST)
+    call = f"{kind.name}({', '.join(arguments)})"
 
     nbytes, is_in_place = count * dtype.itemsize, not (kind.gathers or kind.scatters)
     chunk = nbytes // team.size if kind.scatters else nbytes
@@ -113,7 +116,7 @@ def schedule_for(
     return schedule_of(
         steps.sends,
         steps.stores,
-        label=_label_of(f"{kind.name}({', '.join(arguments)})", team.members),
+        label=_label_of(detail if kind is LABEL else call, team.members),
         reduction=reduction,
         teller=root,
         is_eager=team.layout.is_mesh,

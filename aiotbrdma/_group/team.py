@@ -100,15 +100,15 @@ class Team:
     def _mismatch(self, labels: list[bytes]) -> MismatchError:
         usual = max(labels, key=labels.count)
         odd = next(rank for rank, other in enumerate(labels) if other != usual)
-        calls = [
-            printable(text[:-16].decode(errors="replace").rstrip()) for text in (labels[odd], usual)
-        ]
-        if labels[odd][-8:] != usual[-8:]:
-            calls[0] += " on another subgroup"
-        return MismatchError(
-            f"{self.name(odd)} called {calls[0]}, but {self.name(labels.index(usual))} called "
-            f"{calls[1]}; all ranks must make the same calls in the same order"
+        calls = [printable(text[:-16].decode(errors="replace").rstrip()) for text in labels]
+        where = " on another subgroup" * (labels[odd][-8:] != usual[-8:])
+        error = MismatchError(
+            f"{self.name(odd)} called {calls[odd]}{where}, but {self.name(labels.index(usual))} "
+            f"called {calls[labels.index(usual)]}; all ranks must make the same calls in the same "
+            "order"
         )
+        error.calls = calls
+        return error
 
     # ---- Failing ----
 

@@ -21,6 +21,7 @@ from aiotbrdma._group.schedules import (
     BROADCAST,
     REDUCE_SCATTER,
 )
+from aiotbrdma._group.team import Team
 from aiotbrdma.sync._connection import Connection
 from aiotbrdma.sync._endpoint import Endpoint
 from aiotbrdma.sync._thread import LoopThread
@@ -101,21 +102,7 @@ class Group:
         return self._run(Collective(self._team, BARRIER, NOTHING, NOTHING, None), wait)
 
     def _run(self, collective: Collective, wait: bool) -> Future[None] | None:
-        if not wait:
-            future = self._thread.start(collective.start)
-            collective.enter(self._team.line)
-            return future
-        if get_ident() == self._loop_thread and self._thread.is_running:
-            raise RuntimeError(BLOCKS_THE_LOOP)
-        try:
-            collective.run_blocking(self.timeout)
-        except rdma.MismatchError:
-            raise
-        except BaseException as error:
-            collective.end()
-            self._thread.finish(functools.partial(self._team.fail_and_say_so, error))
-            raise
-        return None
+        return run_collective(self, collective, wait, self.timeout if wait else None)
 
     def close(self) -> None:
         self._thread.finish(self._inner.close)
@@ -128,3 +115,31 @@ class Group:
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+
+def run_collective(
+    group: Group, collective: Collective, wait: bool, timeout: float | None
+) -> Future[None] | None:
+    if not wait:
+        future = group._thread.start(functools.partial(collective.start, timeout))
+        collective.enter(group._team.line)
+        return future
+    if get_ident() == group._loop_thread and group._thread.is_running:
+        raise RuntimeError(BLOCKS_THE_LOOP)
+    try:
+        collective.run_blocking(timeout)
+    except rdma.MismatchError:
+        raise
+    except BaseException as error:
+        collective.end()
+        group._thread.finish(functools.partial(group._team.fail_and_say_so, error))
+        raise
+    return None
+
+
+def inner_of(group: Group) -> rdma.Group:
+    return group._inner
+
+
+def parts_of(group: Group) -> tuple[Team, LoopThread]:
+    return group._team, group._thread

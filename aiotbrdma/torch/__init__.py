@@ -1,16 +1,13 @@
-"""Importing this registers the `torch.distributed` backend "aiotbrdma"."""
+"""The `torch.distributed` backend "aiotbrdma". `import torch` makes the name known by itself."""
 
-import torch.distributed as dist
-
-from aiotbrdma.torch._process_group import NAME, create
+from aiotbrdma.torch import _plugin
 
 __all__ = ["register"]
 
 
 def register() -> None:
     """For torch's entry point. Importing this module has done it already."""
-    if NAME not in dist.Backend.backend_list:
-        dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+    _plugin.register()
 
 
 register()

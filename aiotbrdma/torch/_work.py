@@ -10,26 +10,36 @@ import torch
 import torch.distributed as dist
 
 from aiotbrdma.sync._callbacks import LoopFuture, when_done
+from aiotbrdma.torch import _errors
 
 Step = concurrent.futures.Future[Any]
 
 
+def seconds_of(timeout: timedelta | float | None) -> float | None:
+    """torch says 0 or -1 for none."""
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    return seconds if seconds and seconds > 0 else None
+
+
 class Work(dist.Work):
-    """Ends when all its steps have, and `finish` has run. None stands for a step that has ended."""
+    """Ends when all its steps have, and `finish` has run. Each step has a time limit of its own.
+
+    As on gloo, a `wait` that times out leaves a collective running, and gives a send or a receive
+    up. Those come with `give_up`.
+    """
 
     def __init__(
         self,
-        steps: Sequence[Step | None],
+        steps: Sequence[Step],
         outputs: list[torch.Tensor],
         finish: Callable[[], object] | None,
-        timeout: float | None,
+        give_up: Callable[[], object] | None = None,
     ) -> None:
         super().__init__()
-        self._steps = [step for step in steps if step]
-        self._outputs, self._finish, self._timeout = outputs, finish, timeout
+        self._steps, self._outputs, self._finish, self._give_up = steps, outputs, finish, give_up
         self._outcome: Step = LoopFuture()
-        self._left, self._lock = len(self._steps) + 1, threading.Lock()
-        for step in self._steps:
+        self._left, self._lock = len(steps) + 1, threading.Lock()
+        for step in steps:
             when_done(step, self._count_down)
         self._count_down(None)
 
@@ -38,22 +48,23 @@ class Work(dist.Work):
             self._left -= 1
             if self._left:
                 return
+        finish, self._finish = self._finish, None
         try:
             for step in self._steps:
                 step.result()
-            if self._finish:
-                with torch.no_grad():
-                    self._finish()
+            if finish:
+                finish()
         except Exception as error:
-            self._outcome.set_exception(error)
+            self._outcome.set_exception(_errors.translated(error))
         else:
             self._outcome.set_result(None)
-        self._finish = None
 
     def wait(self, timeout: timedelta = timedelta()) -> bool:
-        seconds = timeout.total_seconds() if timeout else self._timeout
-        if not concurrent.futures.wait([self._outcome], seconds).done:
-            raise TimeoutError(f"the other ranks did not do their part within {seconds} s")
+        seconds = seconds_of(timeout)
+        if seconds and not concurrent.futures.wait([self._outcome], seconds).done:
+            if not self._give_up:
+                raise _errors.TimeoutError(f"the other ranks did not do their part in {seconds} s")
+            self._give_up()
         self._outcome.result()
         return True
 
@@ -86,7 +97,7 @@ class EndedWork(Work):
     """Of a call that has waited itself."""
 
     def __init__(self) -> None:
-        super().__init__([], [], None, None)
+        super().__init__([], [], None)
 
     def wait(self, timeout: timedelta = timedelta()) -> bool:
         return True

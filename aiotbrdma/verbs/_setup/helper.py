@@ -10,8 +10,10 @@ import select
 import socket
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
+from aiotbrdma import _settings
 from aiotbrdma._api.endpoint import run
 from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._engine.native import Library
@@ -48,7 +50,14 @@ class Helper:
             self._let_go_of_errors(pids)
             with contextlib.suppress(ProcessLookupError):
                 self._serve_until_end(os.pidfd_open(pids[0]) if pids else None)
-        if not self._was_opened:
+
+    def tell_of_disuse(self, scratch: Path) -> None:
+        if _settings.replaces_gloo():
+            if not (scratch / _settings.REPLACEMENT_MARK).exists():
+                logger.warning(
+                    "no process group ran on aiotbrdma; is that installed for the command's Python?"
+                )
+        elif not self._was_opened:
             logger.info("the command ended, and had never opened the device")
         elif not self._had_peer:
             logger.info("the command opened the device, but never connected through it")

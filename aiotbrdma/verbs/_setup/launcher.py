@@ -50,7 +50,8 @@ def launch(command: Sequence[str], rails: Sequence[str], **options: Any) -> NoRe
             if not os.fork():
                 _keep_only(server.fileno(), command_fd)
                 try:
-                    Helper(server, name, rails, options).serve(command_fd)
+                    (helper := Helper(server, name, rails, options)).serve(command_fd)
+                    helper.tell_of_disuse(scratch)
                 finally:
                     shutil.rmtree(scratch, ignore_errors=True)
         except BaseException:
