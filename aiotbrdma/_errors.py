@@ -69,6 +69,8 @@ def release_frames(error: BaseException) -> None:
     """Drops the variables of the calls that it has just ended. A view of the caller's buffer among
     them would keep that from being closed or resized while the error is handled."""
     traceback.clear_frames(error.__traceback__)
+    if isinstance(error, TimeoutError) and error.__cause__:  # the cancellation behind it
+        traceback.clear_frames(error.__cause__.__traceback__)
 
 
 def releasing_frames(function: _Function) -> _Function:

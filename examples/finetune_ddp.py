@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 with DistributedDataParallel. Two lines choose the backend; the rest is any
+"""Fine-tune distilgpt2 with DistributedDataParallel. One word chooses the backend; the rest is any
 training script. It needs torch and transformers.
 
 On one machine, with two ranks:
@@ -19,8 +19,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM, AutoTokenizer
-
-import aiotbrdma.torch  # noqa: F401
 
 
 def train(args: argparse.Namespace) -> None:

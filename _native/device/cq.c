@@ -5,7 +5,8 @@ const char *tbr_wc_meaning(unsigned status)
 {
     static const char *const meanings[] = {
         [TBR_WC_SUCCESS] = "success",
-        [TBR_WC_LOC_LEN_ERR] = "the message does not fit its buffers",
+        [TBR_WC_LOC_LEN_ERR] = "the message does not fit its buffers; a datagram holds up to 4096 "
+                               "bytes, and its receive needs 40 more",
         [TBR_WC_LOC_PROT_ERR] = "a local address, lkey or right is wrong",
         [TBR_WC_WR_FLUSH_ERR] = "flushed, since the queue pair is in ERR",
         [TBR_WC_REM_INV_REQ_ERR] =

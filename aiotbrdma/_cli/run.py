@@ -8,8 +8,10 @@ import click
 
 from aiotbrdma import _settings
 from aiotbrdma._cli.options import encrypt_option
+from aiotbrdma._control.discovery.interfaces import InterfaceFilter, read_interfaces
+from aiotbrdma._control.secret import Secret
 from aiotbrdma._control.table import ConnectionTable
-from aiotbrdma._errors import explain, printable
+from aiotbrdma._errors import AuthenticationError, explain, printable
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma.verbs._setup import launcher
 
@@ -59,6 +61,13 @@ def run(
         raise RuntimeError(launcher.NOT_BUILT)
     if any(rail_url.parse_either(url).kind == "verbs" for url in urls):
         raise ValueError("a verbs:// rail needs the system's libibverbs, which ours replaces")
+    for url in filter(rail_url.is_address, urls):
+        _check_is_another_host(url)
+    if not replace_gloo and (not urls or any(rail_url.parse_either(u).kind != "shm" for u in urls)):
+        try:
+            Secret(None).value()
+        except AuthenticationError as error:
+            click.echo(f"aiotbrdma: only this host can be reached: {error}", err=True)
     ConnectionTable(encrypt=encrypt, peer_timeout=peer_timeout).engine.close()  # checks them
     for handler in logging.getLogger().handlers:
         handler.setFormatter(logging.Formatter("aiotbrdma: %(message)s"))
@@ -69,6 +78,17 @@ def run(
     except OSError as error:
         click.echo(f"Error: cannot run {printable(command[0])}: {explain(error)}", err=True)
         sys.exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE)
+
+
+def _check_is_another_host(text: str) -> None:
+    """Whoever names an end of one link means that link alone, and would get all."""
+    interfaces = [i for i in read_interfaces(InterfaceFilter(())) if i.name != "lo"]
+    own = {i.name for i in interfaces} | {str(a.ip) for i in interfaces for a in i.addresses}
+    if text.strip().strip("[]") in own:
+        raise ValueError(
+            f"--rail {text} would name a host to dial, and leave all links in use; for one link "
+            f"write tcp://ADDRESS:PORT, or name interfaces in {_settings.INTERFACES}"
+        )
 
 
 def _set_up_torch(urls: tuple[str, ...], encrypt: bool, peer_timeout: float) -> None:

@@ -57,8 +57,9 @@ class Limit:
         try:
             async with asyncio.timeout(self._seconds) as self._scope:
                 yield
-        except TimeoutError:
-            raise TimeoutError(f"timed out waiting for {awaited}") from None
+        except TimeoutError as error:
+            error.args = (f"timed out waiting for {awaited}",)
+            raise
         finally:
             self._scope = None
 

@@ -388,8 +388,14 @@ class ProcessGroup(dist.ProcessGroup):
         if self._group is self.world.group:
             self.world.endpoint.close()
 
-    def getBackendName(self) -> str:
+    def name(self) -> str:
         return self.backend_name
+
+    _get_backend_name = name
+
+    def getBackendName(self) -> str:
+        """For C++, which would take a group named gloo for an object of gloo's class."""
+        return NAME
 
     def getGroupName(self) -> str:
         return self._name

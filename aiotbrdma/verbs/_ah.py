@@ -10,6 +10,8 @@ class AH(Resource):
     """Names the device that a datagram goes to: by an `AHAttr`, or simply by its GID."""
 
     def __init__(self, pd: PD, attr: AHAttr | GID | str | bytes) -> None:
+        if not attr:
+            raise ValueError(f"an address handle needs the peer's GID, not {attr!r}")
         if not isinstance(attr, AHAttr):
             attr = AHAttr(is_global=1, gr=GlobalRoute(GID(attr)))
         route = attr.gr

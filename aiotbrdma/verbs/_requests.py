@@ -47,6 +47,10 @@ class SendWR:
     _destination: tuple[AH, int, int] | None = field(default=None, init=False)
 
     def set_wr_ud(self, ah: AH, rqpn: int, rqkey: int) -> SendWR:
+        if not isinstance(ah, AH):
+            raise TypeError(f"expected an AH, not {type(ah).__name__}; make one by AH(pd, gid)")
+        if not (0 <= rqpn < 1 << 24 and 0 <= rqkey < 1 << 32):
+            raise ValueError(f"rqpn has 24 bits and rqkey 32; these are {rqpn} and {rqkey}")
         self._destination = (ah, rqpn, rqkey)
         return self
 

@@ -13,8 +13,11 @@ from aiotbrdma.verbs._resource import Resource
 class SRQ(Resource):
     """Receives for any number of queue pairs. Each completes in its user's `rcq`."""
 
-    def __init__(self, pd: PD, attr: SrqInitAttr | None = None) -> None:
-        sizes, alarms = (attr or SrqInitAttr()).attr, pd.context._alarms._native
+    def __init__(self, pd: PD, attr: SrqInitAttr | SrqAttr | None = None) -> None:
+        sizes = attr.attr if isinstance(attr, SrqInitAttr) else attr or SrqAttr()
+        if min(sizes.max_wr, sizes.max_sge) < 0:
+            raise ValueError(f"max_wr and max_sge cannot be negative: {sizes}")
+        alarms = pd.context._alarms._native
         made = device.new_srq(pd._native, sizes.max_wr, sizes.max_sge, alarms, new_tag(self))
         super().__init__(made, pd)
         self.pd = pd

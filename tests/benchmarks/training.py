@@ -4,7 +4,7 @@ import importlib.util
 import shutil
 import tempfile
 
-from benchmarks.contenders import bare_exchange, collective, copy_command
+from benchmarks.contenders import bare_exchange, collective, copy_command, generation
 from benchmarks.on_rails import FOUR
 from benchmarks.rig import (
     GIGABITS,
@@ -84,4 +84,15 @@ def ddp(rig):
         rig.race(title, stage, entries, Figure("s", lambda r: r["seconds"]), reference=gloo, **job)
 
 
-ROWS = [all_reduce, decoding, ddp, cp]
+def tensor_parallel(rig):
+    entries = [gloo := Entry("gloo, on all four interfaces", generation, {"backend": "gloo"})]
+    entries.append(Entry("**aiotbrdma**", generation, {"backend": "aiotbrdma"}))
+    if not gloo.why_missing():
+        generation.fetch_model()
+    with shaped_rails(*FOUR) as stage:
+        title = "Tensor-parallel generation by SmolLM2-135M, on four rails of 2 Gbit/s"
+        rate = Figure("tokens/s", lambda result: 1 / result["seconds"])
+        rig.race(title, stage, entries, rate, reference=gloo)
+
+
+ROWS = [all_reduce, decoding, ddp, tensor_parallel, cp]

@@ -1,7 +1,6 @@
 """The torch.distributed backend. Each rank is a process."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import signal
@@ -11,8 +10,9 @@ from datetime import timedelta
 import pytest
 
 from support.processes import spawn, tell
+from support.torch_ranks import needs_torch
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+pytestmark = needs_torch
 
 
 def start(backend, rank, size, place):
@@ -49,6 +49,7 @@ def call_everything(rank, size, place):
             torch.float32,
             torch.float16,
             torch.bfloat16,
+            torch.int16,
             torch.int64,
             torch.uint8,
             torch.bool,
@@ -115,8 +116,8 @@ def call_everything(rank, size, place):
             dist.recv(torch.zeros(1), 2, group=pair)
         assert dist.recv(torch.zeros(1), group=pair) == 2
 
-    with pytest.raises(ValueError, match="has SUM, AVG"):
-        dist.all_reduce(torch.ones(1, dtype=torch.int32), Op.BXOR)
+    with pytest.raises(ValueError, match="works on integers"):
+        dist.all_reduce(torch.ones(1), Op.BXOR)
     with pytest.raises(ValueError, match=r"rank 1 called all_reduce\(2 x float32"):
         dist.all_reduce(torch.ones(1 + rank % 2))
     hasty = dist.new_group([0, 1], timeout=timedelta(seconds=0.1))

@@ -333,6 +333,12 @@ async def test_datagrams_to_a_dead_peer_hold_up_neither_the_caller_nor_others():
         assert bytes(b.memory[8:24]) == bytes(here.query_gid(1, 0))
         assert bytes(b.memory[40:45]) == b"hello"
         assert await a.statuses(2) == [0, 0]
+        with pytest.raises(TypeError, match=r"AH\(pd, gid\)"):
+            request.set_wr_ud(dead, 1, 7)
+        with pytest.raises(ValueError, match="24 bits"):
+            request.set_wr_ud(verbs.AH(a.qp.pd, dead), 1 << 24, 7)
+        with pytest.raises(ValueError, match="needs the peer's GID"):
+            verbs.AH(a.qp.pd, None)
 
 
 # ---- Memory ----

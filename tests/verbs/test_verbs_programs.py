@@ -306,6 +306,25 @@ async def test_rping(hosts, options):
         assert "rdma-ping-19:" in await output_of_both(ends)
 
 
+async def test_rdma_cores_example_works_on_its_port_which_is_also_ours(hosts):
+    hosts.join(0)
+    client = ["ucmatose", "-s", SERVER]
+    async with server_and_client(hosts, ["ucmatose"], port=17471, client=client) as ends:
+        assert "test complete" in await output_of_both(ends)
+
+
+@pytest.mark.parametrize("rail", ["rail0", SERVER])
+def test_an_end_of_a_link_is_not_taken_for_a_host(hosts, rail):
+    hosts.join(0)
+    result = run("true", options=["--rail", rail], namespace=hosts.hosts[1])
+    assert (result.returncode, "leave all links in use" in result.stderr) == (1, True)
+
+
+def test_a_bad_secret_is_told_at_the_start():
+    result = run("true", options=[], env={"AIOTBRDMA_SECRET": "short"})
+    assert (result.returncode, "needs at least 16" in result.stderr) == (0, True)
+
+
 async def test_a_program_that_names_no_gid_is_told_to(hosts):
     hosts.join(0)
     async with server_and_client(hosts, ["ibv_rc_pingpong"]) as (server, _):

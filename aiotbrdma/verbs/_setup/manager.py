@@ -148,7 +148,11 @@ class ConnectionManager:
         except OSError as error:
             cause = explain(error) if error.errno else "no answer"
             where = f"{remote.host} on UDP port {remote.port}"
-            logger.warning("cannot ask %s who listens: %s; is a firewall between?", where, cause)
+            logger.warning(
+                "cannot ask %s who listens: %s; is that host up, and no firewall between?",
+                where,
+                cause,
+            )
             self._end(id, Event.UNREACHABLE, -(error.errno or errno.ETIMEDOUT))
             return
         zone = f"%{socket.if_indextoname(remote.scope)}" if remote.scope else ""

@@ -11,6 +11,7 @@ import socket
 import struct
 
 from aiotbrdma._rails import sockets
+from aiotbrdma._rails.url import DEFAULT_PORT
 from aiotbrdma.verbs._setup.packets import Address
 
 # A mark, the port space, the asker's nonce, a GID and a TCP port. Both have one length.
@@ -26,6 +27,12 @@ _RECEIVE_ERRORS = {
     socket.AF_INET: [(socket.IPPROTO_IP, 11)],
     socket.AF_INET6: [(socket.IPPROTO_IP, 11), (socket.IPPROTO_IPV6, 25)],
 }
+# rdma-core's examples listen on 7471, which in UDP is where devices answer for their GIDs.
+_ELSEWHERE = {DEFAULT_PORT: 17471}
+
+
+def _in_udp(address: Address) -> tuple[object, ...]:
+    return address._replace(port=_ELSEWHERE.get(address.port, address.port)).for_sockets
 
 
 class Port:
@@ -36,11 +43,11 @@ class Port:
         try:
             if address.family == socket.AF_INET6:
                 self._socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, ipv6_only)
-            self._socket.bind(address.for_sockets)
+            self._socket.bind(_in_udp(address))
         except OSError:
             self._socket.close()
             raise
-        self.address = address._replace(port=self._socket.getsockname()[1])
+        self.address = address._replace(port=address.port or self._socket.getsockname()[1])
         asyncio.get_running_loop().add_reader(self._socket.fileno(), self._answer)
 
     def listen(self, gid: bytes, tcp_port: int) -> None:
@@ -81,7 +88,7 @@ async def _ask(address: Address, space: int) -> tuple[bytes, int]:
         for level, option in _RECEIVE_ERRORS[sock.family]:
             sock.setsockopt(level, option, 1)
         while True:
-            sock.sendto(_MESSAGE.pack(_QUESTION, space, nonce, _NOBODY, 0), address.for_sockets)
+            sock.sendto(_MESSAGE.pack(_QUESTION, space, nonce, _NOBODY, 0), _in_udp(address))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     return await _hear(sock, nonce)
