@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.distributed import DistributedConfig
 
 
 def load(name: str, ranks: int) -> Any:
@@ -26,7 +27,7 @@ def load(name: str, ranks: int) -> Any:
     if config.num_key_value_heads % ranks:
         plan = config.base_model_tp_plan.items()
         config.base_model_tp_plan = {layer: style for layer, style in plan if ".mlp." in layer}
-    options = {"tp_plan": "auto"} if ranks > 1 else {}
+    options = {"distributed_config": DistributedConfig(tp_size=ranks)} if ranks > 1 else {}
     return AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32, **options)
 
 

@@ -18,6 +18,7 @@ from benchmarks.rig import (
 )
 
 from support import KIB, MIB
+from support.torch_ranks import fetch_model
 
 
 def backend(name, target="", how="", **job):
@@ -88,7 +89,7 @@ def tensor_parallel(rig):
     entries = [gloo := Entry("gloo, on all four interfaces", generation, {"backend": "gloo"})]
     entries.append(Entry("**aiotbrdma**", generation, {"backend": "aiotbrdma"}))
     if not gloo.why_missing():
-        generation.fetch_model()
+        fetch_model()
     with shaped_rails(*FOUR) as stage:
         title = "Tensor-parallel generation by SmolLM2-135M, on four rails of 2 Gbit/s"
         rate = Figure("tokens/s", lambda result: 1 / result["seconds"])

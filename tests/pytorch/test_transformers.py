@@ -9,7 +9,7 @@ import pytest
 
 from support import MIB
 from support.processes import ROOT, TESTS, run_python, start
-from support.torch_ranks import needs_torch
+from support.torch_ranks import fetch_model, needs_torch
 from support.verbs_programs import under_run, until_each_carries
 
 pytestmark = [needs_torch, pytest.mark.slow, pytest.mark.one_loop, pytest.mark.timeout(400)]
@@ -56,7 +56,9 @@ async def test_trainer_gives_gloos_losses_through_a_cut_and_resumes(hosts, tmp_p
 async def test_tensor_parallel_generation_gives_the_tokens_of_one_process(hosts):
     hosts.join(2000, 2000, 2000, 2000)
     example = [ROOT / "examples" / "generate_tp.py", "--tokens", "24"]
-    *alone, _ = run_python(*example, "--ranks", "1", seconds=300).stdout.splitlines()
+    fetch_model()
+    options = {"namespace": hosts.hosts[0], "env": {"HF_HUB_OFFLINE": "1"}, "seconds": 300}
+    *alone, _ = run_python(*example, "--ranks", "1", **options).stdout.splitlines()
     assert len(" ".join(alone).split()) > 15
     with job(hosts, *example, replaces_gloo=False) as ranks:
         *together, _ = await output_of(ranks)

@@ -11,9 +11,22 @@ from datetime import timedelta
 
 import pytest
 
-from support.processes import spawn
+from support.processes import run_python, spawn
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+
+
+_FETCH = """
+from transformers import AutoModelForCausalLM, AutoTokenizer
+for kind in (AutoModelForCausalLM, AutoTokenizer):
+    kind.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+"""
+
+
+def fetch_model():
+    """That of examples/generate_tp.py, for ranks that cannot reach the hub."""
+    result = run_python("-c", _FETCH, seconds=300)
+    assert not result.returncode, result.stderr
 
 
 def _as_rank(function, rank, size, backend, scratch, arguments):

@@ -6,13 +6,6 @@ NEEDS_MODULE = "accelerate"
 _EXAMPLE = ROOT / "examples" / "generate_tp.py", "--tokens", "64"
 
 
-def fetch_model():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    for kind in (AutoModelForCausalLM, AutoTokenizer):
-        kind.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-
-
 def _generate(job, rank):
     env = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": "2", "HF_HUB_OFFLINE": "1"}
     env |= {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": str(job["port"])}
