@@ -16,7 +16,7 @@ from aiotbrdma._engine.group import Outcome, run, run_on
 from aiotbrdma._engine.native import Handle, pin
 from aiotbrdma._engine.turn import Turn
 from aiotbrdma._errors import MismatchError, release_frames
-from aiotbrdma._group.schedules import BROADCAST, Kind, schedule_for
+from aiotbrdma._group.schedules import BROADCAST, LABEL, Kind, schedule_for
 from aiotbrdma._group.team import Team
 
 _MOST_SCHEDULES = 512
@@ -79,6 +79,11 @@ class Collective(Turn):
         if self._arrays and self._staged is not None:
             self._arrays[0][...] = self._staged
 
+    def _explain(self, error: BaseException, timeout: float | None) -> None:
+        if isinstance(error, TimeoutError):
+            call = "a collective" if self.kind is LABEL else self.kind.name
+            error.args = (f"the other ranks did not do their part of {call} within {timeout} s",)
+
     def end(self) -> None:
         """The group remembers its last collective, which must not keep the arrays in use."""
         self._out = self._source = self._arrays = self._staged = None
@@ -109,6 +114,7 @@ class Collective(Turn):
             release_frames(error)
             raise
         except BaseException as error:
+            self._explain(error, timeout)
             team.fail(error)
             release_frames(error)
             if isinstance(error, Exception):
@@ -141,6 +147,7 @@ class Collective(Turn):
                 self._give_up(error)
             finally:
                 self._give_up(error)  # Ctrl-C may have cut the first short
+            self._explain(error, timeout)
             raise
         else:
             self.end()
@@ -156,7 +163,7 @@ def _run_to_end(native: Handle, outcome: int, deadline: float) -> int:
     """Not inline: in Python 3.13.0, Ctrl-C in a `while` can escape the `try` round it."""
     while outcome == Outcome.RUNNING:
         if time.monotonic() > deadline:
-            raise TimeoutError("the other ranks did not do their part in time")
+            raise TimeoutError
         outcome = run_on(native)
     return outcome
 

@@ -1,12 +1,12 @@
 """One call of torch's: its steps, and what stands in for tensors that the engine cannot use."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
 
-from aiotbrdma.torch._work import Step, Work, seconds_of
+from aiotbrdma.torch._work import StartClock, Step, Work, seconds_of
 
 Tensors: TypeAlias = list[torch.Tensor]
 
@@ -61,8 +61,8 @@ class Call:
         self.copies += zip(tensors, flat.split(sizes), strict=True)
         return flat
 
-    def work(self, outputs: Tensors, give_up: Callable[[], object] | None = None) -> Work:
-        return Work(self.steps, outputs, self._copy, give_up)
+    def work(self, outputs: Tensors, start_clock: StartClock | None = None) -> Work:
+        return Work(self.steps, outputs, self._copy, start_clock)
 
     def _copy(self) -> None:
         for target, source in self.copies:

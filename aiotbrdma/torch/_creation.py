@@ -36,9 +36,9 @@ def make_group(original: Any, arguments: tuple[Any, ...], options: dict[str, Any
     if not names & ours:
         return original(*arguments, **options)
     if others := sorted(names - ours):
-        how = " with --replace-gloo" * (NAME not in names)
+        who = NAME if NAME in names else f"{NAME}, which replaces gloo,"
         raise ValueError(
-            f'{NAME} cannot share the group "{asked}"{how} with {" and ".join(others)}; '
+            f'{who} cannot share the group "{asked}" with {" and ".join(others)}; '
             "name one backend here, and make a group for the other with new_group(backend=...)"
         )
     call.arguments["backend"] = dist.Backend(NAME)

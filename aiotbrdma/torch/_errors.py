@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch.distributed as dist
 
 import aiotbrdma as rdma
+from aiotbrdma import _settings
 from aiotbrdma._errors import release_frames
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -62,7 +63,7 @@ def translated(error: Exception) -> Exception:
     release_frames(error)
     if not (kind := _KINDS.get(type(error))):
         return error
-    text = str(error) or "the other ranks did not do their part in time"
+    text = str(error).replace("peer_timeout", _settings.PEER_TIMEOUT)
     return kind(text).with_traceback(error.__traceback__)
 
 

@@ -24,6 +24,7 @@ from aiotbrdma._rails.tcp import any_address
 _ROLL, _OF_THE_FIRST_RELEASE = "aiotbrdma/roll", "aiotbrdma/rendezvous"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
 _DIAL_SECONDS = 1.0
+_ADVICE = "has every rank started, with this backend or under --replace-gloo?"
 
 
 class Meeting(NamedTuple):
@@ -37,9 +38,13 @@ def arrange(store: Any, rank: int, size: int, endpoint: sync.Endpoint, timeout: 
     if rank == 0:
         plan = _call_roll(store, size, endpoint.name, deadline)
     else:
-        plan = _answer_roll(store, rank, deadline)
-    if len(hosts := plan["hosts"]) != size:
-        raise MismatchError(f"rank {rank} joined with size {size}, and rank 0 with {len(hosts)}")
+        plan = _answer_roll(store, rank, size, deadline)
+    hosts = plan["hosts"]
+    for other, its_size in enumerate(plan["sizes"]):
+        if its_size != len(hosts):
+            raise MismatchError(
+                f"rank {other} joined with size {its_size}, and rank 0 with {len(hosts)}"
+            )
     if not plan["port"]:
         return Meeting(f"shm://torch-{plan['names'][0]}", hosts)
     if rank == 0:
@@ -70,17 +75,17 @@ def _call_roll(store: Any, size: int, name: str, deadline: float) -> Any:
     keys = {rank: f"{_ROLL}/{roll}/{rank}" for rank in range(1, size)}
     if keys and not any(store.check(list(keys.values())) for _ in _looks(store, deadline)):
         missing = ", ".join(str(rank) for rank, key in keys.items() if not store.check([key]))
-        raise ConnectError(f"rank 0 waited in vain for rank {missing}; has every rank started?")
-    answers = [[roll, _this_host()], *(json.loads(store.get(key)) for key in keys.values())]
-    names, hosts = zip(*answers, strict=True)
-    plan = {"names": names, "hosts": hosts, "port": 0, "endpoint": name}
+        raise ConnectError(f"rank 0 waited in vain for rank {missing}; {_ADVICE}")
+    answers = [[roll, _this_host(), size], *(json.loads(store.get(key)) for key in keys.values())]
+    names, hosts, sizes = zip(*answers, strict=True)
+    plan = {"names": names, "hosts": hosts, "sizes": sizes, "port": 0, "endpoint": name}
     if len(set(hosts)) > 1:
         plan |= {"port": _free_port(), "addresses": [str(a.ip) for a in _own_addresses()]}
     store.set(f"{_ROLL}/{roll}/plan", json.dumps(plan))
     return plan
 
 
-def _answer_roll(store: Any, rank: int, deadline: float) -> Any:
+def _answer_roll(store: Any, rank: int, size: int, deadline: float) -> Any:
     name, roll = secrets.token_hex(8), ""
     for _ in _looks(store, deadline):
         # Read first: if rank 0 has gone on to another world, its plan for this one is there.
@@ -91,10 +96,8 @@ def _answer_roll(store: Any, rank: int, deadline: float) -> Any:
                 return plan
         if latest != roll:
             roll = latest
-            store.set(f"{_ROLL}/{roll}/{rank}", json.dumps([name, _this_host()]))
-    raise ConnectError(
-        f"rank {rank} waited in vain for rank 0 to find all ranks; has every rank started?"
-    )
+            store.set(f"{_ROLL}/{roll}/{rank}", json.dumps([name, _this_host(), size]))
+    raise ConnectError(f"rank {rank} waited in vain for rank 0 to find all ranks; {_ADVICE}")
 
 
 # ---- Reaching rank 0 ----

@@ -46,26 +46,21 @@ def are_all_to_alls(mismatch: rdma.MismatchError) -> bool:
 
 
 class Limit:
-    """A time limit that any thread may cut short."""
+    """The time of a send or a receive. As on gloo, it runs only once somebody looks at the work."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._scope: asyncio.Timeout | None = None
+        self.seconds = seconds
+        self.scope: asyncio.Timeout | None = None
 
-    @contextlib.asynccontextmanager
-    async def applying(self, awaited: str) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(self._seconds) as self._scope:
-                yield
-        except TimeoutError as error:
-            error.args = (f"timed out waiting for {awaited}",)
-            raise
-        finally:
-            self._scope = None
 
-    def expire(self) -> None:
-        if self._scope and not self._scope.expired():
-            self._scope.reschedule(0)
+@contextlib.asynccontextmanager
+async def _within(seconds: float | None, awaited: str) -> AsyncIterator[asyncio.Timeout]:
+    try:
+        async with asyncio.timeout(seconds) as scope:
+            yield scope
+    except TimeoutError as error:
+        error.args = (f"timed out waiting for {awaited}",)
+        raise
 
 
 class Pairwise:
@@ -78,6 +73,7 @@ class Pairwise:
         self._others = [rank for rank in range(group.size) if rank != group.rank]
         self._turn = asyncio.Lock()
         self._monitored = 0
+        self._limits: set[Limit] = set()
         self._last: Step | None = None
 
     def unfinished(self) -> list[Step]:
@@ -96,7 +92,7 @@ class Pairwise:
 
     def send(self, tensor: torch.Tensor, rank: int, tag: int, limit: Limit) -> Step:
         async def send() -> None:
-            async with limit.applying(f"rank {rank} to receive"):
+            async with self._under(limit, f"rank {rank} to receive"):
                 await self._send(tensor, rank, tag)
 
         return self._thread.start(send)
@@ -105,16 +101,35 @@ class Pairwise:
         """Resolves to the sender's rank."""
 
         async def receive() -> int:
-            async with limit.applying(
-                f"{f'rank {ranks[0]}' if len(ranks) == 1 else 'a rank'} to send"
+            async with self._under(
+                limit, f"{f'rank {ranks[0]}' if len(ranks) == 1 else 'a rank'} to send"
             ):
                 received = await self._receive(tensor, tensor.nbytes, ranks, tag)
             return self._ranks.index(received.source)
 
         return self._thread.start(receive)
 
-    def cut_short(self, limit: Limit) -> None:
-        self._thread.finish(limit.expire)
+    @contextlib.asynccontextmanager
+    async def _under(self, limit: Limit, awaited: str) -> AsyncIterator[None]:
+        self._limits.add(limit)
+        try:
+            async with _within(None, awaited) as limit.scope:
+                yield
+        finally:
+            self._limits.remove(limit)
+
+    def start_clocks(self, limits: Sequence[Limit] | None, seconds: float | None = None) -> None:
+        """Of those, or of all. `seconds` takes the place of their own time."""
+
+        def start() -> None:
+            now = asyncio.get_running_loop().time()
+            for limit in self._limits if limits is None else self._limits.intersection(limits):
+                if limit.scope and not limit.scope.expired():
+                    end = now + (seconds or limit.seconds)
+                    limit.scope.reschedule(end if seconds else limit.scope.when() or end)
+
+        with contextlib.suppress(RuntimeError):  # the endpoint has closed, and so ended them
+            self._thread.start(start)
 
     # ---- Collectives ----
 
@@ -134,7 +149,7 @@ class Pairwise:
                 except rdma.MismatchError as mismatch:
                     if not are_all_to_alls(mismatch):
                         raise
-                async with Limit(timeout).applying("the other ranks"):
+                async with _within(timeout, "the other ranks"):
                     await then()
 
         self._last = step = self._thread.start(run)
@@ -225,7 +240,7 @@ class Pairwise:
         tag, nothing = _FIRST_MONITORING_TAG + self._monitored, memoryview(b"")
 
         async def report() -> None:
-            async with Limit(timeout + group_timeout).applying("rank 0 in monitoredBarrier"):
+            async with _within(timeout + group_timeout, "rank 0 in monitoredBarrier"):
                 await self._send(nothing, 0, tag)
                 verdict = (await self._receive(None, _MOST_VERDICT_BYTES, [0], tag)).data
             if verdict:

@@ -66,6 +66,7 @@ def _operation(name: str) -> Callable[[_Method], _Method]:
     def decorate(method: _Method) -> _Method:
         @functools.wraps(method)
         def call(*arguments: Any, **options: Any) -> Work:
+            arguments[0].operations += 1
             try:
                 if not profiler._is_profiler_enabled:
                     return method(*arguments, **options)
@@ -92,7 +93,7 @@ class ProcessGroup(dist.ProcessGroup):
         self, world: World, group: sync.Group, ranks: list[int], store: Any, id: str, timeout: float
     ) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
-        self.world, self.backend_name = world, NAME
+        self.world, self.backend_name, self.operations = world, NAME, 0
         self._group, self._team, self._store, self._timeout = (
             group,
             parts_of(group)[0],
@@ -313,7 +314,7 @@ class ProcessGroup(dist.ProcessGroup):
     def _message(self, tensors: Tensors, start: Callable[[Call, torch.Tensor, Limit], Any]) -> Work:
         call, limits = Call(None, self._timeout), [Limit(self._timeout) for _ in tensors]
         call.steps += map(functools.partial(start, call), tensors, limits)
-        return call.work(tensors, lambda: list(map(self._pairwise.cut_short, limits)))
+        return call.work(tensors, functools.partial(self._pairwise.start_clocks, limits))
 
     @_operation("send")
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
@@ -372,11 +373,15 @@ class ProcessGroup(dist.ProcessGroup):
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
+    def _get_sequence_number_for_group(self) -> int:
+        return self.operations
+
     def get_group_store(self) -> Any:
         return self._store
 
     def shutdown(self) -> None:
         """Like gloo, it finishes the collectives that were started."""
+        self._pairwise.start_clocks(None)
         for step in self._pairwise.unfinished():
             step.exception()
         self._group.close()

@@ -13,6 +13,7 @@ from aiotbrdma.sync._callbacks import LoopFuture, when_done
 from aiotbrdma.torch import _errors
 
 Step = concurrent.futures.Future[Any]
+StartClock = Callable[[float | None], object]
 
 
 def seconds_of(timeout: timedelta | float | None) -> float | None:
@@ -25,7 +26,7 @@ class Work(dist.Work):
     """Ends when all its steps have, and `finish` has run. Each step has a time limit of its own.
 
     As on gloo, a `wait` that times out leaves a collective running, and gives a send or a receive
-    up. Those come with `give_up`.
+    up. Those come with `start_clock`, which takes the seconds, or None for the group's.
     """
 
     def __init__(
@@ -33,10 +34,11 @@ class Work(dist.Work):
         steps: Sequence[Step],
         outputs: list[torch.Tensor],
         finish: Callable[[], object] | None,
-        give_up: Callable[[], object] | None = None,
+        start_clock: StartClock | None = None,
     ) -> None:
         super().__init__()
-        self._steps, self._outputs, self._finish, self._give_up = steps, outputs, finish, give_up
+        self._steps, self._outputs, self._finish = steps, outputs, finish
+        self._start_clock, self._is_watched = start_clock, False
         self._outcome: Step = LoopFuture()
         self._left, self._lock = len(steps) + 1, threading.Lock()
         for step in steps:
@@ -59,23 +61,28 @@ class Work(dist.Work):
         else:
             self._outcome.set_result(None)
 
+    def _watch(self, seconds: float | None = None) -> None:
+        if self._start_clock and (seconds or not self._is_watched) and not self._outcome.done():
+            self._is_watched = True
+            self._start_clock(seconds)
+
     def wait(self, timeout: timedelta = timedelta()) -> bool:
-        seconds = seconds_of(timeout)
-        if seconds and not concurrent.futures.wait([self._outcome], seconds).done:
-            if not self._give_up:
-                raise _errors.TimeoutError(f"the other ranks did not do their part in {seconds} s")
-            self._give_up()
+        self._watch(seconds := seconds_of(timeout))
+        may_go_on = seconds and not self._start_clock
+        if may_go_on and not concurrent.futures.wait([self._outcome], seconds).done:
+            raise _errors.TimeoutError(f"the other ranks did not do their part in {seconds} s")
         self._outcome.result()
         return True
 
     def is_completed(self) -> bool:
+        self._watch()
         return self._outcome.done()
 
     def is_success(self) -> bool:
-        return self._outcome.done() and not self._outcome.exception()
+        return self.is_completed() and not self._outcome.exception()
 
     def exception(self) -> BaseException | None:
-        return self._outcome.exception() if self._outcome.done() else None
+        return self._outcome.exception() if self.is_completed() else None
 
     def result(self) -> list[torch.Tensor]:
         return self._outputs
@@ -86,6 +93,7 @@ class Work(dist.Work):
     source_rank = _source_rank
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        self._watch()
         # DDP crashes on a future that was failed by `set_exception`, but not on a callback's error.
         ended: torch.futures.Future[None] = torch.futures.Future()
         future = ended.then(lambda _: self._outcome.result() or self._outputs)

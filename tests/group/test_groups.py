@@ -136,6 +136,7 @@ async def test_sums_of_floats_have_the_same_bits_at_every_rank_and_every_time(la
 
 
 REFERENCES = {"sum": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
+REFERENCES |= {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
 
 
 @pytest.mark.parametrize("length", [7, 70_000])
@@ -145,6 +146,10 @@ async def test_each_operator_on_each_type(length):
             arrays = [(numbers(rank, length) % 4).astype(dtype) for rank in range(3)]
             if op == "avg" and dtype not in "efd":
                 with pytest.raises(TypeError, match="op='sum'"):
+                    groups[0].all_reduce(arrays[0], op)
+                continue
+            if op[0] == "b" and dtype in "efd":
+                with pytest.raises(TypeError, match="works on integers"):
                     groups[0].all_reduce(arrays[0], op)
                 continue
             expected = functools.reduce(REFERENCES.get(op, np.add), arrays)

@@ -67,7 +67,7 @@ def test_a_replaced_group_keeps_the_name_that_was_asked_for(world):
     backends = [None, "gloo", "cpu:gloo", "cpu:gloo,cuda:nccl"]
     *working, mixed = on_ranks(describe_groups, 3, backends, backend=world, env=REPLACING)[1]
     assert working == [[name, "gloo", True] for name in (world or "undefined", "gloo", "cpu:gloo")]
-    assert "with --replace-gloo with nccl" in mixed
+    assert "which replaces gloo, cannot share" in mixed
 
 
 def test_run_says_if_nothing_was_replaced():

@@ -89,6 +89,19 @@ def test_a_short_wait_gives_up_a_receive_and_not_a_collective():
     on_ranks(wait_briefly, 2)
 
 
+def post_early(torch, dist, rank):
+    group, tensor = dist.new_group(timeout=5 * SHORT), torch.full((LARGE,), float(rank))
+    work = dist.irecv(tensor, 1, group) if rank == 0 else None
+    time.sleep(6 * SHORT.total_seconds())
+    dist.barrier()
+    (work or dist.isend(tensor, 0, group)).wait(timedelta(seconds=30))
+    assert tensor.all()
+
+
+def test_a_receive_that_nobody_looks_at_outlasts_the_timeout():
+    on_ranks(post_early, 2)
+
+
 def change_timeouts(torch, dist, rank):
     from torch.distributed.distributed_c10d import _set_pg_timeout
 
