@@ -21,6 +21,8 @@ def names_in(tree):
                 yield name, node.lineno, True
             case ast.ClassDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
                 yield name, node.lineno, True
+            case ast.Attribute(value=ast.Name(id="c10d")):  # torch's own
+                pass
             case ast.Attribute(value=owner, attr=name):
                 is_own = isinstance(owner, ast.Name) and owner.id in ("self", "cls")
                 yield name, node.lineno, is_own and isinstance(node.ctx, ast.Store)
