@@ -91,4 +91,5 @@ def test_no_other_module_names_a_variable_in_code():
         for path in (ROOT / "aiotbrdma").rglob("*.py")
         if re.search(r"""["']AIOTBRDMA_\w*["'{]""", path.read_text())
     ]
-    assert naming == ["_settings.py"]
+    # torch's plugin cannot import the package.
+    assert sorted(naming) == ["_plugin.py", "_settings.py"]

@@ -205,7 +205,7 @@ struct requester {
     uint32_t credit;   /* envelopes past the acknowledged ones that will find a receive */
     uint32_t in_doubt; /* those up to the last that may be refused, or that brings data */
     bool is_halted, has_asked, has_vouched;
-    uint64_t deadline;
+    uint64_t deadline, fails_at;
 };
 
 struct responder {

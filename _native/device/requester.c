@@ -2,6 +2,7 @@
 #include "device.h"
 
 #define TIMEOUT_UNIT_NS 4096u
+#define LONGEST_GRACE (500 * MILLISECOND)
 #define ENOUGH_TO_PACK 64
 
 /* ---- Completing ---- */
@@ -71,6 +72,26 @@ static void vouch(tbr_qp *qp)
     qp->requester.has_vouched = true;
 }
 
+static uint64_t retry_ns(const tbr_qp *qp)
+{
+    return ((uint64_t)TIMEOUT_UNIT_NS << qp->attr.timeout) * (qp->attr.retry_cnt + 1);
+}
+
+/* A card learns that its partner has left only by retrying. Programs that end with a request too
+ * many in flight count on being done by then. */
+static bool is_in_grace(tbr_qp *qp, const struct send *send)
+{
+    struct requester *requester = &qp->requester;
+    bool has_left = qp->partner.is_gone || (qp->partner.generation && !send->awaits_ack);
+    if (send->status != TBR_WC_RETRY_EXC_ERR || !has_left || requester->has_asked)
+        return false;
+    if (!requester->fails_at) {
+        qp_set_deadline(qp, &requester->deadline, smaller(retry_ns(qp), LONGEST_GRACE));
+        requester->fails_at = requester->deadline;
+    }
+    return os_now() < requester->fails_at;
+}
+
 static void complete_in_order(tbr_qp *qp)
 {
     struct requester *requester = &qp->requester;
@@ -84,7 +105,8 @@ static void complete_in_order(tbr_qp *qp)
             return;
         }
         if (send->status) {
-            qp_fail(qp, send->status);
+            if (!is_in_grace(qp, send))
+                qp_fail(qp, send->status);
             return;
         }
         if (send->staged) {
@@ -223,8 +245,7 @@ static void await_partner(tbr_qp *qp)
     } else if (!qp->channel || !qp->attr.timeout || requester->has_asked) {
         return;
     } else if (!requester->deadline) {
-        uint64_t timeout = (uint64_t)TIMEOUT_UNIT_NS << qp->attr.timeout;
-        qp_set_deadline(qp, &requester->deadline, timeout * (qp->attr.retry_cnt + 1));
+        qp_set_deadline(qp, &requester->deadline, retry_ns(qp));
     } else if (os_now() >= requester->deadline) {
         requester->has_asked = true;
         note_greet(qp, WANTS_HELLO | WANTS_ABSENT);

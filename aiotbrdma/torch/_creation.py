@@ -1,5 +1,6 @@
 """Making process groups: those that ask for us, and with `--replace-gloo` those of gloo."""
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -49,5 +50,6 @@ def make_group(original: Any, arguments: tuple[Any, ...], options: dict[str, Any
         c10d._world.pg_map[group] = (asked, store)
         c10d._world.pg_backend_config[group] = str(config)
         if mark := _settings.replacement_mark():
-            mark.touch()
+            with contextlib.suppress(OSError):  # it may be another user's
+                mark.touch()
     return group, store

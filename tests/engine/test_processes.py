@@ -247,6 +247,7 @@ async def test_shm_falls_back_to_its_ring_and_says_so():
 
 
 def holdings():
+    time.sleep(0.2)  # the kernel lists a thread for a moment after it has been joined
     process = psutil.Process()
     maps = sum("aiotbrdma" in m.path and "memfd" in m.path for m in process.memory_maps(False))
     return {"fds": process.num_fds(), "threads": process.num_threads(), "maps": maps}
