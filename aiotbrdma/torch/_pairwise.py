@@ -16,6 +16,7 @@ from aiotbrdma import sync
 from aiotbrdma._errors import printable
 from aiotbrdma._group.collectives import NOTHING, Collective
 from aiotbrdma._group.schedules import ALL_TO_ALL, LABEL
+from aiotbrdma.sync._callbacks import LoopFuture, when_done
 from aiotbrdma.sync._group import parts_of
 from aiotbrdma.torch._call import storing_into
 from aiotbrdma.torch._point_to_point import PointToPoint, Received, Topic, size_mismatch
@@ -77,8 +78,12 @@ class Pairwise:
         self._last: Step | None = None
 
     def unfinished(self) -> list[Step]:
-        """The last collective, which ends after all earlier ones."""
-        return [self._last] if self._last and not self._last.done() else []
+        """A step that succeeds once all collectives have ended, however they have."""
+        if not self._last or self._last.done():
+            return []
+        ended: Step = LoopFuture()
+        when_done(self._last, lambda _: ended.set_result(None))
+        return [ended]
 
     async def _send(self, data: Any, rank: int, tag: int) -> None:
         topic = Topic(self._number, tag)

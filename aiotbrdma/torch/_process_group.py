@@ -383,7 +383,7 @@ class ProcessGroup(dist.ProcessGroup):
         """Like gloo, it finishes the collectives that were started."""
         self._pairwise.start_clocks(None)
         for step in self._pairwise.unfinished():
-            step.exception()
+            step.result()
         self._group.close()
         if self._group is self.world.group:
             self.world.endpoint.close()

@@ -168,6 +168,18 @@ def differ(torch, dist, rank):
         assert isinstance(caught.value, RuntimeError)
 
 
+def fail_before_a_barrier(torch, dist, rank):
+    time.sleep(0.2 * rank)
+    work = dist.all_to_all([torch.ones(2), torch.ones(2)], [torch.ones(1)] * 2, async_op=True)
+    dist.barrier(async_op=True).wait()
+    with pytest.raises(ValueError, match="sent 4 bytes"):
+        work.wait()
+
+
+def test_a_barrier_waits_for_earlier_work_and_does_not_share_its_error():
+    on_ranks(fail_before_a_barrier, 2)
+
+
 def test_ranks_that_differ_are_all_told():
     on_ranks(differ, 2)
 
