@@ -41,6 +41,11 @@ def storing_into(tensor: torch.Tensor) -> Iterator[None]:
         yield
 
 
+def store(target: torch.Tensor, source: torch.Tensor) -> None:
+    with storing_into(target):
+        target.data.copy_(source.detach().reshape(target.shape))
+
+
 class Call:
     def __init__(self, options: Any, timeout: float) -> None:
         self.waits = not getattr(options, "asyncOp", True)
@@ -66,5 +71,4 @@ class Call:
 
     def _copy(self) -> None:
         for target, source in self.copies:
-            with storing_into(target):
-                target.data.copy_(source.detach().reshape(target.shape))
+            store(target, source)

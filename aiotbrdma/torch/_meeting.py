@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from aiotbrdma import ConnectError, MismatchError, sync
 from aiotbrdma._control.discovery.interfaces import Address, InterfaceFilter, read_interfaces
 from aiotbrdma._rails.tcp import any_address
+from aiotbrdma._rails.url import RailUrl
 
 _ROLL, _OF_THE_FIRST_RELEASE = "aiotbrdma/roll", "aiotbrdma/rendezvous"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
@@ -48,7 +49,7 @@ def arrange(store: Any, rank: int, size: int, endpoint: sync.Endpoint, timeout: 
     if not plan["port"]:
         return Meeting(f"shm://torch-{plan['names'][0]}", hosts)
     if rank == 0:
-        return Meeting(_url(any_address(), plan["port"]), hosts)
+        return Meeting(str(RailUrl("tcp", any_address(), plan["port"])), hosts)
     places = ["127.0.0.1"] if hosts[rank] == hosts[0] else _places(store, plan["addresses"])
     return Meeting(_first_to_answer(endpoint, plan, places, deadline), hosts)
 
@@ -134,7 +135,7 @@ def _places(store: Any, listed: list[str]) -> list[str]:
 
 
 def _first_to_answer(endpoint: sync.Endpoint, plan: Any, places: list[str], deadline: float) -> str:
-    if len(urls := [_url(place, plan["port"]) for place in places]) == 1:
+    if len(urls := [str(RailUrl("tcp", place, plan["port"])) for place in places]) == 1:
         return urls[0]
     for url in itertools.cycle(urls):
         with contextlib.suppress(ConnectError), endpoint.connect(url, timeout=_DIAL_SECONDS) as to:
@@ -145,10 +146,6 @@ def _first_to_answer(endpoint: sync.Endpoint, plan: Any, places: list[str], dead
     raise ConnectError(
         f"cannot reach rank 0 at any of [{', '.join(urls)}]; is there a route, and no firewall?"
     )
-
-
-def _url(host: str, port: int) -> str:
-    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 def _free_port() -> int:

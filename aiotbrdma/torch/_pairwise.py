@@ -18,7 +18,7 @@ from aiotbrdma._group.collectives import NOTHING, Collective
 from aiotbrdma._group.schedules import ALL_TO_ALL, LABEL
 from aiotbrdma.sync._callbacks import LoopFuture, when_done
 from aiotbrdma.sync._group import parts_of
-from aiotbrdma.torch._call import storing_into
+from aiotbrdma.torch._call import common_dtype, store, storing_into
 from aiotbrdma.torch._point_to_point import PointToPoint, Received, Topic, size_mismatch
 from aiotbrdma.torch._work import Step
 
@@ -181,8 +181,7 @@ class Pairwise:
         async def keep(output: torch.Tensor, input: torch.Tensor) -> None:
             if input.nbytes != output.nbytes:
                 raise size_mismatch(self._team.rank, input.nbytes, output.nbytes)
-            with storing_into(output):
-                output.data.copy_(input.detach().reshape(output.shape))
+            store(output, input)
 
         async def exchange() -> None:
             (outputs, inputs), own = parts(), self._team.rank
@@ -197,16 +196,9 @@ class Pairwise:
             steps += [
                 self._send(t, rank, _COLLECTIVE_TAG) for rank, t in inputs.items() if rank != own
             ]
-            await _all_of(
-                [
-                    *steps,
-                    *(
-                        [keep(outputs[own], inputs[own])]
-                        if own in outputs and own in inputs
-                        else []
-                    ),
-                ]
-            )
+            if own in outputs and own in inputs:
+                steps.append(keep(outputs[own], inputs[own]))
+            await _all_of(steps)
 
         return self._start(first, timeout, exchange)
 
@@ -234,7 +226,7 @@ class Pairwise:
             with storing_into(tensor):
                 tensor.copy_(sum(parts[1:], parts[0].clone()).coalesce())
 
-        kind = f"{dims} sparse of {list(own.shape)} x {str(own.dtype).removeprefix('torch.')}"
+        kind = f"{dims} sparse of {list(own.shape)} x {common_dtype([own])}"
         return self._start(self.label(f"all_reduce({kind})"), timeout, add_up)
 
     # ---- The monitored barrier ----
