@@ -93,7 +93,7 @@ def test_a_real_model_arrives_over_harmed_streams(real_model, hosts, beside_tcp)
         for host in hosts.hosts:
             subprocess.run(["ip", "-n", host, "address", "flush", "dev", "lo"], check=True)
         with python(PUSH_WEIGHTS, *listen, namespace=hosts.hosts[1]) as receiver:
-            wait_until(lambda: all(stream.counts().users for stream in streams))
+            wait_until(lambda: beside_tcp or all(stream.counts().users for stream in streams))
             with python(PUSH_WEIGHTS, real_model, *connect, namespace=hosts.hosts[0]) as sender:
                 wait_until(lambda: streams[3].counts().frames > 1000)
                 for stream in streams[2:]:

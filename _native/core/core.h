@@ -78,6 +78,9 @@ struct link_traits {
     bool lossy;           /* the rail damages and loses bytes, and cannot be redialled */
     /* It stores rows of this width and more straight to their places. 0 if it cannot. */
     unsigned least_row_bytes;
+    /* If not 0, it is a DMA ring of this many frames, which must hold all that is in flight. What
+     * does not fit stays in the sender's ring if the receiver dies, and can hang the controller. */
+    unsigned ring_frames;
 };
 
 /* ---- Operations ---- */

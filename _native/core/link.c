@@ -61,7 +61,8 @@ void link_free(struct link *link, uint64_t now)
     link_fail(link, 0);
     link_rx_divert(link);
     stripes_evacuate(link);
-    assert(!link->flows[PUSH].bytes && !link->flows[PULL].bytes && !link->queued_count);
+    assert(!link->flows[PUSH].bytes && !link->flows[PULL].bytes && !link->queued_count &&
+           !link->ring_load);
     link_tx_destroy(link);
     unsigned at = 0;
     while (session->links[at] != link)
@@ -85,6 +86,7 @@ void link_plan(struct link *link, uint64_t stripe_bytes, uint64_t window_bytes)
 {
     /* One damaged byte costs a whole stripe. */
     uint64_t largest = link->traits.lossy ? 16 * LEAST_SHARE : TBR_MAX_STRIPE;
+    largest = smaller(largest, pacing_ring_bytes(link) / 4);
     link->stripe_bytes = clamp(stripe_bytes, LEAST_SHARE / 4, largest);
     link->window_bytes = window_bytes;
     links_rank(link->session);

@@ -93,6 +93,7 @@ struct link {
 
     struct list queued;
     unsigned queued_count;
+    unsigned ring_load; /* frames that the stripes in flight may take of either ring */
     uint64_t queued_bytes, stripes_sent, stripes_served;
     struct flow flows[DIRECTIONS];
     struct backlog acks, answers;
@@ -126,6 +127,9 @@ void link_part(struct link *link, enum bye_reason reason);
 void link_take_bye(struct link *link, const struct frame *frame);
 
 /* pacing.c */
+unsigned pacing_ring_frames(const struct link *link, uint64_t nbytes);
+bool pacing_fits_ring(const struct link *link, uint64_t nbytes);
+uint64_t pacing_ring_bytes(const struct link *link);
 bool pacing_has_room(const struct link *link, enum direction direction);
 struct link *pacing_quickest(const struct session *session, enum direction direction,
                              uint64_t nbytes, bool needs_room);

@@ -7,11 +7,44 @@
 #define RATE_MEMORY (20 * MILLISECOND)
 #define TWO_WAY_QUEUE (3 * MILLISECOND)
 #define REMEASURE_AFTER (100 * MILLISECOND)
+#define RING_FRAME_BYTES (LEAST_SHARE / 4)
+#define SPARE_FRAMES 16u
 
 static double rate_of(const struct flow *flow)
 {
     return flow->rate > 0 ? flow->rate : UNMEASURED_RATE;
 }
+
+/* ---- DMA rings. Each carries one end's stripes and its answers to the other's, so an end's own
+ * stripes get half, less some frames for probes and goodbyes. ---- */
+
+static unsigned ring_share(const struct link *link)
+{
+    return (unsigned)(larger(link->traits.ring_frames, 2 * SPARE_FRAMES) - SPARE_FRAMES) / 2;
+}
+
+uint64_t pacing_ring_bytes(const struct link *link)
+{
+    return link->traits.ring_frames ? ring_share(link) * RING_FRAME_BYTES : UINT64_MAX;
+}
+
+/* With room for headers, and for the records of an encrypted rail. */
+unsigned pacing_ring_frames(const struct link *link, uint64_t nbytes)
+{
+    nbytes += nbytes / 256 + RING_FRAME_BYTES / 16;
+    return link->traits.ring_frames ? (unsigned)(nbytes / RING_FRAME_BYTES) + 1 : 0;
+}
+
+/* Bulk leaves room for small stripes. One that was cut for a larger ring goes alone. */
+bool pacing_fits_ring(const struct link *link, uint64_t nbytes)
+{
+    if (!link->ring_load)
+        return true;
+    unsigned frames = pacing_ring_frames(link, nbytes), share = ring_share(link);
+    return link->ring_load + frames <= (frames > 1 ? share - share / 8 : share);
+}
+
+/* ---- Windows ---- */
 
 /* A new rail earns its window, since it may turn out to be very slow. */
 static uint64_t window_of(const struct link *link, enum direction direction)
@@ -24,7 +57,8 @@ static uint64_t window_of(const struct link *link, enum direction direction)
         double rate = flow->oncoming_rate > flow->rate ? flow->oncoming_rate : flow->rate;
         planned = clamp((uint64_t)(rate * (double)TWO_WAY_QUEUE), planned, 8 * planned);
     }
-    return smaller(planned, 4 * LEAST_SHARE + flow->lifetime_bytes);
+    return smaller(smaller(planned, pacing_ring_bytes(link)),
+                   4 * LEAST_SHARE + flow->lifetime_bytes);
 }
 
 /* Small stripes have a window of their own, so that they pass between the large ones. */
@@ -108,6 +142,10 @@ uint64_t pacing_share(const struct link *link, enum direction direction)
     if (!backlog || flow->bytes - flow->small_bytes >= window || !link_is_usable(link) ||
         !stripes_have_room(session, true))
         return 0;
+    /* Bulk must not keep taking the room that a queued stripe waits for. */
+    const struct stripe *queued = LIST_FIRST(&link->queued, struct stripe, node);
+    if (queued && !pacing_fits_ring(link, stripe_cost(queued)))
+        return 0;
     uint64_t share = fair_share(link, direction);
     if (share < LEAST_SHARE) {
         if (pacing_quickest(session, direction, smaller(backlog, LEAST_SHARE), false) != link &&
@@ -119,7 +157,9 @@ uint64_t pacing_share(const struct link *link, enum direction direction)
     /* Whole pages, or on a small scale whole elements of any type. */
     share &= ~(uint64_t)(share >= LEAST_SHARE ? LEAST_SHARE / 4 - 1 : 15);
     /* A DMA ring moves frames of a page, so there the stripe's header comes out of the last one. */
-    return link->traits.lossy ? share - LEAST_SHARE / 256 : share;
+    share -= link->traits.lossy ? LEAST_SHARE / 256 : 0;
+    /* An operation's last stripe may be a little longer than the share. */
+    return pacing_fits_ring(link, smaller(share + LEAST_SHARE / 2, backlog)) ? share : 0;
 }
 
 /* The rate counts only the time when the link had work, so pauses do not lower it. */

@@ -233,6 +233,8 @@ bool stripes_have_room(const struct session *session, bool for_bulk);
 bool stripes_may_chain(const struct session *session, uint64_t count, uint64_t nbytes);
 struct stripe *stripe_find(struct session *session, uint64_t sequence);
 struct stripe *stripe_new(struct session *session, struct op *op, enum frame_type type);
+/* Its bytes on a rail, in whichever direction carries more of them. */
+uint64_t stripe_cost(const struct stripe *stripe);
 enum direction stripe_direction(const struct stripe *stripe);
 void stripe_assign(struct stripe *stripe, struct link *link);
 void stripe_dispatch(struct session *session, struct stripe *stripe);

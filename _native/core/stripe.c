@@ -50,7 +50,7 @@ enum direction stripe_direction(const struct stripe *stripe)
     return stripe->frame.type == FRAME_READ ? PULL : PUSH;
 }
 
-static uint64_t cost(const struct stripe *stripe)
+uint64_t stripe_cost(const struct stripe *stripe)
 {
     return stripe->nbytes + sizeof(struct frame) + stripe->row_count * sizeof *stripe->rows;
 }
@@ -64,8 +64,8 @@ void stripe_assign(struct stripe *stripe, struct link *link)
     stripe->position = 0;
     stripe->is_due = false;
     stripe->led_the_way = !link->flows[PUSH].bytes && !link->flows[PULL].bytes;
-    flow->bytes += cost(stripe);
-    flow->small_bytes += stripe->is_small ? cost(stripe) : 0;
+    flow->bytes += stripe_cost(stripe);
+    flow->small_bytes += stripe->is_small ? stripe_cost(stripe) : 0;
     list_append(&link->queued, &stripe->node);
     link->queued_count++;
     link->queued_bytes += stripe->nbytes;
@@ -78,12 +78,14 @@ static void unassign(struct stripe *stripe)
     if (!link)
         return;
     struct flow *flow = &link->flows[stripe_direction(stripe)];
-    assert(flow->bytes >= cost(stripe) && flow->small_bytes <= flow->bytes);
-    flow->bytes -= cost(stripe);
-    flow->small_bytes -= stripe->is_small ? cost(stripe) : 0;
+    assert(flow->bytes >= stripe_cost(stripe) && flow->small_bytes <= flow->bytes);
+    flow->bytes -= stripe_cost(stripe);
+    flow->small_bytes -= stripe->is_small ? stripe_cost(stripe) : 0;
     if (!stripe->position) {
         link->queued_count--;
         link->queued_bytes -= stripe->nbytes;
+    } else {
+        link->ring_load -= pacing_ring_frames(link, stripe_cost(stripe));
     }
     stripe->link = NULL;
 }

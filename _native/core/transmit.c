@@ -182,6 +182,7 @@ static void send_stripe(struct link *link, struct stripe *stripe)
     list_append(&link->flows[stripe_direction(stripe)].in_flight, &stripe->node);
     link->queued_count--;
     link->queued_bytes -= stripe->nbytes;
+    link->ring_load += pacing_ring_frames(link, stripe_cost(stripe));
     stripe->position = ++link->stripes_sent;
     if (frame.length && !stripe->op->status &&
         memory_refuses(link->session, false, stripe->data, frame.length, false)) {
@@ -207,9 +208,16 @@ static bool send_bulk(struct link *link, enum direction direction)
     return share != 0;
 }
 
-static bool send_queued(struct link *link, uint64_t most_bytes)
+/* NULL also if it must wait for room in the ring. */
+static struct stripe *next_queued(const struct link *link)
 {
     struct stripe *stripe = LIST_FIRST(&link->queued, struct stripe, node);
+    return stripe && pacing_fits_ring(link, stripe_cost(stripe)) ? stripe : NULL;
+}
+
+static bool send_queued(struct link *link, uint64_t most_bytes)
+{
+    struct stripe *stripe = next_queued(link);
     if (!stripe || stripe->nbytes > most_bytes)
         return false;
     send_stripe(link, stripe);
@@ -236,7 +244,7 @@ bool link_has_output(const struct link *link)
         return false;
     if (link->tx.nbytes || link->parting)
         return link->tx.nbytes || link->bye_due;
-    return link->queued_count || (link->acks_due && !link->session->defers_acks) ||
+    return next_queued(link) || (link->acks_due && !link->session->defers_acks) ||
            link->answers.count || link->ping_due || pacing_share(link, PUSH) ||
            pacing_share(link, PULL);
 }

@@ -5,7 +5,7 @@
 #include "engine.h"
 
 /* How long a thread stays with one rail while others may be waiting. */
-enum { TURN_ROUNDS = 4, OUTPUT_TOKEN = 1 };
+enum { TURN_ROUNDS = 4, OUTPUT_TOKEN = 1, NUDGE_TOKEN = 2 };
 #define BULK_BYTES (40 * KIB)
 #define ANSWER_BYTES (512 * KIB)
 
@@ -14,18 +14,35 @@ static uint64_t token_of(const struct port *port)
     return (uintptr_t)port;
 }
 
+/* Whether any call on the rail, arming its watch included, would wait for another thread's copy.
+ * That thread settles the connection afterwards, and so does what is left undone meanwhile. */
+static bool is_held(const struct port *port)
+{
+    return port->rail->kind->has_one_mutex && (port->reading || port->writing);
+}
+
+static void arm_input(struct port *port, unsigned interests)
+{
+    os_arm(port->connection->engine->poller, port->rail->fd, token_of(port), interests);
+    port->input_armed = interests != OS_NOTHING;
+}
+
 static bool may_do_io(struct port *port)
 {
     tbr_connection *connection = port->connection;
     while (connection->pausing)
         pthread_cond_wait(&connection->calm, &connection->lock);
-    return port->link && !link_is_done(port->link) &&
+    return port->link && !link_is_done(port->link) && !is_held(port) &&
            (!session_verdict(connection->session) || session_finished(connection->session));
 }
 
 static void begin_io(struct port *port, bool *activity)
 {
     assert(!*activity && !port->connection->pausing);
+    /* The poller would poll it when input came, and hold up every other rail's watch meanwhile. */
+    if (port->rail->kind->has_one_mutex && port->input_armed &&
+        session_load(port->connection->session) > BULK_BYTES)
+        arm_input(port, OS_NOTHING);
     *activity = true;
     port->users++;
     port->connection->busy++;
@@ -110,25 +127,19 @@ void port_tick(struct port *port)
         link_fail(port->link, ETIMEDOUT);
 }
 
-static void arm_input(struct port *port, unsigned interests)
-{
-    os_arm(port->connection->engine->poller, port->rail->fd, token_of(port), interests);
-    port->input_armed = interests != OS_NOTHING;
-}
-
 static void nudge(struct port *port)
 {
     int poller = port->connection->engine->poller;
     if (port->nudge_fd < 0) {
         if ((port->nudge_fd = os_event_new()) < 0 ||
-            !os_watch(poller, port->nudge_fd, token_of(port))) {
+            !os_watch(poller, port->nudge_fd, token_of(port) | NUDGE_TOKEN)) {
             link_fail(port->link, errno);
             return;
         }
         os_event_signal(port->nudge_fd);
     }
     if (!port->nudged)
-        os_arm(poller, port->nudge_fd, token_of(port), OS_READABLE);
+        os_arm(poller, port->nudge_fd, token_of(port) | NUDGE_TOKEN, OS_READABLE);
     port->nudged = true;
 }
 
@@ -161,6 +172,8 @@ void port_watch(struct port *port, bool for_output)
 {
     const tbr_connection *connection = port->connection;
     bool has_doorbell = port->rail->kind->doze != NULL;
+    if (is_held(port))
+        return;
     set_watcher(port, connection->is_watched && !port->blocked ? connection->driver : NULL);
     bool sleeps = connection->is_watched && connection->caller_sleeps;
     bool unread = !port->tended && (!connection->lease_end || sleeps);
@@ -172,11 +185,15 @@ void port_watch(struct port *port, bool for_output)
         nudge(port);
     if (port->writing || port->output_armed || connection->polls_output)
         return;
-    if (port->blocked ? !has_doorbell : for_output && link_has_output(port->link)) {
-        port->output_armed = true;
-        os_arm(connection->engine->poller, port->output_fd, token_of(port) | OUTPUT_TOKEN,
-               OS_WRITABLE);
+    if (port->blocked ? has_doorbell : !for_output || !link_has_output(port->link))
+        return;
+    /* One thread then serves both directions, and nobody polls the rail beside it. */
+    if (port->rail->kind->has_one_mutex && !port->blocked) {
+        nudge(port);
+        return;
     }
+    port->output_armed = true;
+    os_arm(connection->engine->poller, port->output_fd, token_of(port) | OUTPUT_TOKEN, OS_WRITABLE);
 }
 
 /* Takes the rail, also on failure. Returns 0 or an errno. */
@@ -194,7 +211,7 @@ int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *
     if (port->output_fd >= 0 && os_watch(poller, rail->fd, token_of(port)) &&
         os_watch(poller, port->output_fd, token_of(port) | OUTPUT_TOKEN)) {
         struct link_traits traits = {*options, rail->kind->handicap_ns, rail->kind->lossy,
-                                     rail->kind->least_row_bytes};
+                                     rail->kind->least_row_bytes, rail->ring_frames};
         port->link = link_new(connection->session, &traits, os_now());
     }
     int error = port->link ? 0 : errno;
@@ -249,6 +266,13 @@ static bool await_input(struct port *port)
     return readable;
 }
 
+/* The peer stops sending when its part of a DMA ring is unanswered. */
+static size_t answer_bytes(const struct port *port)
+{
+    size_t ring_bytes = port->rail->ring_frames * 4 * KIB;
+    return ring_bytes ? smaller(ring_bytes / 8, ANSWER_BYTES) : ANSWER_BYTES;
+}
+
 static void work_on(struct port *port, bool reads)
 {
     tbr_connection *connection = port->connection;
@@ -257,7 +281,7 @@ static void work_on(struct port *port, bool reads)
         bool moved = reads && port_read(port);
         connection_settle(connection, port);
         /* While whole payloads keep waiting for us, one acknowledgement serves several. */
-        if (!moved || !port->unanswered || port->unanswered >= ANSWER_BYTES) {
+        if (!moved || !port->unanswered || port->unanswered >= answer_bytes(port)) {
             port->unanswered = 0;
             moved |= port_write(port);
         }
@@ -283,23 +307,26 @@ void port_answer(struct port *port)
     port->blocked = false;
 }
 
-static void take_event(struct port *port, bool for_output)
+static void take_event(struct port *port, uint64_t token)
 {
-    if (for_output) {
+    if (token & OUTPUT_TOKEN) {
         port->output_armed = port->blocked = false;
         return;
     }
-    port->input_armed = port->nudged = false;
+    if (token & NUDGE_TOKEN)
+        port->nudged = false;
+    else
+        port->input_armed = false;
     port_answer(port);
 }
 
 void port_serve(uint64_t token)
 {
-    struct port *port = (struct port *)(uintptr_t)(token & ~(uint64_t)OUTPUT_TOKEN);
+    struct port *port = (struct port *)(uintptr_t)(token & ~(uint64_t)(OUTPUT_TOKEN | NUDGE_TOKEN));
     tbr_connection *connection = port->connection;
     connection_lock(connection);
     if (port->link) {
-        take_event(port, token & OUTPUT_TOKEN);
+        take_event(port, token);
         bool reads = !(token & OUTPUT_TOKEN) && !port->tended;
         port->users++;
         port->tended |= reads;

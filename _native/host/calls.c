@@ -115,7 +115,7 @@ static uint64_t carry_out(struct callee *callee, const int fds[2], size_t *nbyte
     case CALL_SHM_CAN_PULL:
         return tbr_shm_can_pull((int)a[0]);
     case CALL_STREAM_RAIL:
-        return (uintptr_t)tbr_stream_rail(fds[0], fds[1]);
+        return (uintptr_t)tbr_stream_rail(fds[0], fds[1], (unsigned)(uintptr_t)first);
     case CALL_SEALED_RAIL:
         return (uintptr_t)tbr_sealed_rail(first, given, callee->call.bytes + 32);
     case CALL_RAIL_ATTACH:

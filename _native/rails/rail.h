@@ -39,6 +39,9 @@ struct rail_kind {
     void (*doze)(tbr_rail *rail, bool dozing);
     void (*answer)(tbr_rail *rail);
 
+    /* Its driver has one mutex for reads, writes and polls, and holds it while it copies. */
+    bool has_one_mutex;
+
     /* See struct link_traits. */
     uint64_t handicap_ns;
     bool lossy;
@@ -48,6 +51,7 @@ struct rail_kind {
 struct tbr_rail {
     const struct rail_kind *kind;
     int fd;
+    unsigned ring_frames;    /* see struct link_traits */
     int peer_pid;            /* not 0 if the rail is memory shared with that process */
     atomic_bool holds_input; /* a read would return bytes that the descriptor does not show */
 };

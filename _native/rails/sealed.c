@@ -282,6 +282,7 @@ tbr_rail *tbr_sealed_rail(tbr_rail *inner, const uint8_t *key_out, const uint8_t
     sealed->inner = inner;
     sealed->rail.kind = &sealed->kind;
     sealed->rail.fd = inner->fd;
+    sealed->rail.ring_frames = inner->ring_frames;
     sealed->kind = *inner->kind;
     sealed->kind.write = sealed_write;
     sealed->kind.read = sealed_read;

@@ -13,7 +13,8 @@
 struct stream_rail {
     tbr_rail rail;
     int device_fd, report_fd;
-    atomic_int error; /* once set, nothing more is written */
+    atomic_int error;       /* once set, nothing more is written */
+    atomic_bool is_copying; /* a poll would wait for the driver's mutex */
 };
 
 static struct stream_rail *stream_of(tbr_rail *rail)
@@ -46,7 +47,9 @@ static ssize_t stream_write(tbr_rail *rail, const struct piece *pieces, unsigned
         return -stream->error;
     for (unsigned at = 0; at < count; at++)
         parts[at] = (struct iovec){(void *)pieces[at].data, pieces[at].nbytes};
+    stream->is_copying = true;
     ssize_t written = writev(stream->device_fd, parts, (int)count);
+    stream->is_copying = false;
     return written >= 0 ? written : errno == EAGAIN || errno == EINTR ? 0 : fail(stream, errno);
 }
 
@@ -58,7 +61,9 @@ static ssize_t stream_read(tbr_rail *rail, const struct space *spaces, unsigned 
     struct iovec parts[2];
     for (unsigned at = 0; at < count; at++)
         parts[at] = (struct iovec){spaces[at].data, spaces[at].nbytes};
+    stream->is_copying = true;
     ssize_t received = readv(stream->device_fd, parts, (int)count);
+    stream->is_copying = false;
     if (received >= 0)
         return received ? received : fail(stream, ECONNRESET);
     int error = errno;
@@ -74,7 +79,7 @@ static ssize_t stream_read(tbr_rail *rail, const struct space *spaces, unsigned 
 
 static bool stream_is_readable(tbr_rail *rail)
 {
-    return poll_now(stream_of(rail)) != 0;
+    return !stream_of(rail)->is_copying && poll_now(stream_of(rail)) != 0;
 }
 
 static void stream_close(tbr_rail *rail)
@@ -98,14 +103,16 @@ static const struct rail_kind stream_kind = {
     .close = stream_close,
     .handicap_ns = 50 * MICROSECOND,
     .lossy = true,
+    .has_one_mutex = true,
 };
 
-tbr_rail *tbr_stream_rail(int device_fd, int report_fd)
+tbr_rail *tbr_stream_rail(int device_fd, int report_fd, unsigned ring_frames)
 {
     struct stream_rail *stream = calloc(1, sizeof *stream);
     if (!stream)
         return NULL;
     stream->rail.kind = &stream_kind;
+    stream->rail.ring_frames = ring_frames;
     stream->rail.fd = stream->device_fd = os_duplicate(device_fd);
     stream->report_fd = os_duplicate(report_fd);
     /* With busy_poll the driver answers every poll with an error, and only reads and writes drive

@@ -18,10 +18,12 @@ import aiotbrdma as rdma
 from aiotbrdma import _settings
 from aiotbrdma._cli import display, workload
 from aiotbrdma._cli.options import encrypt_option
+from aiotbrdma._cli.signals import run_until_stopped
 from aiotbrdma._cli.workload import Timing, Workload
 from aiotbrdma._errors import explain
 from aiotbrdma._rails import url as rail_url
 
+_PEERS_ENDING_SECONDS = 3.0
 _LISTENING = "listening on "
 
 
@@ -72,15 +74,15 @@ def bench(
     if listen and connect:
         raise click.UsageError("give --listen on one host and --connect on the other")
     if listen:
-        rdma.run(answer_peers(urls, encrypt, once))
+        run_until_stopped(answer_peers(urls, encrypt, once))
         return
     if connect:
-        reports = [rdma.run(_measure(urls, None, encrypt, seconds))]
+        reports = [run_until_stopped(_measure(urls, None, encrypt, seconds))]
     else:
         rail_url.parse_all(urls)
         defaults = [(f"shm://bench-{secrets.token_hex(4)}",), ("tcp://127.0.0.1:0",) * 2]
         reports = [
-            rdma.run(_measure_here(rails, encrypt, seconds))
+            run_until_stopped(_measure_here(rails, encrypt, seconds))
             for rails in ([urls] if urls else defaults)
         ]
     (_print_json if as_json else _print_tables)(reports)
@@ -116,6 +118,9 @@ async def _own_peer(urls: Sequence[str], secret: str) -> AsyncIterator[list[str]
             raise rdma.ConnectError("the peer process did not start")
         yield json.loads(line.removeprefix(_LISTENING))
     finally:
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            process.terminate()
+            await asyncio.wait_for(process.wait(), _PEERS_ENDING_SECONDS)
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.communicate()

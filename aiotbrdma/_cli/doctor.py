@@ -13,6 +13,7 @@ import aiotbrdma as rdma
 from aiotbrdma._cli import display
 from aiotbrdma._cli.bench import answer_peers
 from aiotbrdma._cli.checks import Finding, check_host
+from aiotbrdma._cli.signals import run_until_stopped
 from aiotbrdma._cli.workload import Workload
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
@@ -35,13 +36,13 @@ def doctor(peer: tuple[str, ...], listen: bool, as_json: bool) -> None:
     """
     findings = list(check_host())
     if peer and not listen:
-        findings += rdma.run(_check_peer(peer))
+        findings += run_until_stopped(_check_peer(peer))
     if as_json:
         click.echo(json.dumps({"version": 1, "findings": [asdict(f) for f in findings]}, indent=2))
     else:
         _print(findings)
     if listen:
-        rdma.run(answer_peers(peer, encrypt=False, once=False))
+        run_until_stopped(answer_peers(peer, encrypt=False, once=False))
     sys.exit(any(finding.status == "problem" for finding in findings))
 
 

@@ -14,6 +14,7 @@ from aiotbrdma import _settings, files
 from aiotbrdma._api.endpoint import parts_of
 from aiotbrdma._cli import display
 from aiotbrdma._cli.options import encrypt_option
+from aiotbrdma._cli.signals import run_until_stopped
 
 # As for scp, a colon before any slash names a host.
 _REMOTE = re.compile(r"(?P<host>\[[^\]/]+\]|[^/:]+):(?P<path>.*)", re.DOTALL)
@@ -47,7 +48,7 @@ def serve(
             )
             await files.serve(listener, directory, writable=writable)
 
-    rdma.run(run())
+    run_until_stopped(run())
 
 
 @click.command()
@@ -85,7 +86,7 @@ def cp(
         Path(source).stat()  # fails now, and not after the wait for the host
     rails = urls or [remote["host"] + (f":{port}" if port else "")]
     paths = (remote["path"], destination) if ends[0] else (source, remote["path"])
-    rdma.run(_copy(rails, paths, pulls=bool(ends[0]), encrypt=encrypt))
+    run_until_stopped(_copy(rails, paths, pulls=bool(ends[0]), encrypt=encrypt))
 
 
 async def _copy(

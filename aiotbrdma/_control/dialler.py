@@ -61,7 +61,7 @@ class Dialler:
     async def _dial(self, rail: Rail) -> None:
         peer = self._peer
         siblings = [other.url for other in peer.rails if other.dialled]
-        attempt = DialAttempt(rail, siblings, peer.table.devices, peer.ask)
+        attempt = DialAttempt(rail, siblings, peer.streams, peer.ask)
         with contextlib.closing(await KINDS[rail.url.kind].dial(attempt)) as wire:
             rail.has_spoken = True
             silent_handshakes, rail.silent_handshakes = rail.silent_handshakes, 0

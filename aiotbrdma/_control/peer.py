@@ -15,6 +15,7 @@ from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import RdmaError
 from aiotbrdma._rails.rail import Rail
+from aiotbrdma._rails.stream_pairing import Pairing
 from aiotbrdma._rails.wire import Fields
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Peer:
         self.endpoint_id: str | None = None
         self.session = Session(table.engine, table.peer_timeout)
         self.rails: list[Rail] = []
+        self.streams = Pairing(table.streams, self.rails, self.ask, self.spawn)
         self.dialler, self.scheduler = Dialler(self), Scheduler(self)
         self._questions = Questions(self)
         self._helpers: set[asyncio.Task[Any]] = set()
@@ -99,6 +101,7 @@ class Peer:
         try:
             if not self.session.native:
                 await self.scheduler.give_up(list(self.rails))
+            await self.streams.settle()
             self.session.close()
             await asyncio.wait([self.task])
         except BaseException:

@@ -82,6 +82,7 @@ class Scheduler:
         self.session.abort()
         for rail in self.rails:
             rail.detach(farewell=True)
+        self._peer.streams.release(all=True)
         self.session.release_if_drained()
         self._wake_waiters()
 
@@ -191,6 +192,8 @@ class Scheduler:
     async def give_up(self, rails: Sequence[Rail]) -> None:
         """The peer may have admitted some already, and can be told of the end only over them."""
         try:
+            if all(rail in rails for rail in self.rails):
+                await self._peer.streams.settle()
             await self.until(
                 lambda: self._peer.dialler.requests.keys().isdisjoint(rails), _VERDICT_SECONDS
             )
@@ -229,9 +232,14 @@ class Scheduler:
         self._news.set()
         rail.attach(wire, agreement.options, agreement.keys)
 
-    def drop_peers_rail(self, rail_id: str) -> None:
+    def free_streams_for(self, rail_id: str) -> None:
+        """Drops that rail of the peer's, and the silent ones: it may have removed those unheard."""
         for rail in self.rails:
-            if rail.id == rail_id and not rail.dialled:
+            if (
+                rail.url.kind == "tb"
+                and not rail.dialled
+                and (rail.id == rail_id or not rail.is_up)
+            ):
                 rail.detach()
                 self._news.set()
 
@@ -248,6 +256,7 @@ class Scheduler:
         if rail.dialling:
             rail.dialling.cancel()
         rail.detach(farewell=True)
+        self._peer.streams.release()
 
 
 def _proves_peer_gone(rail: Rail) -> bool:

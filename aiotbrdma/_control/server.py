@@ -30,7 +30,7 @@ class Server:
     def __init__(self, table: ConnectionTable) -> None:
         table.enter_loop()
         table.servers.append(self)
-        self.devices = table.devices
+        self.streams, self.can_be_asked = table.streams, False
         self.acceptors: list[Acceptor] = []
         self._table = table
         self._waiting: deque[Peer] = deque()
@@ -45,7 +45,12 @@ class Server:
 
     # ---- Opening and closing ----
 
+    def expect(self, urls: Sequence[RailUrl]) -> None:
+        """Says that these are rails too, whether this end listens on them or dials them."""
+        self.can_be_asked |= any(url.kind not in ("tb", "shm") for url in urls)
+
     async def open(self, urls: Sequence[RailUrl]) -> None:
+        self.expect(urls)
         for url in urls:
             if url.port != 0 and any(acceptor.url == url for acceptor in self.acceptors):
                 continue
@@ -57,7 +62,7 @@ class Server:
                 self.shut()
 
     async def open_all(self, port: int) -> None:
-        """Streams and verbs devices are opened when a peer asks for them, at the latest."""
+        """Streams and verbs devices are looked for again whenever a peer asks what there is."""
         await self.open([RailUrl("tcp", any_address(), port)])
         await self.open([RailUrl("shm", f"port-{self.acceptors[0].url.port}")])
         self._offers_all = True

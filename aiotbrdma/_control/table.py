@@ -9,7 +9,7 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aiotbrdma import _settings
 from aiotbrdma._control.discovery import offers
@@ -30,15 +30,16 @@ from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.native import Library
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
 from aiotbrdma._errors import ConnectError, explain
-from aiotbrdma._rails import kinds, tb, verbs
+from aiotbrdma._rails import kinds, stream_pairing, tb, verbs
 from aiotbrdma._rails import url as rail_url
-from aiotbrdma._rails.stream_device import Devices
-from aiotbrdma._rails.wire import Acceptor, Code, Refusal, Wire
+from aiotbrdma._rails.stream import Streams
+from aiotbrdma._rails.wire import Acceptor, Code, Fields, Refusal, Wire
 
 if TYPE_CHECKING:
     from aiotbrdma._control.server import Server
 
 _REMEMBERED_ENDINGS = 4096
+_GOODBYE_SECONDS = 0.6
 
 
 class ConnectionTable:
@@ -66,7 +67,7 @@ class ConnectionTable:
         self.identity = Identity(name, Secret(secret), encrypt)
         self.peer_timeout, self.interfaces = min(peer_timeout, 1e9), InterfaceFilter(interfaces)
         self.policy = DefaultPolicy() if scheduler is None else scheduler
-        self.engine, self.devices, self.is_closing = Engine(library), Devices(), False
+        self.engine, self.streams, self.is_closing = Engine(library), Streams(), False
         # By id and by role, since an endpoint may connect to itself.
         self.peers: dict[tuple[str, bool], Peer] = {}
         self.servers: list[Server] = []
@@ -87,14 +88,18 @@ class ConnectionTable:
     def _new_peer(self, id: str, *, founder: bool) -> Peer:
         peer = self.peers[id, founder] = Peer(self, id, founder=founder)
         peer.on_close(lambda: self._ended.append(self.peers.pop((id, founder)).id))
-        drop = peer.scheduler.drop_peers_rail
         peer.serve("ping", lambda: asyncio.sleep(0))
         peer.serve(offers.TOPIC, functools.partial(offers.make, self))
-        peer.serve("tb", lambda **asked: tb.answer(self.acceptors, drop, **asked), **tb.QUESTION)
+        answer_for_streams = functools.partial(self._answer_for_streams, peer)
+        peer.serve(stream_pairing.TOPIC, answer_for_streams, **stream_pairing.QUESTION)
         peer.serve("verbs", lambda **asked: verbs.answer(self.acceptors, **asked), **verbs.QUESTION)
         for service in self.services:
             service(peer)
         return peer
+
+    async def _answer_for_streams(self, peer: Peer, rail: str, **asked: Any) -> Fields:
+        peer.scheduler.free_streams_for(rail)
+        return await peer.streams.answer(tb.streams_of(self.acceptors), **asked)
 
     async def connect(self, urls: Sequence[str], timeout: float | None) -> Peer:
         if not urls:
@@ -175,12 +180,19 @@ class ConnectionTable:
             # The servers outlast this, since a connection may need a rail redialled to finish.
             if gracefully:
                 await asyncio.gather(*(peer.close() for peer in peers))
+            for peer in peers:
+                await peer.streams.settle()
         finally:
             for server in list(self.servers):
                 tasks += server.shut()
             for peer in peers:
                 peer.abort()
-            self.engine.close()
-        await self.devices.close()
+            try:
+                # Or else the peer's goodbye would be written to an end that has closed.
+                await self.streams.until_returned(_GOODBYE_SECONDS)
+            finally:
+                self.engine.close()
+                self.streams.shut()
+        await self.streams.until_closed()
         if unfinished := [task for task in tasks if not task.done()]:
             await asyncio.wait(unfinished)

@@ -24,8 +24,8 @@ class RailMaker:
     def can_pull_from(self, pid: int) -> bool:
         return self._lib.tbr_shm_can_pull(pid)
 
-    def stream(self, device_fd: int, report_fd: int) -> Handle:
-        return checked(self._lib.tbr_stream_rail(device_fd, report_fd))
+    def stream(self, device_fd: int, report_fd: int, ring_frames: int) -> Handle:
+        return checked(self._lib.tbr_stream_rail(device_fd, report_fd, ring_frames))
 
     def sealed(self, inner: Handle, key_out: bytes, key_in: bytes) -> Handle:
         return checked(self._lib.tbr_sealed_rail(inner, key_out, key_in))

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from aiotbrdma._engine.native import MAX_STRIPE, RailState
 from aiotbrdma._engine.session import Counters, RailOptions, Session
 from aiotbrdma._errors import AuthenticationError
-from aiotbrdma._rails.stream_device import Devices
+from aiotbrdma._rails.stream_pairing import Pairing
 from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Code, Fields, FinalRefusal, Refusal, Wire
 
@@ -170,6 +170,6 @@ class DialAttempt(NamedTuple):
     rail: Rail
     # The URLs of the connection's rails that this end dials, this one's included.
     siblings: Sequence[RailUrl]
-    devices: Devices
+    streams: Pairing
     # Asks the peer, once another rail is up. The topic "ping" has no effect there.
     ask: Callable[..., Awaitable[Fields]]

@@ -148,7 +148,7 @@ class _VerbsAcceptor:
 
     def __init__(self, url: RailUrl, owner: AcceptorOwner) -> None:
         self.url = url
-        self.devices = owner.devices
+        self.streams, self.can_be_asked = owner.streams, owner.can_be_asked
         self.make_room = owner.make_room
         self.socket_acceptor: Acceptor | None = None
         self.tunnels: dict[str, _AcceptedTunnel] = {}

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import RailMaker
-from aiotbrdma._rails.stream_device import Devices
+from aiotbrdma._rails.stream import Streams
 from aiotbrdma._rails.url import RailUrl
 
 # A JSON object. From a peer, it may hold anything.
@@ -106,7 +106,9 @@ class Acceptor(Protocol):
 
 
 class AcceptorOwner(Protocol):
-    devices: Devices
+    streams: Streams
+    # Whether it has a rail over which a peer on another host can ask for a stream.
+    can_be_asked: bool
 
     def greet(self, wire: Wire) -> None: ...
 

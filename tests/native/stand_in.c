@@ -2,7 +2,11 @@
  * stream N. It is as unforgiving as each generation of the driver.
  *
  * Usage: stand_in MOUNT_POINT. Each line on standard input is "STREAM SETTING VALUE", and is
- * answered by a line of that stream's counters. It unmounts when its input ends. */
+ * answered by a line of that stream's counters. It unmounts when its input ends.
+ *
+ * `early_writes` counts frames of any kind that were sent to an end that was not open, and
+ * `lone_closes` those of them that were a CLOSE. Not counted is what an end sends before it can
+ * know that its peer has gone, or a CLOSE that the driver makes unavoidable. */
 #define FUSE_USE_VERSION 35
 #include <dirent.h>
 #include <errno.h>
@@ -17,7 +21,7 @@
 
 _Thread_local uint64_t seed, random_state;
 
-enum { STREAMS = 8, FRAME_BYTES = 4096, SLOTS = 511, FIRST_INODE = 2 };
+enum { STREAMS = 8, FRAME_BYTES = 4096, SLOTS = 511, FIRST_INODE = 2, HELD_POLLS = 64 };
 enum generation { EARLY_7_2 = 720, LINUX_7_2 = 72, LINUX_7_3 = 73, LINUX_7_4 = 74 };
 
 struct frame {
@@ -37,12 +41,18 @@ struct end {
     uint64_t wake_at;
     fuse_req_t closing;
     uint64_t closed_at;
+    uint64_t receives_until; /* its ring runs on while it is being closed */
+    /* With `hold`, a large write does not end, and nor do the polls that wait for its mutex. */
+    fuse_req_t held_write, held_polls[HELD_POLLS];
+    size_t held_bytes;
+    unsigned held_poll_count;
+    bool may_close; /* its peer has gone, and could not be followed in time */
 };
 
 static struct stream {
     struct end ends[2];
-    uint64_t generation, busy_poll, plugged, rate, damage, loss, close_ms, stale;
-    uint64_t opens, early_writes, frames, damaged, lost;
+    uint64_t generation, busy_poll, plugged, rate, damage, loss, close_ms, stale, hold;
+    uint64_t opens, early_writes, lone_closes, most_queued, frames, damaged, lost;
 } streams[STREAMS];
 
 static const char *mount_point;
@@ -60,6 +70,10 @@ static uint64_t now(void)
 
 static void wake(struct end *end)
 {
+    if (end->held_write) {
+        end->wake_at = 0;
+        return;
+    }
     if (end->waiter) {
         fuse_lowlevel_notify_poll(end->waiter);
         fuse_pollhandle_destroy(end->waiter);
@@ -79,6 +93,7 @@ static struct frame *enqueue(struct stream *stream, struct end *to, size_t nbyte
     struct frame *frame = &to->frames[to->last++ % SLOTS];
     if (stream->rate)
         to->line_free_at = larger(to->line_free_at, now()) + FRAME_BYTES * SECOND / stream->rate;
+    stream->most_queued = larger(stream->most_queued, to->last - to->first);
     frame->due = stream->rate ? to->line_free_at : 0;
     frame->start = frame->is_close = frame->is_damaged = 0;
     frame->end = (uint16_t)nbytes;
@@ -143,6 +158,7 @@ static void on_open(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info 
         end->has_paths = true;
         end->read_close = end->got_close = false;
         end->may_write = peer->has_paths;
+        end->may_close = false;
         peer->may_write = true;
         stream->opens++;
     }
@@ -152,9 +168,16 @@ static void on_open(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info 
 
 static void send_close(struct stream *stream, struct end *end, struct end *peer)
 {
-    bool arrives = peer->has_paths || (stream->stale && !peer->closing);
-    if (end->has_paths && arrives && peer->last - peer->first < SLOTS &&
-        !(stream->generation == LINUX_7_4 && end->got_close)) {
+    bool is_sent = end->has_paths && !(stream->generation == LINUX_7_4 && end->got_close);
+    bool is_lone = is_sent && !peer->has_paths && now() >= peer->receives_until;
+    stream->lone_closes += is_lone && !end->may_close;
+    stream->early_writes += is_lone && !end->may_close;
+    /* However short a test has made the wait in `close`, the driver's is half a second. */
+    bool waits = stream->generation != LINUX_7_4 && !stream->busy_poll;
+    end->receives_until = end->has_paths && waits ? now() + SECOND / 2 : 0;
+    peer->may_close |= end->has_paths && !waits;
+    if (is_sent && (peer->has_paths || (stream->stale && is_lone)) &&
+        peer->last - peer->first < SLOTS) {
         enqueue(stream, peer, 0)->is_close = true;
         peer->got_close = peer->has_paths;
         wake_reader(stream, peer);
@@ -279,7 +302,12 @@ static void on_write(fuse_req_t request, fuse_ino_t inode, const char *bytes, si
         }
         total += nbytes;
     }
-    fuse_reply_write(request, total);
+    if (stream->hold && total > 2 * FRAME_BYTES && !end->held_write) {
+        end->held_write = request;
+        end->held_bytes = total;
+    } else {
+        fuse_reply_write(request, total);
+    }
     if (wakes)
         wake_reader(stream, peer);
 }
@@ -293,6 +321,11 @@ static void on_poll(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info 
     if (waiter && end->waiter)
         fuse_pollhandle_destroy(end->waiter);
     end->waiter = waiter ? waiter : end->waiter;
+    if (end->held_write) {
+        CHECK(end->held_poll_count < HELD_POLLS);
+        end->held_polls[end->held_poll_count++] = request;
+        return;
+    }
     if (end->has_paths && end->first != end->last && !arrived(end))
         end->wake_at = end->frames[end->first % SLOTS].due + 1;
     end->wants_room |= is_full;
@@ -305,6 +338,17 @@ static void on_poll(fuse_req_t request, fuse_ino_t inode, struct fuse_file_info 
 
 /* ---- Commands and timers ---- */
 
+static void let_go(struct end *end)
+{
+    if (!end->held_write)
+        return;
+    fuse_reply_write(end->held_write, end->held_bytes);
+    end->held_write = NULL;
+    while (end->held_poll_count)
+        fuse_reply_poll(end->held_polls[--end->held_poll_count], POLLIN | POLLOUT);
+    wake(end);
+}
+
 static bool obey(void)
 {
     char line[128], name[16];
@@ -316,14 +360,19 @@ static bool obey(void)
     struct stream *stream = &streams[number];
 #define SET(setting) (!strcmp(name, #setting) && (stream->setting = value, true))
     CHECK(SET(generation) || SET(busy_poll) || SET(plugged) || SET(rate) || SET(damage) ||
-          SET(loss) || SET(close_ms) || SET(stale) || !strcmp(name, "count"));
+          SET(loss) || SET(close_ms) || SET(stale) || SET(hold) || !strcmp(name, "count"));
     for (struct end *end = stream->ends; !stream->plugged && end < stream->ends + 2; end++) {
         end->has_paths = end->may_write = false;
+        end->receives_until = 0;
         end->first = end->last;
         wake(end);
     }
+    for (struct end *end = stream->ends; !stream->hold && end < stream->ends + 2; end++)
+        let_go(end);
 #define COUNT(counter) printf("%s=%" PRIu64 " ", #counter, stream->counter)
-    COUNT(opens), COUNT(early_writes), COUNT(frames), COUNT(damaged), COUNT(lost);
+    COUNT(opens), COUNT(early_writes), COUNT(lone_closes), COUNT(most_queued);
+    COUNT(frames), COUNT(damaged), COUNT(lost);
+    printf("held=%d ", stream->ends[0].held_write || stream->ends[1].held_write);
     printf("users=%u\n", stream->ends[0].users + stream->ends[1].users);
     fflush(stdout);
     return true;

@@ -21,44 +21,23 @@ from support import MIB, SECRET, eventually, expose, pattern, stays_pending
 from support.load import run_load
 from support.pairs import ANY_PORT, pair_on
 from support.processes import spawn, tell
-from support.streams import GENERATIONS, stand_in
+from support.stream_pairs import alone, beside_tcp, every_generation, move_until_carried, states
+from support.streams import stand_in
 from support.topology import Host
 
 pytestmark = pytest.mark.one_loop
-every_generation = pytest.mark.parametrize("generation", GENERATIONS.values(), ids=GENERATIONS)
-
-
-def alone(stream, **options):
-    return pair_on(
-        stream.server_url, dial=lambda _: [stream.client_url + "?peer_open=1"], **options
-    )
-
-
-def beside_tcp(*streams, **options):
-    urls = [stream.server_url for stream in streams]
-    return pair_on(
-        ANY_PORT, *urls, dial=lambda up: [up[0], *(s.client_url for s in streams)], **options
-    )
-
-
-def states(connection):
-    return [rail.state for rail in connection.rails]
-
-
-async def move_until_carried(pair, rail, nbytes=MIB):
-    memory, before = np.zeros(4 * MIB, np.uint8), pair.to_server.rails[rail].bytes_sent
-    remote = expose(pair, memory)
-    async with asyncio.timeout(30):
-        for seed in range(10**6):
-            await remote.write(pattern(4 * MIB, seed))
-            assert np.array_equal(memory, pattern(4 * MIB, seed))
-            if pair.to_server.rails[rail].bytes_sent > before + nbytes:
-                return
 
 
 def test_the_stand_in_notices_a_write_before_the_peer_has_opened():
-    with stand_in(expect_early_writes=True) as (stream,), stream.paths[0].open("r+b", 0) as file:
-        file.write(b"x")
+    with stand_in(early_data=1, lone_closes=1) as (stream,):
+        with stream.paths[0].open("r+b", 0) as file:
+            file.write(b"x")
+        assert stream.counts().early_writes == 2
+
+
+def test_the_stand_in_fails_a_test_for_a_close_that_nobody_receives():
+    with pytest.raises(AssertionError, match="1 CLOSE frames"), stand_in() as (stream,):
+        stream.paths[0].open("r+b", 0).close()
 
 
 async def test_with_no_way_to_confirm_it_refuses_and_explains():
@@ -77,8 +56,8 @@ async def test_nothing_is_written_until_the_peer_listens_however_slow_the_other_
                 cable.slow(5000)
                 connection = await client.connect(cable.url, *(s.client_url for s in streams))
                 await eventually(lambda: "listens on 1 of the 2" in connection.rails[2].detail)
-                assert [stream.counts().frames for stream in streams] == [0, 0]
-                await server.listen(streams[1].server_url)
+                assert [stream.counts().opens for stream in streams] == [0, 0]
+                await server.listen(ANY_PORT, streams[1].server_url)
                 await eventually(lambda: states(connection) == ["up"] * 3)
                 await connection.close()
 
@@ -188,7 +167,7 @@ async def test_a_close_that_blocks_stalls_neither_the_loop_nor_other_rails():
 
 
 async def test_a_vouched_rail_is_not_redialled():
-    with stand_in() as (stream,):
+    with stand_in(lone_closes=1) as (stream,):  # the listener opens first, and nobody comes
         async with alone(stream, peer_timeout=1) as pair:
             stream.plug(False)
             # An end that missed the unplugging would go on probing.
@@ -258,7 +237,7 @@ async def hold(url):
 
 
 async def test_a_stream_has_one_holder_who_is_named_and_leaks_it_to_no_child():
-    with stand_in() as (stream,), spawn(hold, stream.server_url) as holder:
+    with stand_in(lone_closes=1) as (stream,), spawn(hold, stream.server_url) as holder:
         assert await holder.hear() == [False, 0]
         async with rdma.Endpoint() as endpoint:
             with pytest.raises(OSError, match=f"in use by process {holder.pid} \\(python"):

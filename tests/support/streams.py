@@ -44,8 +44,11 @@ def _program():
 
 
 @contextlib.contextmanager
-def stand_in(count=1, *, expect_early_writes=False, **settings):
-    """Fails the test if anything was written to a stream that the other end did not have open."""
+def stand_in(count=1, *, early_data=0, lone_closes=0, **settings):
+    """Fails the test if any frame, of data or a CLOSE, went to an end that was not open.
+
+    A test of a case in which that cannot be avoided gives the most `lone_closes` that it can cause.
+    """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryDirectory() as directory,
@@ -57,7 +60,10 @@ def stand_in(count=1, *, expect_early_writes=False, **settings):
         for stream in streams:
             stream.set(**{"close_ms": 20} | settings)
         yield streams
-        assert any(stream.counts().early_writes for stream in streams) == expect_early_writes
+        counts = [stream.counts() for stream in streams]
+        closes = sum(count.lone_closes for count in counts)
+        assert sum(count.early_writes for count in counts) - closes == early_data
+        assert closes <= lone_closes, f"{closes} CLOSE frames went to an end that was not open"
 
 
 class DriverStream:

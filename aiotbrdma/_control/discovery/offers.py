@@ -101,7 +101,7 @@ async def make(table: ConnectionTable) -> Fields:
         "shm": [str(acceptor.url) for acceptor in acceptors if acceptor.url.kind == "shm"][:1],
         "entrances": entrances[:_MOST_ENTRIES],
         "controllers": [controller.id for controller in topology.controllers],
-        "streams": [place[1:] for place in tb.places_of(acceptors)][:_MOST_ENTRIES],
+        "streams": [s.device.place.ends for s in tb.streams_of(acceptors)][:_MOST_ENTRIES],
         "verbs": {device: verbs_ports.interface_of(device) for device in devices if device},
         "troubles": troubles[:8],
     }

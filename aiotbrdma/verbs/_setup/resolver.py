@@ -31,6 +31,7 @@ async def open_resolver(table: ConnectionTable, rails: Sequence[str]) -> "GidRes
     """It listens on each rail that it can, and dials the others. Without any, all are found."""
     urls = [rail_url.parse_either(rail) for rail in rails]
     server, to_dial = Server(table), []
+    server.expect(urls)
     offers_all = all(map(rail_url.is_address, rails))
     if offers_all:
         await server.open_all(0)

@@ -9,8 +9,11 @@ static void connect_rail(struct rail *rail)
     rail->is_cut = false;
     for (unsigned side = 0; side < 2; side++) {
         struct end *end = &rail->ends[side];
-        struct link_traits traits = {
-            {salts[side], salts[!side], rail->checksum}, 0, rail->lossy, rail->scatters};
+        struct link_traits traits = {{salts[side], salts[!side], rail->checksum},
+                                     0,
+                                     rail->lossy,
+                                     rail->scatters,
+                                     rail->ring_frames};
         end->link = link_new(world.sides[side].session, &traits, world.now);
         CHECK(end->link);
         end->learns_of_cut_at = NEVER;
@@ -27,6 +30,7 @@ void rails_init(void)
     for (unsigned at = 0; at < world.rail_count; at++) {
         struct rail *rail = &world.rails[at];
         rail->lossy = one_in(3);
+        rail->ring_frames = rail->lossy && !one_in(3) ? 32u << below(8) : 0;
         rail->scatters = !rail->lossy && !one_in(3);
         rail->checksum = rail->lossy || !one_in(3);
         rail->delay = MICROSECOND << below(13);

@@ -76,6 +76,7 @@ struct end {
 
 struct rail {
     struct end ends[2];
+    unsigned ring_frames;
     bool lossy, scatters, checksum, is_cut;
     uint64_t delay, capacity, damage_odds, returns_at;
 };
