@@ -136,6 +136,8 @@ uint64_t session_messages_waiting(const struct session *session);
 /* How many have ever arrived whole. */
 uint64_t session_messages_landed(const struct session *session);
 unsigned session_usable_links(const struct session *session);
+/* Of the quickest usable link. 0 if none has been measured. */
+uint64_t session_round_trip(const struct session *session);
 /* While true, acknowledgements leave only with other output. */
 void session_defer_acks(struct session *session, bool defers);
 
@@ -171,5 +173,7 @@ void link_digest(struct link *link, size_t nbytes, bool spoiled);
 /* The kernel could not store what link_expect asked for, or load what link_seal returned. */
 void link_meet_fault(struct link *link, bool in_storing);
 void link_received(struct link *link, size_t nbytes, uint64_t now);
+/* In its place, while a device goes on storing the first space. link_expect then gives the rest. */
+void link_received_part(struct link *link, size_t nbytes, uint64_t now);
 
 #endif

@@ -375,7 +375,8 @@ static void make_room(struct link *link)
 
 unsigned link_expect(struct link *link, struct space spaces[2])
 {
-    assert(!link->rx.busy && link->rx.start <= link->rx.end && link->rx.end <= link->rx.capacity);
+    assert(!link->rx.busy || link->rx.remaining);
+    assert(link->rx.start <= link->rx.end && link->rx.end <= link->rx.capacity);
     struct link_rx *rx = &link->rx;
     unsigned count = 0;
     rx->busy = true;
@@ -415,6 +416,16 @@ void link_meet_fault(struct link *link, bool in_storing)
         refuse_store(&link->rx.placement);
     else
         link_fail(link, EFAULT);
+}
+
+void link_received_part(struct link *link, size_t nbytes, uint64_t now)
+{
+    assert(link->rx.busy && nbytes < link->rx.remaining);
+    link->rx.remaining -= nbytes;
+    if (nbytes) {
+        session_enter(link->session, now);
+        link->session->heard_at = link->session->now;
+    }
 }
 
 void link_received(struct link *link, size_t nbytes, uint64_t now)

@@ -265,6 +265,17 @@ uint64_t session_messages_landed(const struct session *session)
     return session->messages_landed;
 }
 
+uint64_t session_round_trip(const struct session *session)
+{
+    uint64_t least = 0;
+    for (unsigned at = 0; at < session->link_count; at++) {
+        const struct link *link = session->links[at];
+        if (link->rtt && (!least || link->rtt < least) && link_is_usable(link))
+            least = link->rtt;
+    }
+    return least;
+}
+
 unsigned session_usable_links(const struct session *session)
 {
     unsigned usable = 0;

@@ -4,39 +4,88 @@
 
 #include "engine.h"
 
+_Static_assert(TBR_MAX_RAILS <= 32, "a set of ports is one word");
+
 void connection_lock(tbr_connection *connection)
 {
     os_lock(&connection->lock);
 }
 
+void connection_begin_call(tbr_connection *connection)
+{
+    connection->busy++;
+    pthread_mutex_unlock(&connection->lock);
+}
+
+void connection_end_call(tbr_connection *connection)
+{
+    connection_lock(connection);
+    assert(connection->busy);
+    if (--connection->busy == 0 && connection->pausing)
+        pthread_cond_broadcast(&connection->calm);
+}
+
+/* A completion gives memory back, so it waits until the rails have let go of that. */
+static void do_chores(tbr_connection *connection)
+{
+    struct list reported;
+    list_init(&reported);
+    list_splice(&reported, &connection->reported);
+    uint32_t chores = connection->chores;
+    connection->chores = 0;
+    connection->does_chores = true;
+    connection->busy++;
+    for (; chores; chores &= chores - 1)
+        port_do_chores(&connection->ports[__builtin_ctz(chores)]);
+    if (--connection->busy == 0 && connection->pausing)
+        pthread_cond_broadcast(&connection->calm);
+    connection->does_chores = false;
+    if (!list_empty(&reported))
+        queue_wake_caller(queue_publish(&reported));
+    connection_settle(connection, NULL);
+}
+
 void connection_unlock(tbr_connection *connection)
 {
-    tbr_queue *queue = list_empty(&connection->reported) ? NULL : queue_publish(connection);
+    while (connection->chores && !connection->does_chores)
+        do_chores(connection);
+    bool publishes = !connection->does_chores && !list_empty(&connection->reported);
+    tbr_queue *queue = publishes ? queue_publish(&connection->reported) : NULL;
     pthread_mutex_unlock(&connection->lock);
     if (queue)
         queue_wake_caller(queue);
 }
 
-/* Waits until no thread reads or writes. None starts again while the caller holds the lock. */
+static uint32_t storing_ports(const tbr_connection *connection)
+{
+    uint32_t ports = 0;
+    for (unsigned slot = 0; slot < connection->port_count; slot++)
+        ports |= (uint32_t)connection->ports[slot].storing << slot;
+    return ports;
+}
+
+/* Waits until no thread or device reads or writes. None starts while the caller holds the lock. */
 void connection_quiesce(tbr_connection *connection)
 {
-    if (connection->busy) {
-        connection->pausing++;
-        while (connection->busy)
+    connection->pausing++;
+    for (uint32_t storing = 0; connection->busy || (storing = storing_ports(connection));) {
+        if (connection->busy)
             pthread_cond_wait(&connection->calm, &connection->lock);
-        connection->pausing--;
-        pthread_cond_broadcast(&connection->calm);
+        else
+            port_stop_storing(&connection->ports[__builtin_ctz(storing)]);
     }
-    for (unsigned slot = 0; slot < connection->port_count; slot++)
-        port_stop_storing(&connection->ports[slot]);
+    connection->pausing--;
+    pthread_cond_broadcast(&connection->calm);
 }
 
 void connection_forget(tbr_connection *connection, const void *owner)
 {
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
-        tbr_rail *rail = connection->ports[slot].rail;
-        if (rail && rail->kind->forget)
-            rail->kind->forget(rail, owner);
+        struct port *port = &connection->ports[slot];
+        if (port->rail && port->rail->kind->forget && port->rail->kind->forget(port->rail, owner)) {
+            port->untidy = true;
+            connection->chores |= 1u << slot;
+        }
     }
 }
 
@@ -54,22 +103,23 @@ void connection_recall(tbr_connection *connection, const void *memory, size_t nb
 static void finish_if_failed(tbr_connection *connection)
 {
     struct session *session = connection->session;
-    if (session_verdict(session) && !session_finished(session) && !connection->busy) {
-        connection_quiesce(connection);
+    if (!session_verdict(session) || session_finished(session) || connection->busy)
+        return;
+    uint32_t storing = storing_ports(connection);
+    connection->chores |= storing;
+    if (!storing) {
         connection_recall(connection, NULL, SIZE_MAX);
         session_finish(session, os_now());
     }
 }
 
 /* Returns whether any port is still open. */
-static bool close_spent_ports(tbr_connection *connection)
+static bool note_spent_ports(tbr_connection *connection)
 {
     bool any_open = false;
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
-        struct port *port = &connection->ports[slot];
-        if (port->link && !port->users && link_is_done(port->link))
-            port_close(port);
-        any_open |= port->link != NULL;
+        connection->chores |= (uint32_t)port_is_spent(&connection->ports[slot]) << slot;
+        any_open |= connection->ports[slot].link != NULL;
     }
     return any_open;
 }
@@ -106,9 +156,9 @@ void connection_settle(tbr_connection *connection, const struct port *tending)
     if (!connection->session)
         return;
     finish_if_failed(connection);
-    bool any_open = close_spent_ports(connection);
-    finish_if_failed(connection);
-    if (connection->released && !any_open && session_finished(connection->session)) {
+    bool any_open = note_spent_ports(connection);
+    bool has_chores = connection->chores || connection->does_chores;
+    if (connection->released && !any_open && !has_chores && session_finished(connection->session)) {
         retire(connection);
         return;
     }
@@ -118,7 +168,7 @@ void connection_settle(tbr_connection *connection, const struct port *tending)
             port_watch(port, port != tending &&
                                  !(connection->gathering && link_output_can_wait(port->link)));
     }
-    if (session_take_news(connection->session) && !connection->released)
+    if (!has_chores && session_take_news(connection->session) && !connection->released)
         queue_publish_news(connection);
     schedule_tick(connection);
 }
@@ -297,13 +347,13 @@ int tbr_rail_attach(tbr_connection *connection, tbr_rail *rail,
     int error = session_verdict(connection->session) ? ENOTCONN
                 : slot == TBR_MAX_RAILS              ? EMLINK
                                                      : 0;
-    if (error) {
-        rail->kind->close(rail);
-    } else {
+    if (!error) {
         connection->port_count = (unsigned)larger(connection->port_count, slot + 1);
         error = port_open(&connection->ports[slot], rail, options);
     }
     settle_and_unlock(connection);
+    if (error)
+        tbr_rail_close(rail);
     return error ? -error : (int)slot;
 }
 

@@ -151,7 +151,8 @@ static void enlist(tbr_queue *queue, tbr_connection *connection, struct port_set
     if (has_completion(queue, connection) || !note_driven(queue, connection))
         return;
     if (set->spins && !set->count)
-        set->limit = spin_limit(&connection->caller_spins, set->began, set->limit);
+        set->limit = spin_limit(&connection->caller_spins, set->began,
+                                larger(set->limit, spin_for_answer(connection)));
     renew_lease(queue, connection, set->began);
     connection->polls_output = drives_bulk(queue, connection);
     for (unsigned slot = 0; slot < connection->port_count; slot++) {

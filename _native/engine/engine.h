@@ -39,6 +39,7 @@ struct port {
     unsigned users;     /* threads that use the rail without the lock */
     bool taken;         /* the caller knows this slot */
     bool reading, writing;
+    bool untidy;  /* the rail has forgotten memory that is still registered */
     bool storing; /* a read is still in progress in the device, with no thread in it */
     bool tended;  /* a thread keeps reading, so nobody need be woken */
     bool input_armed, output_armed, nudged, dozing;
@@ -63,6 +64,8 @@ struct tbr_connection {
     uint64_t tag, generation;
     unsigned busy;    /* reads and writes in progress */
     unsigned pausing; /* callers that wait for `busy` to reach 0 */
+    uint32_t chores;  /* a bit for each port that must call its driver, once the lock is free */
+    bool does_chores; /* a thread is at it, and completions and news wait for that */
     bool released;
     uint64_t lease_end; /* while not 0, the caller's thread reads the rails */
     bool gathering;     /* the caller holds back small output until its next poll */
@@ -130,7 +133,11 @@ struct tbr_engine {
 void connection_lock(tbr_connection *connection);
 /* Acts on all that changed under the lock. `tending` is a port whose output the caller sends. */
 void connection_settle(tbr_connection *connection, const struct port *tending);
+/* First does the chores. */
 void connection_unlock(tbr_connection *connection);
+/* Round a call that may wait for a driver. The lock is free between the two. */
+void connection_begin_call(tbr_connection *connection);
+void connection_end_call(tbr_connection *connection);
 void connection_quiesce(tbr_connection *connection);
 void connection_recall(tbr_connection *connection, const void *memory, size_t nbytes);
 void connection_forget(tbr_connection *connection, const void *owner);
@@ -145,11 +152,14 @@ void port_stop_storing(struct port *port);
 void port_tick(struct port *port);
 void port_watch(struct port *port, bool for_output);
 int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options);
-void port_close(struct port *port);
+bool port_is_spent(const struct port *port);
+void port_do_chores(struct port *port);
 void port_answer(struct port *port);
 void port_serve(uint64_t token);
 
 /* spin.c */
+/* The spin that is long enough for an answer on this connection. */
+uint64_t spin_for_answer(const tbr_connection *connection);
 /* How long to spin now. It may be 0, and is then not to be recorded. */
 uint64_t spin_limit(struct spin_record *record, uint64_t now, uint64_t usual);
 void spin_record(struct spin_record *record, bool paid);
@@ -180,7 +190,7 @@ void regions_free(void *exposed);
 /* queue.c */
 /* These two need the connection's lock. The first leaves it to its caller to wake the last queue.
  */
-tbr_queue *queue_publish(tbr_connection *connection);
+tbr_queue *queue_publish(struct list *reported);
 void queue_publish_news(tbr_connection *connection);
 void queue_wake_caller(tbr_queue *queue);
 void queue_destroy(tbr_queue *queue);

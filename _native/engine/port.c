@@ -53,12 +53,10 @@ static uint64_t end_io(struct port *port, bool *activity, ssize_t outcome)
 {
     tbr_connection *connection = port->connection;
     uint64_t now = outcome ? os_now() : 0;
-    connection_lock(connection);
-    assert(*activity && port->users && connection->busy);
+    connection_end_call(connection);
+    assert(*activity && port->users);
     *activity = false;
     port->users--;
-    if (--connection->busy == 0 && connection->pausing)
-        pthread_cond_broadcast(&connection->calm);
     if (outcome == -EFAULT)
         link_meet_fault(port->link, activity == &port->reading);
     else if (outcome < 0)
@@ -79,12 +77,14 @@ bool port_read(struct port *port)
     ssize_t outcome = port->rail->kind->read(port->rail, spaces, count, &spoiled);
     size_t nbytes = outcome > 0 ? (size_t)outcome : 0;
     link_digest(port->link, nbytes, spoiled);
-    uint64_t now = end_io(port, &port->reading, outcome == -EINPROGRESS ? 0 : outcome);
-    port->storing = outcome == -EINPROGRESS;
+    uint64_t now = end_io(port, &port->reading, outcome);
+    port->storing = port->rail->is_storing;
     port->read_bytes += nbytes;
     if (count > 1)
         port->unanswered = nbytes >= spaces[0].nbytes ? port->unanswered + nbytes : 0;
-    if (!port->storing)
+    if (port->storing)
+        link_received_part(port->link, nbytes, now);
+    else
         link_received(port->link, nbytes, now);
     return nbytes != 0;
 }
@@ -105,11 +105,15 @@ bool port_write(struct port *port)
     return nbytes != 0;
 }
 
+/* No thread may read or write it, or start to. */
 void port_stop_storing(struct port *port)
 {
-    if (!port->storing)
-        return;
+    assert(port->storing && !port->reading && !port->writing);
+    port->users++;
+    connection_begin_call(port->connection);
     port->rail->kind->stop_storing(port->rail);
+    connection_end_call(port->connection);
+    port->users--;
     port->storing = false;
     link_received(port->link, 0, 0);
 }
@@ -196,7 +200,22 @@ void port_watch(struct port *port, bool for_output)
     os_arm(connection->engine->poller, port->output_fd, token_of(port) | OUTPUT_TOKEN, OS_WRITABLE);
 }
 
-/* Takes the rail, also on failure. Returns 0 or an errno. */
+/* Returns the rail, which is still open. */
+static tbr_rail *unwatch(struct port *port)
+{
+    int poller = port->connection->engine->poller;
+    tbr_rail *rail = port->rail;
+    set_watcher(port, NULL);
+    os_unwatch(poller, rail->fd);
+    os_unwatch(poller, port->output_fd);
+    os_unwatch(poller, port->nudge_fd);
+    os_close(port->output_fd);
+    os_close(port->nudge_fd);
+    port->rail = NULL;
+    return rail;
+}
+
+/* Returns 0, or an errno and leaves the rail to the caller. */
 int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options)
 {
     assert(!port->rail && !port->link && !port->users);
@@ -216,33 +235,46 @@ int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *
     }
     int error = port->link ? 0 : errno;
     if (error)
-        port_close(port);
+        unwatch(port);
     port->taken = !error;
     return error;
 }
 
-/* The port must have no users. */
-void port_close(struct port *port)
+bool port_is_spent(const struct port *port)
 {
-    assert(!port->users && !port->reading && !port->writing);
-    int poller = port->connection->engine->poller;
-    set_watcher(port, NULL);
-    os_unwatch(poller, port->rail->fd);
-    os_unwatch(poller, port->output_fd);
-    os_unwatch(poller, port->nudge_fd);
-    os_close(port->output_fd);
-    os_close(port->nudge_fd);
-    port->rail->kind->close(port->rail);
-    port->rail = NULL;
+    return port->rail && !port->users && link_is_done(port->link);
+}
+
+/* The link outlasts the rail: until that is closed, a device may still store for it. */
+static void close_port(struct port *port)
+{
+    link_fail(port->link, 0);
+    tbr_rail *rail = unwatch(port);
+    connection_begin_call(port->connection);
+    rail->kind->close(rail);
+    connection_end_call(port->connection);
     if (port->storing)
         link_received(port->link, 0, 0);
-    port->storing = false;
-    if (port->link) {
-        link_fail(port->link, 0);
-        link_stats(port->link, &port->last_stats);
-        link_free(port->link, os_now());
-    }
+    port->storing = port->untidy = false;
+    link_stats(port->link, &port->last_stats);
+    link_free(port->link, os_now());
     port->link = NULL;
+}
+
+void port_do_chores(struct port *port)
+{
+    const struct session *session = port->connection->session;
+    if (port_is_spent(port))
+        close_port(port);
+    if (port->storing && session_verdict(session) && !session_finished(session) && !port->reading &&
+        !port->writing)
+        port_stop_storing(port);
+    if (port->untidy) {
+        port->untidy = false;
+        connection_begin_call(port->connection);
+        port->rail->kind->tidy(port->rail);
+        connection_end_call(port->connection);
+    }
 }
 
 /* The peer that has just asked for a little will probably ask again. Bulk on several rails needs
@@ -254,7 +286,8 @@ static bool await_input(struct port *port)
     port->read_bytes = 0;
     if (is_bulk || connection->lease_end || port->blocked)
         return false;
-    uint64_t began = os_now(), limit = spin_limit(&port->spins, began, SHORT_SPIN);
+    uint64_t began = os_now();
+    uint64_t limit = spin_limit(&port->spins, began, spin_for_answer(connection));
     if (!limit || !threads_have_spare(connection->engine))
         return false;
     connection_unlock(connection);
@@ -325,7 +358,7 @@ void port_serve(uint64_t token)
     struct port *port = (struct port *)(uintptr_t)(token & ~(uint64_t)(OUTPUT_TOKEN | NUDGE_TOKEN));
     tbr_connection *connection = port->connection;
     connection_lock(connection);
-    if (port->link) {
+    if (port->rail) {
         take_event(port, token);
         bool reads = !(token & OUTPUT_TOKEN) && !port->tended;
         port->users++;

@@ -151,17 +151,16 @@ void tbr_cancel_group(tbr_connection *connection, uint32_t group)
 
 /* ---- Completion ---- */
 
-tbr_queue *queue_publish(tbr_connection *connection)
+tbr_queue *queue_publish(struct list *reported)
 {
-    struct op *op = LIST_FIRST(&connection->reported, struct op, report_node);
+    struct op *op = LIST_FIRST(reported, struct op, report_node);
     for (;;) {
         tbr_queue *queue = op->queue;
         os_lock(&queue->done_lock);
         do {
             list_remove(&op->report_node);
             list_append(&queue->done, &op->report_node);
-        } while ((op = LIST_FIRST(&connection->reported, struct op, report_node)) &&
-                 op->queue == queue);
+        } while ((op = LIST_FIRST(reported, struct op, report_node)) && op->queue == queue);
         queue->has_done = true;
         pthread_mutex_unlock(&queue->done_lock);
         if (!op)
@@ -174,7 +173,7 @@ void queue_publish_news(tbr_connection *connection)
 {
     /* What has failed must be seen before the end that caused it. */
     if (!list_empty(&connection->reported))
-        queue_wake_caller(queue_publish(connection));
+        queue_wake_caller(queue_publish(&connection->reported));
     tbr_queue *queue = connection->home;
     os_lock(&queue->done_lock);
     list_append_once(&queue->news, &connection->news_node);

@@ -6,6 +6,7 @@
 
 enum { FREE_FAILURES = 2, LARGEST_PENALTY = 8 };
 
+#define LONGEST_WAIT_WORTH_A_SPIN (300 * MICROSECOND)
 #define YIELD_AFTER (4 * MICROSECOND)
 /* A yield takes this long if another thread had a turn, and this long if that one computes. */
 #define A_TURN (3 * MICROSECOND)
@@ -63,6 +64,13 @@ static void note_yield(uint64_t now, uint64_t lost)
         note_turn(now);
     else
         sharing.turns = 0;
+}
+
+/* thunderbolt-net holds interrupts back for 128 us, so a short spin would always end too soon. */
+uint64_t spin_for_answer(const tbr_connection *connection)
+{
+    uint64_t needed = session_round_trip(connection->session) * 3 / 2;
+    return needed > SHORT_SPIN && needed <= LONGEST_WAIT_WORTH_A_SPIN ? needed : SHORT_SPIN;
 }
 
 uint64_t spin_limit(struct spin_record *record, uint64_t now, uint64_t usual)

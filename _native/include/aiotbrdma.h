@@ -146,12 +146,13 @@ struct tbr_verbs_address {
     uint32_t first_packet;
     uint16_t lid;
     uint8_t mtu;
+    uint8_t reads; /* how many RDMA READs its device serves at once */
 };
 
 /* 0, ENOSYS if this build had no verbs headers, or ELIBACC if libibverbs is not installed. */
 int tbr_verbs_support(void);
-/* The rail must be connected before it is attached. */
-tbr_rail *tbr_verbs_rail(const char *device, uint8_t port, uint8_t gid_index,
+/* The rail must be connected before it is attached. It registers memory a window at a time. */
+tbr_rail *tbr_verbs_rail(const char *device, uint8_t port, uint8_t gid_index, uint64_t window_bytes,
                          struct tbr_verbs_address *local);
 /* Unless the peer is ready, the rail waits for it to speak first. Returns 0 or an errno. */
 int tbr_verbs_connect(tbr_rail *rail, const struct tbr_verbs_address *remote, bool peer_is_ready);

@@ -1,7 +1,8 @@
-/* A rail: an ordered stream of bytes to the peer. No call blocks.
+/* A rail: an ordered stream of bytes to the peer. No call waits for the peer's bytes or for room.
  *
  * One thread may write while another reads. `is_readable` and `doze` may run beside anything;
- * `recall`, `stop_storing` and `close` beside neither a read nor a write. */
+ * `recall`, `stop_storing` and `close` beside neither a read nor a write. `read`, `write`, `tidy`,
+ * `stop_storing` and `close` may wait for a driver, so no connection's lock is held for them. */
 #ifndef TBR_RAIL_H
 #define TBR_RAIL_H
 
@@ -26,12 +27,13 @@ struct rail_kind {
     /* For a rail that lends memory: when this returns, the peer no longer reads from the range. */
     void (*recall)(tbr_rail *rail, const void *memory, size_t nbytes);
 
-    /* For a rail that registers memory: this owner of extents has ended. May run beside anything.
-     */
-    void (*forget)(tbr_rail *rail, const void *owner);
+    /* For a rail that registers memory: this owner of extents has ended. If it returns true, the
+     * registrations last until `tidy` has returned. Both may run beside anything. */
+    bool (*forget)(tbr_rail *rail, const void *owner);
+    void (*tidy)(tbr_rail *rail);
 
-    /* For a rail whose device stores by itself. Its `read` returns -EINPROGRESS meanwhile, and is
-     * called again with the same spaces. This gives that read up, and loses no bytes. */
+    /* For a rail whose device stores by itself. While a `read` leaves `is_storing` set, the next is
+     * given the rest of the same space. This gives that up, and loses no bytes. */
     void (*stop_storing)(tbr_rail *rail);
 
     /* For a rail whose descriptor is only a doorbell, which the peer rings when it has written to
@@ -54,6 +56,7 @@ struct tbr_rail {
     unsigned ring_frames;    /* see struct link_traits */
     int peer_pid;            /* not 0 if the rail is memory shared with that process */
     atomic_bool holds_input; /* a read would return bytes that the descriptor does not show */
+    bool is_storing;         /* the reader's */
 };
 
 #endif

@@ -291,6 +291,7 @@ tbr_rail *tbr_sealed_rail(tbr_rail *inner, const uint8_t *key_out, const uint8_t
     sealed->kind.least_row_bytes = 0;
     sealed->kind.recall = NULL;
     sealed->kind.forget = NULL;
+    sealed->kind.tidy = NULL;
     sealed->kind.doze = inner->kind->doze ? sealed_doze : NULL;
     sealed->kind.answer = inner->kind->answer ? sealed_answer : NULL;
     if (crypto_load() && half_init(&sealed->out, key_out, true) &&

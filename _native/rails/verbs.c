@@ -12,6 +12,7 @@
 /* How long memory that is wanted back may stay in use, before the rail is broken to free it. */
 #define PATIENCE (250 * MILLISECOND)
 #define GOODBYE_PATIENCE (5 * MILLISECOND)
+#define LEAST_PART (32 * KIB)
 enum { SEND_ID = VERBS_SLOTS, READ_ID };
 
 static struct verbs_rail *lock(tbr_rail *rail)
@@ -21,12 +22,17 @@ static struct verbs_rail *lock(tbr_rail *rail)
     return verbs;
 }
 
+static bool is_pulling(const struct verbs_rail *verbs)
+{
+    return verbs->pull.landed != verbs->pull.nbytes;
+}
+
 static ssize_t unlock(struct verbs_rail *verbs, ssize_t outcome)
 {
     if (verbs->error && outcome == 0)
         outcome = -verbs->error;
-    verbs->rail.holds_input =
-        verbs->error || (verbs->arrived != verbs->consumed && verbs->pull != PULLING);
+    bool awaits_card = is_pulling(verbs) && verbs->pull.landed == verbs->pull.taken;
+    verbs->rail.holds_input = verbs->error || (verbs->arrived != verbs->consumed && !awaits_card);
     pthread_mutex_unlock(&verbs->lock);
     return outcome;
 }
@@ -104,7 +110,7 @@ static void take_arrival(struct verbs_rail *verbs, uint32_t slot, uint32_t lengt
 
 static void reap(struct verbs_rail *verbs)
 {
-    struct ibv_wc completions[2 * VERBS_SLOTS + 1];
+    struct ibv_wc completions[VERBS_REQUESTS];
     int count = ibv_poll_cq(verbs->queue, sizeof completions / sizeof *completions, completions);
     if (count < 0)
         fail(verbs, EIO);
@@ -114,7 +120,8 @@ static void reap(struct verbs_rail *verbs)
         else if (next->wr_id == SEND_ID)
             verbs->completed++;
         else if (next->wr_id == READ_ID)
-            verbs->pull = PULLED;
+            verbs->pull.landed =
+                smaller(verbs->pull.landed + verbs->pull.part_bytes, verbs->pull.nbytes);
         else if (!verbs->error)
             take_arrival(verbs, (uint32_t)next->wr_id, next->byte_len);
     }
@@ -140,8 +147,9 @@ struct cursor {
 static struct registration *lendable(struct verbs_rail *verbs, const struct cursor *cursor)
 {
     const struct piece *piece = cursor->piece;
-    return cursor->within ? NULL
-                          : verbs_register(verbs, &piece->extent, piece->data, piece->nbytes, true);
+    return cursor->within
+               ? NULL
+               : verbs_registration(verbs, &piece->extent, piece->data, piece->nbytes, true);
 }
 
 static size_t send_message(struct verbs_rail *verbs, struct verbs_slot *slot, struct cursor *cursor)
@@ -173,6 +181,8 @@ static ssize_t verbs_write(tbr_rail *rail, const struct piece *pieces, unsigned 
     struct verbs_rail *verbs = lock(rail);
     struct cursor cursor = {pieces, pieces + count, 0};
     size_t total = 0;
+    for (unsigned at = 0; at < count; at++)
+        verbs_register(verbs, &pieces[at].extent, pieces[at].data, pieces[at].nbytes, true);
     for (bool asked_for_room = false; cursor.piece != cursor.end;) {
         struct verbs_slot *slot =
             verbs->sent - verbs->consumed_by_peer < VERBS_CREDITS ? free_slot(verbs) : NULL;
@@ -208,12 +218,23 @@ static void verbs_recall(tbr_rail *rail, const void *memory, size_t nbytes)
     unlock(verbs, 0);
 }
 
-static void verbs_forget(tbr_rail *rail, const void *owner)
+static bool verbs_forget(tbr_rail *rail, const void *owner)
 {
     struct verbs_rail *verbs = lock(rail);
-    for (unsigned at = 0; at < VERBS_REGISTRATIONS; at++)
-        if (verbs->registrations[at].owner == owner)
-            verbs_deregister(&verbs->registrations[at]);
+    bool has_any = false;
+    for (unsigned at = 0; at < VERBS_REGISTRATIONS; at++) {
+        struct registration *entry = &verbs->registrations[at];
+        entry->is_forgotten |= entry->owner == owner;
+        has_any |= entry->owner == owner || entry->is_changing;
+    }
+    unlock(verbs, 0);
+    return has_any;
+}
+
+static void verbs_tidy(tbr_rail *rail)
+{
+    struct verbs_rail *verbs = lock(rail);
+    verbs_deregister_forgotten(verbs);
     unlock(verbs, 0);
 }
 
@@ -223,18 +244,22 @@ static void start_pull(struct verbs_rail *verbs, const struct verbs_header *loan
                        const struct space *space)
 {
     size_t left = loan->loan_bytes - verbs->taken, nbytes = smaller(left, space->nbytes);
+    verbs_register(verbs, &space->extent, space->data, nbytes, false);
     const struct registration *target =
-        verbs_register(verbs, &space->extent, space->data, nbytes, false);
-    verbs->pull = PULLING;
-    verbs->pull_target = target;
-    verbs->pull_bytes = target ? nbytes : smaller(left, VERBS_BOUNCE_BYTES);
-    post(verbs,
-         (struct ibv_send_wr){.wr_id = READ_ID,
-                              .opcode = IBV_WR_RDMA_READ,
-                              .wr.rdma = {loan->loan_address + verbs->taken, loan->loan_key}},
-         (struct ibv_sge){(uintptr_t)(target ? space->data : verbs->pool->bounce),
-                          (uint32_t)verbs->pull_bytes,
-                          (target ? target->mr : verbs->pool_mr)->lkey});
+        verbs_registration(verbs, &space->extent, space->data, nbytes, false);
+    if (!target)
+        nbytes = smaller(left, VERBS_BOUNCE_BYTES);
+    size_t part_bytes = larger((nbytes + VERBS_READS - 1) / VERBS_READS, LEAST_PART);
+    verbs->pull = (struct pull){nbytes, part_bytes, .target = target};
+    for (size_t at = 0; at < nbytes; at += part_bytes)
+        post(verbs,
+             (struct ibv_send_wr){
+                 .wr_id = READ_ID,
+                 .opcode = IBV_WR_RDMA_READ,
+                 .wr.rdma = {loan->loan_address + verbs->taken + at, loan->loan_key}},
+             (struct ibv_sge){(uintptr_t)(target ? space->data : verbs->pool->bounce) + at,
+                              (uint32_t)smaller(part_bytes, nbytes - at),
+                              (target ? target->mr : verbs->pool_mr)->lkey});
 }
 
 static size_t copy_out(const struct space *space, const uint8_t *bytes, size_t available)
@@ -248,43 +273,38 @@ static size_t copy_out(const struct space *space, const uint8_t *bytes, size_t a
 static size_t read_loan(struct verbs_rail *verbs, const struct verbs_header *loan,
                         const struct space *space)
 {
-    if (verbs->pull == PULLED) {
-        verbs->pull = NOT_PULLING;
-        if (verbs->pull_target)
-            return verbs->pull_bytes;
-        verbs->bounce_start = 0;
-        verbs->bounce_end = verbs->pull_bytes;
-    }
-    size_t bounced = verbs->bounce_end - verbs->bounce_start;
-    if (bounced) {
-        size_t nbytes = copy_out(space, verbs->pool->bounce + verbs->bounce_start, bounced);
-        verbs->bounce_start += nbytes;
-        return nbytes;
-    }
-    if (verbs->pull == NOT_PULLING && !space->data)
+    struct pull *pull = &verbs->pull;
+    if (!pull->nbytes && !space->data)
         return smaller(loan->loan_bytes - verbs->taken, space->nbytes);
-    if (verbs->pull == NOT_PULLING)
+    if (!pull->nbytes && !verbs->error)
         start_pull(verbs, loan, space);
-    return 0;
+    size_t nbytes = pull->landed - pull->taken;
+    if (!pull->target)
+        nbytes = copy_out(space, verbs->pool->bounce + pull->taken, nbytes);
+    if ((pull->taken += nbytes) == pull->nbytes)
+        *pull = (struct pull){0};
+    return nbytes;
 }
 
-/* Nothing less makes sure that the card has stopped storing. */
-static void destroy_pair_if_pulling(struct verbs_rail *verbs)
+/* Nothing less than destroying the queue pair makes sure that the card has stopped storing. */
+static void give_up_pull(struct verbs_rail *verbs)
 {
-    if (verbs->pull != PULLING)
+    struct ibv_qp *pair = is_pulling(verbs) ? verbs->pair : NULL;
+    verbs->pull = (struct pull){0};
+    if (!pair)
         return;
     fail(verbs, ETIMEDOUT);
-    if (verbs->pair)
-        library.ibv_destroy_qp(verbs->pair);
     verbs->pair = NULL;
-    verbs->pull = NOT_PULLING;
+    pthread_mutex_unlock(&verbs->lock);
+    library.ibv_destroy_qp(pair);
+    os_lock(&verbs->lock);
 }
 
 static ssize_t verbs_read(tbr_rail *rail, const struct space *spaces, unsigned count, bool *spoiled)
 {
     (void)count, (void)spoiled;
     struct verbs_rail *verbs = lock(rail);
-    if (verbs->arrived == verbs->consumed || verbs->pull == PULLING)
+    if (verbs->arrived == verbs->consumed || is_pulling(verbs))
         reap(verbs);
     if (verbs->arrived == verbs->consumed)
         return unlock(verbs, 0);
@@ -302,19 +322,19 @@ static ssize_t verbs_read(tbr_rail *rail, const struct space *spaces, unsigned c
         send_note_if_owed(verbs);
     }
     if (verbs->error)
-        destroy_pair_if_pulling(verbs);
-    return unlock(verbs,
-                  verbs->pull == PULLING && verbs->pull_target ? -EINPROGRESS : (ssize_t)nbytes);
+        give_up_pull(verbs);
+    rail->is_storing = verbs->pull.target != NULL;
+    return unlock(verbs, (ssize_t)nbytes);
 }
 
 static void verbs_stop_storing(tbr_rail *rail)
 {
     struct verbs_rail *verbs = lock(rail);
     for (uint64_t began = os_now();
-         verbs->pull == PULLING && !verbs->error && os_now() - began < PATIENCE; sched_yield())
+         is_pulling(verbs) && !verbs->error && os_now() - began < PATIENCE; sched_yield())
         reap(verbs);
-    destroy_pair_if_pulling(verbs);
-    verbs->pull = NOT_PULLING;
+    give_up_pull(verbs);
+    rail->is_storing = false;
     unlock(verbs, 0);
 }
 
@@ -351,6 +371,7 @@ const struct rail_kind verbs_kind = {
     .close = verbs_close,
     .recall = verbs_recall,
     .forget = verbs_forget,
+    .tidy = verbs_tidy,
     .stop_storing = verbs_stop_storing,
     .doze = verbs_doze,
     .answer = verbs_answer,

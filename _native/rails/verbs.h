@@ -18,6 +18,8 @@
 #define VERBS_SLOTS 20u
 #define VERBS_BOUNCE_BYTES (256 * KIB)
 #define VERBS_REGISTRATIONS 64u
+#define VERBS_READS 4u
+#define VERBS_REQUESTS (2 * VERBS_SLOTS + VERBS_READS)
 
 /* Every SEND begins with this. With `loan_bytes` the receiver fetches the bytes itself. */
 struct verbs_header {
@@ -42,15 +44,23 @@ struct registration {
     uintptr_t start, end;
     struct ibv_mr *mr; /* NULL if the device refused */
     bool is_source;
+    bool is_changing;    /* a thread is in the driver for it, without the lock */
+    bool is_forgotten;   /* its owner has ended */
     uint32_t lent_until; /* the count of sent messages when it was last lent */
     uint64_t used_at;
 };
 
-enum pull_state { NOT_PULLING, PULLING, PULLED };
+/* The fetching of a loan, in parts, so that one is checksummed while the next ones travel. */
+struct pull {
+    size_t nbytes, part_bytes;         /* 0 if there is none */
+    size_t landed, taken;              /* by the card, and by the reader */
+    const struct registration *target; /* NULL for the bounce buffer */
+};
 
 struct verbs_rail {
     tbr_rail rail;
-    pthread_mutex_t lock;
+    pthread_mutex_t lock; /* never held while a driver may sleep */
+    pthread_cond_t changed;
     struct ibv_context *context;
     struct ibv_pd *domain;
     struct ibv_comp_channel *channel;
@@ -60,7 +70,8 @@ struct verbs_rail {
     struct verbs_pool *pool;
     struct tbr_verbs_address local;
     uint8_t port, gid_index;
-    uint64_t largest_registration;
+    uint64_t window_bytes; /* 0 if the device cannot register enough at once */
+    uint8_t most_reads;
     int error;
 
     bool may_send;              /* the peer's queue pair is known to be ready */
@@ -74,9 +85,7 @@ struct verbs_rail {
     uint32_t arrived, consumed, announced;
     bool owes_note;
     size_t taken; /* of the first arrival */
-    enum pull_state pull;
-    size_t pull_bytes, bounce_start, bounce_end;
-    const struct registration *pull_target; /* NULL for the bounce buffer */
+    struct pull pull;
 
     struct registration registrations[VERBS_REGISTRATIONS];
     uint64_t uses;
@@ -112,10 +121,13 @@ extern const struct rail_kind verbs_kind;
 void verbs_post_receive(struct verbs_rail *verbs, uint32_t slot);
 void verbs_let_goodbye_leave(struct verbs_rail *verbs);
 
-/* verbs_memory.c. The rail must be locked. Returns NULL if the bytes must be copied instead. */
-struct registration *verbs_register(struct verbs_rail *verbs, const struct extent *extent,
-                                    const void *data, size_t nbytes, bool is_source);
-void verbs_deregister(struct registration *registration);
+/* verbs_memory.c. The rail must be locked. The first two let go of the lock meanwhile. */
+void verbs_register(struct verbs_rail *verbs, const struct extent *extent, const void *data,
+                    size_t nbytes, bool is_source);
+void verbs_deregister_forgotten(struct verbs_rail *verbs);
+/* NULL if the bytes must be copied instead. */
+struct registration *verbs_registration(struct verbs_rail *verbs, const struct extent *extent,
+                                        const void *data, size_t nbytes, bool is_source);
 
 /* verbs_setup.c */
 void verbs_close(tbr_rail *rail);

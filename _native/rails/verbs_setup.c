@@ -60,10 +60,14 @@ static int ask_device(struct verbs_rail *verbs)
         return EINVAL;
     if (port.state != IBV_PORT_ACTIVE)
         return ENETDOWN;
-    if (device.max_qp_wr <= (int)VERBS_SLOTS || device.max_cqe <= 2 * (int)VERBS_SLOTS ||
-        device.max_qp_rd_atom < 1 || port.max_msg_sz < TBR_MAX_STRIPE)
+    if (device.max_qp_wr < (int)(VERBS_SLOTS + VERBS_READS) ||
+        device.max_cqe < (int)VERBS_REQUESTS || device.max_qp_rd_atom < 1 ||
+        port.max_msg_sz < TBR_MAX_STRIPE)
         return ENOTSUP;
-    verbs->largest_registration = device.max_mr_size ? device.max_mr_size : UINT64_MAX;
+    uint64_t largest = device.max_mr_size ? device.max_mr_size : UINT64_MAX;
+    verbs->window_bytes = smaller(verbs->window_bytes, largest - smaller(largest, TBR_MAX_STRIPE));
+    verbs->local.reads = (uint8_t)smaller((uint64_t)device.max_qp_rd_atom, VERBS_READS);
+    verbs->most_reads = (uint8_t)clamp((uint64_t)device.max_qp_init_rd_atom, 1, VERBS_READS);
     verbs->local.lid = port.lid;
     verbs->local.mtu = (uint8_t)port.active_mtu;
     verbs->local.first_packet = (uint32_t)os_random() & 0xffffff;
@@ -84,12 +88,12 @@ static int make_queues(struct verbs_rail *verbs)
         !(verbs->channel = library.ibv_create_comp_channel(verbs->context)) ||
         fcntl(verbs->channel->fd, F_SETFL, O_NONBLOCK) ||
         !(verbs->queue =
-              library.ibv_create_cq(verbs->context, 2 * VERBS_SLOTS + 1, NULL, verbs->channel, 0)))
+              library.ibv_create_cq(verbs->context, VERBS_REQUESTS, NULL, verbs->channel, 0)))
         return errno ? errno : EIO;
     struct ibv_qp_init_attr wanted = {
         .send_cq = verbs->queue,
         .recv_cq = verbs->queue,
-        .cap = {.max_send_wr = VERBS_SLOTS + 1,
+        .cap = {.max_send_wr = VERBS_SLOTS + VERBS_READS,
                 .max_recv_wr = VERBS_SLOTS,
                 .max_send_sge = 1,
                 .max_recv_sge = 1},
@@ -109,7 +113,7 @@ static int make_queues(struct verbs_rail *verbs)
     return error ? error : verbs->error;
 }
 
-tbr_rail *tbr_verbs_rail(const char *device, uint8_t port, uint8_t gid_index,
+tbr_rail *tbr_verbs_rail(const char *device, uint8_t port, uint8_t gid_index, uint64_t window_bytes,
                          struct tbr_verbs_address *local)
 {
     struct verbs_rail *verbs = (errno = tbr_verbs_support()) ? NULL : calloc(1, sizeof *verbs);
@@ -118,7 +122,9 @@ tbr_rail *tbr_verbs_rail(const char *device, uint8_t port, uint8_t gid_index,
     verbs->rail.kind = &verbs_kind;
     verbs->port = port;
     verbs->gid_index = gid_index;
+    verbs->window_bytes = window_bytes;
     pthread_mutex_init(&verbs->lock, NULL);
+    pthread_cond_init(&verbs->changed, NULL);
     int error = (verbs->context = open_device(device)) ? ask_device(verbs) : errno ? errno : EIO;
     if (!error && !(error = make_queues(verbs))) {
         *local = verbs->local;
@@ -137,7 +143,7 @@ int tbr_verbs_connect(tbr_rail *rail, const struct tbr_verbs_address *remote, bo
         .path_mtu = (enum ibv_mtu)clamp(remote->mtu, IBV_MTU_256, verbs->local.mtu),
         .dest_qp_num = remote->queue_pair,
         .rq_psn = remote->first_packet,
-        .max_dest_rd_atomic = 1,
+        .max_dest_rd_atomic = verbs->local.reads,
         .min_rnr_timer = RECEIVER_PAUSE,
         .ah_attr = {.dlid = remote->lid,
                     .port_num = verbs->port,
@@ -150,7 +156,8 @@ int tbr_verbs_connect(tbr_rail *rail, const struct tbr_verbs_address *remote, bo
                                   .retry_cnt = RETRIES,
                                   .rnr_retry = FOR_EVER,
                                   .sq_psn = verbs->local.first_packet,
-                                  .max_rd_atomic = 1};
+                                  .max_rd_atomic =
+                                      (uint8_t)clamp(remote->reads, 1, verbs->most_reads)};
     verbs->may_send = peer_is_ready;
     int error =
         library.ibv_modify_qp(verbs->pair, &path,
@@ -172,7 +179,8 @@ void verbs_close(tbr_rail *rail)
         library.ibv_destroy_qp(verbs->pair);
     }
     for (unsigned at = 0; at < VERBS_REGISTRATIONS; at++)
-        verbs_deregister(&verbs->registrations[at]);
+        if (verbs->registrations[at].mr)
+            library.ibv_dereg_mr(verbs->registrations[at].mr);
     if (verbs->queue)
         library.ibv_destroy_cq(verbs->queue);
     if (verbs->channel)
@@ -185,6 +193,7 @@ void verbs_close(tbr_rail *rail)
         library.ibv_close_device(verbs->context);
     if (verbs->pool)
         munmap(verbs->pool, sizeof *verbs->pool);
+    pthread_cond_destroy(&verbs->changed);
     pthread_mutex_destroy(&verbs->lock);
     free(verbs);
 }
@@ -196,10 +205,10 @@ int tbr_verbs_support(void)
     return ENOSYS;
 }
 
-tbr_rail *tbr_verbs_rail(const char *device, uint8_t port, uint8_t gid_index,
+tbr_rail *tbr_verbs_rail(const char *device, uint8_t port, uint8_t gid_index, uint64_t window_bytes,
                          struct tbr_verbs_address *local)
 {
-    (void)device, (void)port, (void)gid_index, (void)local;
+    (void)device, (void)port, (void)gid_index, (void)window_bytes, (void)local;
     errno = ENOSYS;
     return NULL;
 }

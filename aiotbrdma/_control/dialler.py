@@ -92,6 +92,7 @@ class Dialler:
             checksum=rail.url.switch("checksum", not wire.is_local),
             description=wire.describe(peer.session.engine.rails),
             reserve=rail.is_reserve,
+            stands_in_for=rail.stands_in_for,
         )
 
     async def probe(self, url: RailUrl) -> str | None:

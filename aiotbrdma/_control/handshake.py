@@ -57,6 +57,8 @@ class Request:
     # What the kind of rail has to tell its other end.
     description: str = ""
     reserve: bool = False
+    # The rail is in reserve also while the rail with this id is up.
+    stands_in_for: str = ""
 
 
 @dataclass(frozen=True)

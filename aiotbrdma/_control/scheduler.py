@@ -98,6 +98,9 @@ class Scheduler:
             self._report(rail)
             if rail.needs_dialling and (not rail.dialling or rail.dialling.done()):
                 rail.dialling = self._peer.spawn(dialler.bring_up(rail), f"dialler of {rail.url}")
+        working = {rail.id for rail in self.rails if rail.is_up}
+        for rail in self.rails:
+            rail.is_relieved = rail.stands_in_for in working
         # A peer that admits a redialled rail hangs up the old one.
         settled = [rail for rail in self.rails if rail not in dialler.requests]
         if not any(rail.is_up for rail in self.rails) and any(map(_proves_peer_gone, settled)):
@@ -227,7 +230,7 @@ class Scheduler:
             if len(self.rails) >= MAX_RAILS:
                 self._forget(next(r for r in self.rails if not r.dialled and not r.is_up))
             rail = Rail(self.session, wire.url, request.rail, dialled=False)
-            rail.is_reserve = request.reserve
+            rail.is_reserve, rail.stands_in_for = request.reserve, request.stands_in_for
             self.rails.append(rail)
         self._news.set()
         rail.attach(wire, agreement.options, agreement.keys)

@@ -37,10 +37,10 @@ verbs_support = lib.tbr_verbs_support
 close_rail = lib.tbr_rail_close
 
 
-def verbs_rail(device: str, port: int, gid_index: int) -> tuple[Handle, bytes]:
+def verbs_rail(device: str, port: int, gid_index: int, window_bytes: int) -> tuple[Handle, bytes]:
     """Returns the rail, and the address that the peer connects its own to."""
     address = ffi.new("struct tbr_verbs_address *")
-    rail = checked(lib.tbr_verbs_rail(os.fsencode(device), port, gid_index, address))
+    rail = checked(lib.tbr_verbs_rail(os.fsencode(device), port, gid_index, window_bytes, address))
     return rail, bytes(ffi.buffer(address))
 
 

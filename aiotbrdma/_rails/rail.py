@@ -55,6 +55,9 @@ class Rail:
         # Whether this end dialled the rail, and so must redial it.
         self.dialled = dialled
         self.is_reserve = url.switch("reserve", False)
+        # The id of a better rail on the same link. While that one is up, this one is relieved.
+        self.stands_in_for = ""
+        self.is_relieved = False
         self.local_host = ""
         self.dialling: asyncio.Task[None] | None = None
         self.failure: Exception | None = None
@@ -67,12 +70,16 @@ class Rail:
         self._slot: int | None = None
         self._earlier = Counters()
         self._plan: RailPlan | None = None
-        self._mode = ""
+        self._mode, self._is_encrypted = "", False
         self._trouble = "not connected yet"
 
     @property
     def is_up(self) -> bool:
         return self.counters.state == RailState.UP
+
+    @property
+    def is_in_reserve(self) -> bool:
+        return self.is_reserve or self.is_relieved
 
     @property
     def needs_dialling(self) -> bool:
@@ -96,13 +103,11 @@ class Rail:
         maker = self._session.engine.rails
         native = wire.make_rail(maker)
         self.local_host = wire.local_host()
-        modes = [wire.detail, "in reserve" * self.is_reserve]
         if keys:
             native = maker.sealed(native, *keys)
-            modes.append("encrypted")
         self.detach()
         self._slot = self._session.attach(native, options)
-        self._mode = ", ".join(filter(None, modes))
+        self._mode, self._is_encrypted = wire.detail, bool(keys)
         self._plan = self.failure = None
         self.attached_at = asyncio.get_running_loop().time()
         self.refresh()
@@ -134,13 +139,14 @@ class Rail:
         self.failure, self._trouble = failure, explanation
 
     def follow(self, plan: RailPlan) -> None:
-        if self._slot is not None and plan != self._plan:
-            stripe, window = int(plan.stripe_bytes), int(plan.window_bytes)
-            if stripe < 0 or window < 0:
-                raise ValueError(f"{plan} has a negative size")
-            self._session.plan(
-                self._slot, min(stripe, MAX_STRIPE), 0 if self.is_reserve else min(window, 2**40)
-            )
+        if self._slot is None:
+            return
+        stripe, window = int(plan.stripe_bytes), int(plan.window_bytes)
+        if stripe < 0 or window < 0:
+            raise ValueError(f"{plan} has a negative size")
+        plan = RailPlan(min(stripe, MAX_STRIPE), 0 if self.is_in_reserve else min(window, 2**40))
+        if plan != self._plan:
+            self._session.plan(self._slot, plan.stripe_bytes, plan.window_bytes)
             self._plan = plan
 
     def _totals(self) -> Counters:
@@ -153,6 +159,7 @@ class Rail:
 
     def stats(self) -> RailStats:
         totals = self._totals()
+        modes = [self._mode, "in reserve" * self.is_in_reserve, "encrypted" * self._is_encrypted]
         return RailStats(
             url=str(self.url),
             kind=self.url.kind,
@@ -162,7 +169,7 @@ class Rail:
             rate=float(totals.rate),
             rtt=totals.rtt_ns / 1e9,
             retransmits=totals.retransmits,
-            detail=self._mode if self.is_up else self._trouble,
+            detail=", ".join(filter(None, modes)) if self.is_up else self._trouble,
         )
 
 

@@ -57,8 +57,9 @@ class _VerbsWire(Wire):
             raise Refusal("under `aiotbrdma run`, the system's libibverbs cannot be loaded")
         device, port, gid_index = verbs_ports.choose(self.url, self._carrier.local_host())
         self.detail = f"{device} port {port}, GID {gid_index}"
+        window_bytes = verbs_ports.window_bytes(device)
         try:
-            self._rail, address = rails.verbs_rail(device, port, gid_index)
+            self._rail, address = rails.verbs_rail(device, port, gid_index, window_bytes)
         except OSError as error:
             raise OSError(error.errno, f"{self.detail}: {_explain_opening(error)}") from None
         return address.hex()

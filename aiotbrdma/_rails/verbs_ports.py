@@ -94,8 +94,29 @@ def choose(url: RailUrl, local_host: str | None) -> Choice:
     return Choice(device, port, gid.index_in_table)
 
 
-def interface_of(device: str) -> str:
-    """The network interface that gives the device its addresses. Empty for InfiniBand."""
+def _controller_of(device: str) -> str:
+    """Of a thunderbolt-ibverbs device, whatever udev has renamed it to. Empty for any other."""
+    routers = (_DEVICES / device / "device").glob("domain*/*-0/unique_id")
+    return next(filter(None, map(_text, routers)), "")
+
+
+def window_bytes(device: str) -> int:
+    """How much to register at once. thunderbolt-ibverbs walks a registration for each fragment."""
+    return 2 << 20 if _controller_of(device) else 16 << 20
+
+
+def controller_link(controller_id: str) -> str:
+    """No interface can have such a name."""
+    return f"usb4/{controller_id}"
+
+
+def link_of(device: str) -> str:
+    """The interface that gives the device its addresses, which is empty for InfiniBand.
+
+    All of thunderbolt-ibverbs' devices borrow one interface, so for them it is their controller.
+    """
+    if controller := _controller_of(device):
+        return controller_link(controller)
     ports = [_DEVICES / device / "ports" / str(port) for port in active_ports(device)]
     entries = (port / "gid_attrs" / "ndevs" / str(n) for port in ports for n in range(_LONGEST_GAP))
     return next(filter(None, map(_text, entries)), "")

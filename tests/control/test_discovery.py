@@ -13,7 +13,7 @@ import pytest
 import aiotbrdma as rdma
 from aiotbrdma._control.discovery import offers, pairing
 from aiotbrdma._control.discovery.interfaces import InterfaceFilter
-from aiotbrdma._rails import url as rail_url
+from aiotbrdma._rails import verbs_ports
 
 from support import MIB, eventually, pattern
 from support.processes import spawn, tell
@@ -197,19 +197,46 @@ async def test_streams_pair_by_their_cable_and_an_unused_cable_is_explained(host
         assert unanswered.counts().opens == 0
 
 
-def test_a_link_with_verbs_devices_is_loaded_by_one_rail():
+def test_verbs_devices_pair_by_their_link():
     def rails(ours, theirs, link="eth0"):
         offer = offers.Offer("", [], [], [], [], {theirs: link}, [])
-        path = pairing.Path(link, link, rail_url.parse("tcp://10.0.0.1")) if link else None
-        return [str(url) for url in pairing.rails_on(path, {ours: link, "other": "eth9"}, offer)]
+        return list(map(str, pairing.verbs_on(link, link, {ours: link, "other": "eth9"}, offer)))
 
-    tcp = "tcp://10.0.0.1:7471"
-    assert rails("mlx5_0", "mlx5_1") == [
-        "verbs://?device=mlx5_0&peer_device=mlx5_1",
-        f"{tcp}?reserve=1",
-    ]
-    assert rails("rxe0", "rxe1") == ["verbs://?device=rxe0&peer_device=rxe1&reserve=1", tcp]
+    assert rails("mlx5_0", "mlx5_1") == ["verbs://?device=mlx5_0&peer_device=mlx5_1"]
+    assert rails("rxe0", "rxe1") == ["verbs://?device=rxe0&peer_device=rxe1&reserve=1"]
     assert rails("ib0", "ib1", link="") == ["verbs://?device=ib0&peer_device=ib1"]
+
+
+def with_a_card_that_never_works():
+    verbs_ports.device_names = lambda: ["card0"]
+    verbs_ports.link_of = lambda device: "rail0"
+    verbs_ports.active_ports = lambda device: [1]
+
+
+async def offer_a_card_that_never_works():
+    with_a_card_that_never_works()
+    await offer_everything()
+
+
+async def write_beside_a_card_that_never_works():
+    with_a_card_that_never_works()
+    async with rdma.Endpoint() as endpoint:
+        connection = await endpoint.connect("10.77.0.2")
+        await eventually(lambda: all("?" in rail.url for rail in connection.rails))
+        await (await connection.region("memory")).write(pattern(16 * MIB))
+        return [(rail.kind, rail.state, rail.bytes_sent > 2 * MIB) for rail in connection.rails]
+
+
+async def test_a_verbs_rail_that_never_comes_up_leaves_its_link_to_tcp(hosts):
+    hosts.join(500, 500)
+    with spawn(offer_a_card_that_never_works, namespace=hosts.hosts[1]) as server:
+        await server.hear()
+        with spawn(write_beside_a_card_that_never_works, namespace=hosts.hosts[0]) as client:
+            assert sorted(await client.hear()) == [
+                ["tcp", "up", True],
+                ["tcp", "up", True],
+                ["verbs", "down", False],
+            ]
 
 
 def test_a_peers_offer_is_checked():

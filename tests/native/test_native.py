@@ -37,6 +37,8 @@ def test_the_simulator_agrees_with_its_model():
         ("simulator-asan", 5000),
         ("threads-asan", 100),
         ("threads-tsan", 25),
+        ("sleeping_driver-asan", 60),
+        ("sleeping_driver-tsan", 30),
         ("pairs-asan", 40),
         ("pairs-tsan", 10),
         ("groups-asan", 150),

@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 import aiotbrdma as rdma
+from aiotbrdma import thunderbolt
+from aiotbrdma._control.discovery import offers, pairing
 from aiotbrdma._engine import rails
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails import verbs_ports
@@ -22,6 +24,7 @@ from support import MIB, eventually, expose, pattern
 from support.pairs import ANY_PORT, pair_on, pair_on_hardware, verbs_devices
 from support.processes import spawn
 from support.streams import joined_stream
+from support.topology import Host
 
 pytestmark = pytest.mark.one_loop
 
@@ -84,6 +87,24 @@ def test_a_port_that_is_down_is_named(devices):
     devices("card", [], "1: DOWN")
     with pytest.raises(OSError, match="card has no such port that is up"):
         verbs_ports.choose(rail_url.parse("verbs://?device=card"), None)
+
+
+def test_thunderbolt_devices_pair_by_their_controller_whatever_their_names(devices, tmp_path):
+    host = Host(tmp_path / "host")
+    for number, name in enumerate(["usb4_rdma0", "rocep2s0"]):
+        devices(name, [])
+        (tmp_path / name / "device").symlink_to(host.add_controller(number, f"A{number}"))
+    host.add_cable("0-2", "B0")
+    host.add_cable("1-2", "C1")
+    devices("card", [])
+    ours = {name: verbs_ports.link_of(name) for name in ("usb4_rdma0", "rocep2s0", "card")}
+    of_c = offers.Offer("", [], [], [], [], {"usb4_rdma0": "usb4/C0", "usb4_rdma5": "usb4/C1"}, [])
+    cables = thunderbolt.read_topology(**host.roots).cables
+    assert [list(map(str, pairing.verbs_on_cable(cable, ours, of_c))) for cable in cables] == [
+        [],
+        ["verbs://?device=rocep2s0&peer_device=usb4_rdma5"],
+    ]
+    assert [verbs_ports.window_bytes(name) // MIB for name in ours] == [2, 2, 16]
 
 
 def registered_sizes():

@@ -29,12 +29,15 @@ class Host:
         (_fill(self._bus) / name).symlink_to(directory)
         return directory
 
-    def add_controller(self, number, id, *, pci=("0x1022", "0x158d"), iommu=1):
+    def add_controller(self, number, id, *, pci=("0x1022", "0x158d"), iommu=1, firmware=False):
         parent = _fill(self.sysfs / "devices" / f"pci{number}", vendor=pci[0], device=pci[1])
         domain = self._device(
             parent, f"domain{number}", "domain", security="user", iommu_dma_protection=iommu
         )
-        self._device(domain, f"{number}-0", "device", unique_id=id, generation=4)
+        router = self._device(domain, f"{number}-0", "device", unique_id=id, generation=4)
+        if not firmware:
+            _fill(router / "usb4_port1")
+        return parent
 
     def add_dock(self, name):
         self._device(self._router(name), name, "device", device_name="a dock")
@@ -79,6 +82,7 @@ class Host:
             in_hopid=hopid,
             out_hopid=hopid,
             ring_size=256,
+            busy_poll=0,
         )
         if device:
             (self.dev / f"tbstream{index}").symlink_to(device)

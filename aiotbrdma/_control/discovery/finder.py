@@ -111,7 +111,9 @@ class Finder:
         cables = [cable for cable in host.topology.cables if cable.peer_id in offer.controllers]
         streams = [url for cable in cables for url in pairing.streams(cable, offer)]
         self._forget_what_is_gone(host, offer, streams)
-        self._add([*streams, *pairing.rails_on(None, host.verbs, offer)])
+        self._add([*streams, *pairing.verbs_on("", "", host.verbs, offer)])
+        for cable in cables:
+            self._add(pairing.verbs_on_cable(cable, host.verbs, offer))
         for version in (4, 6):
             await self._probe(pairing.paths(host.interfaces, offer, [version]), host, offer)
         await self._settle()
@@ -148,10 +150,20 @@ class Finder:
                 for task in done:
                     if task.result() == (path := probes.pop(task)).theirs and is_free(path):
                         self._paths.append(path)
-                        self._add(pairing.rails_on(path, host.verbs, offer))
+                        self._add_link(
+                            path, pairing.verbs_on(path.ours, path.theirs, host.verbs, offer)
+                        )
         finally:
             for task in probes:
                 task.cancel()
+
+    def _add_link(self, path: Path, verbs: list[RailUrl]) -> None:
+        """Only one rail loads a link: its card's while that works, and else tcp."""
+        self._add([*verbs, path.url])
+        rails = [self._found[url] for url in verbs if url in self._found]
+        card = next((rail for rail in rails if not rail.is_reserve), None)
+        if card and path.url in self._found:
+            self._found[path.url].stands_in_for = card.id
 
     def _add(self, urls: Iterable[RailUrl]) -> None:
         rails = self._scheduler.rails

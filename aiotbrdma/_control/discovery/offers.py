@@ -41,7 +41,7 @@ class Offer(NamedTuple):
     controllers: list[str]
     # The HopIDs and the controllers of each stream, as its own host sees them.
     streams: list[tuple[tuple[int, ...], tuple[str, ...]]]
-    # Each device's interface.
+    # Each device's link.
     verbs: dict[str, str]
     troubles: list[str]
 
@@ -58,7 +58,7 @@ def usable_verbs_devices(engine: Engine) -> dict[str, str]:
     if engine.rails.pid is not None:  # under `aiotbrdma run`, our libibverbs hides the system's
         return {}
     names = [name for name in verbs_ports.device_names() if verbs_ports.active_ports(name)]
-    return {name: verbs_ports.interface_of(name) for name in names if not verbs_support()}
+    return {name: verbs_ports.link_of(name) for name in names if not verbs_support()}
 
 
 def stream_url(stream: thunderbolt.Stream) -> RailUrl:
@@ -102,7 +102,7 @@ async def make(table: ConnectionTable) -> Fields:
         "entrances": entrances[:_MOST_ENTRIES],
         "controllers": [controller.id for controller in topology.controllers],
         "streams": [s.device.place.ends for s in tb.streams_of(acceptors)][:_MOST_ENTRIES],
-        "verbs": {device: verbs_ports.interface_of(device) for device in devices if device},
+        "verbs": {device: verbs_ports.link_of(device) for device in devices if device},
         "troubles": troubles[:8],
     }
 

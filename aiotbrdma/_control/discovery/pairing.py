@@ -1,17 +1,16 @@
 """Which of this host's interfaces, streams and verbs devices may lead to which of the peer's."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from aiotbrdma import thunderbolt
 from aiotbrdma._control.discovery.interfaces import Interface
 from aiotbrdma._control.discovery.offers import Offer, stream_url, verbs_url
 from aiotbrdma._rails.url import RailUrl
+from aiotbrdma._rails.verbs_ports import controller_link
 
 # These are the kernel's own work, and slower than TCP on the same link.
 _SOFTWARE_VERBS = ("rxe", "siw")
-# These have DMA rings of their own, and only borrow an interface's addresses.
-_THUNDERBOLT_VERBS = "usb4_"
 
 
 class Path(NamedTuple):
@@ -65,17 +64,18 @@ def why_no_stream(topology: thunderbolt.Topology, cable: thunderbolt.Cable, offe
     return f"the peer listens on no stream of it; {causes}"
 
 
-def rails_on(path: Path | None, devices: Mapping[str, str], offer: Offer) -> Iterator[RailUrl]:
-    """One link's rails, of which only one loads it. Without a path, those of InfiniBand."""
-    ours = sorted(name for name, link in devices.items() if link == (path.ours if path else ""))
-    theirs = sorted(
-        name for name, link in offer.verbs.items() if link == (path.theirs if path else "")
-    )
-    is_loaded = False
-    for device, peer_device in zip(ours, theirs, strict=False):
+def verbs_on(ours: str, theirs: str, devices: Mapping[str, str], offer: Offer) -> list[RailUrl]:
+    """The verbs rails of the link that has these two ends. InfiniBand's ends have no names."""
+    here = sorted(name for name, link in devices.items() if link == ours)
+    there = sorted(name for name, link in offer.verbs.items() if link == theirs)
+    urls = []
+    for device, peer_device in zip(here, there, strict=False):
         url = verbs_url(device).given(peer_device=peer_device)
-        is_software = device.startswith(_SOFTWARE_VERBS)
-        is_loaded |= not is_software and not device.startswith(_THUNDERBOLT_VERBS)
-        yield url.given(reserve="1") if is_software else url
-    if path:
-        yield path.url.given(reserve="1") if is_loaded else path.url
+        urls.append(url.given(reserve="1") if device.startswith(_SOFTWARE_VERBS) else url)
+    return urls
+
+
+def verbs_on_cable(
+    cable: thunderbolt.Cable, devices: Mapping[str, str], offer: Offer
+) -> list[RailUrl]:
+    return verbs_on(controller_link(cable.local_id), controller_link(cable.peer_id), devices, offer)
