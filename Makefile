@@ -30,6 +30,7 @@ bench: $(VENV)/.with-test,bench
 
 soak: $(VENV)/.with-test
 	AIOTBRDMA_SOAK_SECONDS=300 $(BIN)/pytest -s tests/rails/test_network.py -k random_cuts
+	AIOTBRDMA_SOAK_SECONDS=150 $(BIN)/pytest -s tests/rails/test_stream_ends.py -k random_faults
 
 # SEEDS=1000000
 simulate:

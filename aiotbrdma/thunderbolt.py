@@ -83,6 +83,8 @@ class Controller:
     pci_id: str
     """Vendor and device, such as "1022:158d"."""
     cables: tuple[Cable, ...]
+    firmware_managed: bool = False
+    """Then a cable carries one stream or thunderbolt-net, and not both."""
 
 
 @dataclass(frozen=True)
@@ -151,14 +153,18 @@ def _of_type(devices: list[Path], kind: str, prefix: str = "") -> list[Path]:
 def _read_controller(domain: Path, devices: list[Path], streams: tuple[Stream, ...]) -> Controller:
     number = domain.name.removeprefix("domain")
     router, pci = domain.parent / f"{number}-0", domain.resolve().parent
-    id = _text(router / "unique_id")
+    id, generation = _text(router / "unique_id"), int(_number(router / "generation"))
+    pci_id = ":".join(_text(pci / part).removeprefix("0x") for part in ("vendor", "device"))
+    # The kernel lists a router's USB4 ports only if it manages the connections itself.
+    has_usb4_ports = generation >= 4 and any(router.glob("usb4_port*"))
     return Controller(
         name=domain.name,
         id=id,
-        generation=int(_number(router / "generation")),
+        generation=generation,
         security=_text(domain / "security"),
         iommu_protection=_text(domain / "iommu_dma_protection") == "1",
-        pci_id=":".join(_text(pci / part).removeprefix("0x") for part in ("vendor", "device")),
+        pci_id=pci_id,
+        firmware_managed=pci_id.startswith("8086:") and not has_usb4_ports,
         cables=tuple(
             _read_cable(host, id, devices, streams)
             for host in _of_type(devices, "xdomain", f"{number}-")

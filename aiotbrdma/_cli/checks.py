@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from aiotbrdma import _settings, thunderbolt
-from aiotbrdma._cli.rings import rings_of
+from aiotbrdma._cli import system_files
+from aiotbrdma._cli.rings import OUR_NAMES, RING_FRAMES, rings_of, usual_streams
 from aiotbrdma._cli.secret import fingerprint
 from aiotbrdma._control import secret as secret_file
 from aiotbrdma._control.discovery.interfaces import Interface, InterfaceFilter, read_interfaces
@@ -34,6 +35,7 @@ class Finding:
 def check_host() -> Iterator[Finding]:
     topology = thunderbolt.read_topology()
     yield from _thunderbolt(topology)
+    yield from _system_files()
     yield from _interfaces({name for cable in topology.cables for name in cable.interfaces})
     yield from _verbs()
     yield _memlock()
@@ -72,7 +74,9 @@ def _controller(controller: thunderbolt.Controller, has_driver: bool) -> Iterato
     yield Finding(
         "controller",
         "ok",
-        f"{name} ({controller.pci_id}) has about {rings.total} DMA rings for rails",
+        f"{name} ({controller.pci_id}) is managed by firmware, which allows one DMA ring a cable"
+        if controller.firmware_managed
+        else f"{name} ({controller.pci_id}) has about {rings.total} DMA rings for rails",
     )
     if controller.iommu_protection:
         yield Finding("iommu", "ok", f"{name} is protected by the IOMMU")
@@ -83,15 +87,18 @@ def _controller(controller: thunderbolt.Controller, has_driver: bool) -> Iterato
         )
     for cable in controller.cables:
         yield _cable(cable)
+        if not cable.interfaces:
+            text = f"cable {cable.name} has no thunderbolt-net, which nothing loads by itself"
+            fix = "sudo modprobe thunderbolt-net, on both hosts"
+            yield Finding("network", "problem" if rings.free > 0 else "note", text, fix)
         if has_driver:
-            yield from _streams(cable, rings.free > 0)
-    is_starved = rings.free <= 0 and any(
-        c.stream_service and not c.streams for c in controller.cables
-    )
-    if has_driver and (rings.free < 0 or is_starved):
+            yield from _streams(cable, usual_streams(controller, len(controller.cables)) > 0)
+    if has_driver and rings.free < 0:
         users = f"{rings.streams} streams and {len(rings.networks)} interfaces"
         text = f"{name} has no DMA ring left: {users} want its {rings.total}"
-        fix = "".join(f"sudo ip link set {net} down && " for net in rings.networks[:1]) + _SETUP
+        # thunderbolt-net may be the only way to meet the peer, so it is the streams that give way.
+        has_ours = any(s.name in OUR_NAMES for c in controller.cables for s in c.streams)
+        fix = f"{_SETUP}, on both hosts" if has_ours else "remove a stream, on both hosts"
         yield Finding("rings", "problem", text, fix)
 
 
@@ -110,6 +117,9 @@ def _streams(cable: thunderbolt.Cable, has_ring: bool) -> Iterator[Finding]:
         yield Finding("stream", "problem", text, f"{_SETUP}, there and then here")
     elif not cable.streams and has_ring:
         yield Finding("stream", "problem", f"cable {cable.name} has no stream", _SETUP)
+    elif not cable.streams:
+        text = f"cable {cable.name} has one DMA ring, which is kept for thunderbolt-net"
+        yield Finding("stream", "note", text)
     for stream in cable.streams:
         hopids = f"HopIDs {stream.in_hopid} and {stream.out_hopid}"
         text = f"tb://{stream.service}/{stream.name} is {stream.device}, {hopids}"
@@ -124,8 +134,22 @@ def _streams(cable: thunderbolt.Cable, has_ring: bool) -> Iterator[Finding]:
             )
         elif stream.device.exists() and not os.access(stream.device, os.R_OK | os.W_OK):
             yield Finding("stream", "problem", f"{text}, which you may not open", _SETUP)
+        elif stream.name in OUR_NAMES and stream.ring_size < RING_FRAMES:
+            text = f"{text}, with rings of only {stream.ring_size} frames"
+            yield Finding("stream", "problem", text, _SETUP)
         else:
             yield Finding("stream", "ok", text + ", busy_poll" * stream.busy_poll)
+
+
+def _system_files() -> Iterator[Finding]:
+    rule = system_files.RULES_DIRECTORY / system_files.RULE_FILE
+    if system_files.names_a_users_group(system_files.text_of(rule)):
+        text = f"{rule} names a group that is not a system group, so systemd 258 ignores it"
+        yield Finding("setup", "problem", text, _SETUP)
+    unit = system_files.UNITS_DIRECTORY / system_files.UNIT_FILE
+    if system_files.runs_python(system_files.text_of(unit)):
+        text = f"{unit} runs a Python as root that its user may be able to change"
+        yield Finding("setup", "problem", text, _SETUP)
 
 
 def _interfaces(on_cables: set[str]) -> Iterator[Finding]:

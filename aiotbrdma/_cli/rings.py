@@ -5,7 +5,13 @@ from typing import NamedTuple
 from aiotbrdma import thunderbolt
 from aiotbrdma._control.discovery.interfaces import sysfs_text
 
-_INTEL = "8086:"
+# 8 is thunderbolt-net's, and every controller allows up to 15.
+HOPIDS = range(9, 16)
+OUR_NAMES = {f"rdma{hopid}" for hopid in HOPIDS}
+# What is in flight must fit the ring. This is 8 MiB, and the driver's own choice is 1.
+RING_FRAMES = 2048
+# Intel's have 16 interrupt vectors: two for each ring, and two for control. AMD's have 3 rings.
+_INTEL_RINGS, _OTHER_RINGS = 7, 2
 # Four rings fill a cable.
 _MOST_PER_CABLE = 4
 
@@ -22,17 +28,24 @@ class Rings(NamedTuple):
         return self.total - len(self.networks) - self.streams
 
 
+def _total(controller: thunderbolt.Controller, cables: int) -> int:
+    if controller.firmware_managed:
+        return cables  # it allows one tunnel a cable
+    return _INTEL_RINGS if controller.pci_id.startswith("8086:") else _OTHER_RINGS
+
+
 def rings_of(controller: thunderbolt.Controller) -> Rings:
     cables = controller.cables
-    if controller.pci_id.startswith(_INTEL) and controller.generation < 4:
-        total = max(len(cables), 1)  # its firmware allows one tunnel a cable
-    else:
-        total = 11 if controller.pci_id.startswith(_INTEL) else 2  # as AMD's have
     names = [name for cable in cables for name in cable.interfaces]
     up = [name for name in names if int(sysfs_text(name, "flags") or "1", 16) & 1]
-    return Rings(total, up, sum(len(cable.streams) for cable in cables))
+    streams = sum(len(cable.streams) for cable in cables)
+    return Rings(_total(controller, max(len(cables), 1)), up, streams)
 
 
-def streams_for_each_cable(controller: thunderbolt.Controller) -> int:
-    rings, cables = rings_of(controller), sum(bool(c.stream_service) for c in controller.cables)
-    return min(max(rings.total - len(rings.networks), 0) // max(cables, 1), _MOST_PER_CABLE)
+def room_for_streams(controller: thunderbolt.Controller, cables: int) -> int:
+    """On each of so many cables, beside thunderbolt-net, which may come up at any time."""
+    return max(_total(controller, cables) // cables - 1, 0)
+
+
+def usual_streams(controller: thunderbolt.Controller, cables: int) -> int:
+    return min(room_for_streams(controller, cables), _MOST_PER_CABLE)

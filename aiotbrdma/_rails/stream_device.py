@@ -80,6 +80,12 @@ def _in_use(path: Path, holder: str | None) -> OSError:
     return OSError(errno.EBUSY, f"{path} is in use by {holder or 'another process'}")
 
 
+def check_unused(path: Path) -> None:
+    """Without opening it, which would have to be undone by a close."""
+    if holder := _holder_of_lock(path):
+        raise _in_use(path, holder)
+
+
 _descriptors: set[int] = set()
 
 
@@ -117,9 +123,7 @@ class Device:
             raise device_error(errno.EACCES, path)
 
     def check_unused(self) -> None:
-        """Without opening it, which would have to be undone by a close."""
-        if holder := _holder_of_lock(self.place.path):
-            raise _in_use(self.place.path, holder)
+        check_unused(self.place.path)
 
     def open(self) -> None:
         self.find()

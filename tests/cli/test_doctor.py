@@ -1,13 +1,19 @@
 """`aiotbrdma doctor` and `aiotbrdma setup`, on made-up hosts."""
 
+import fcntl
+import grp
 import json
+import os
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from aiotbrdma import thunderbolt
-from aiotbrdma._cli import command
+from aiotbrdma._cli import command, system_files
 
 from support.processes import python, run_command
 from support.topology import Host
@@ -49,6 +55,19 @@ def two_cables(root):
     return host
 
 
+def managed_by_firmware(root):
+    (host := Host(root)).add_controller(0, "A0", pci=("0x8086", "0x1137"), firmware=True)
+    host.add_cable("0-1", "B0", interface="thunderbolt0")
+    return host
+
+
+def two_cables_on_one_controller(root):
+    (host := Host(root)).add_controller(0, "A0", pci=INTEL)
+    host.add_cable("0-1", "B0")
+    host.add_cable("0-3", "B1")
+    return host
+
+
 def half_speed(root):
     return one_cable(root, speed=10)
 
@@ -65,8 +84,11 @@ def run(tmp_path, monkeypatch):
     def run(host, name, *options):
         for variable, value in host.environment.items():
             monkeypatch.setenv(variable, value)
-        rules = ["--rules-dir", str(tmp_path / "rules")] * (name == "setup")
-        return CliRunner().invoke(command, [name, *rules, *options], catch_exceptions=False)
+        monkeypatch.setattr(system_files, "RULES_DIRECTORY", tmp_path / "rules")
+        monkeypatch.setattr(system_files, "UNITS_DIRECTORY", tmp_path / "units")
+        places = [f"--{kind}-dir={tmp_path / kind}" for kind in ("rules", "units")]
+        arguments = [name, *places * (name == "setup"), *options]
+        return CliRunner().invoke(command, arguments, catch_exceptions=False)
 
     return run
 
@@ -77,7 +99,9 @@ def problems(result):
     wrong = [finding for finding in findings if finding["status"] == "problem"]
     assert all(finding["fix"] for finding in wrong)
     assert result.exit_code == bool(wrong)
-    return [f["text"] for f in wrong if f["topic"] in ("thunderbolt", "cable", "stream", "rings")]
+    assert not any(re.search("link set .* down|rmmod", finding["fix"]) for finding in findings)
+    topics = ("thunderbolt", "cable", "stream", "rings", "setup")
+    return [finding["text"] for finding in wrong if finding["topic"] in topics]
 
 
 def streams():
@@ -104,7 +128,15 @@ def ours(service, *hopids):
         ),
         (no_peer, ["no cable leads"], "no cable leads", [], ["no cable leads"]),
         (peer_without_driver, ["has not loaded"], "setup` on hostb", [], ["has not loaded"]),
-        (one_cable, ["has no stream"], "HopID 10", ours("0-2.1", 9, 10), []),
+        (one_cable, ["has no stream"], "HopID 9", ours("0-2.1", 9), []),
+        (managed_by_firmware, [], "kept for thunderbolt-net", [], []),
+        (
+            two_cables_on_one_controller,
+            ["0-1 has no", "0-3 has no"],
+            "HopID 10",
+            ours("0-1.1", 9, 10) + ours("0-3.1", 9, 10),
+            [],
+        ),
         (
             two_cables,
             ["0-2 has no", "1-3 has no"],
@@ -116,7 +148,7 @@ def ours(service, *hopids):
             half_speed,
             ["at 20 Gb/s", "has no stream"],
             "HopID 9",
-            ours("0-2.1", 9, 10),
+            ours("0-2.1", 9),
             ["at 20 Gb/s"],
         ),
         (no_rings_left, ["no DMA ring left"], "70-aiotbrdma.rules", [], ["no DMA ring left"]),
@@ -154,9 +186,102 @@ def test_setup_follows_a_replugged_cable_and_leaves_other_streams_their_hopids(r
         'KERNEL=="tbstream[0-9]*", MODE="0660", GROUP="root"'
         in next(tmp_path.glob("rules/*")).read_text()
     )
-    unit = run(host, "setup", "--systemd", "--streams", "2", "--group", "root").stdout
-    assert "-m aiotbrdma setup --group root --streams 2\n" in unit
     assert "no such group" in run(host, "setup", "--group", "no one's").output
+
+
+def settings():
+    return [(s.name, s.ring_size, s.busy_poll) for s in thunderbolt.read_topology().streams]
+
+
+def test_busy_poll_lasts_until_it_is_turned_off(run, tmp_path):
+    host = one_cable(tmp_path)
+    run(host, "setup", "--busy-poll")
+    assert "nothing to change" in run(host, "setup").output
+    assert settings() == [("rdma9", 2048, True)]
+    run(host, "setup", "--no-busy-poll")
+    assert settings() == [("rdma9", 2048, False)]
+
+
+def test_streams_take_the_ring_of_thunderbolt_net_only_when_asked_to(run, tmp_path):
+    host = one_cable(tmp_path)
+    assert "no DMA ring for thunderbolt-net" in run(host, "setup", "--streams", "2").output
+    assert streams() == ours("0-2.1", 10, 9)
+
+
+def test_doctor_notices_a_missing_thunderbolt_net(run, tmp_path):
+    assert "fix: sudo modprobe thunderbolt-net" in run(one_cable(tmp_path / "a"), "doctor").stdout
+    host = one_cable(tmp_path / "b", interface="thunderbolt0")
+    assert "modprobe" not in run(host, "doctor").stdout
+
+
+def test_a_stream_in_use_is_not_removed(run, tmp_path):
+    host = one_cable(tmp_path)
+    host.add_stream("0-2.1", "rdma9", 0)
+    host.add_stream("0-2.1", "rdma10", 1, hopid=10)
+    with open(host.dev / "tbstream1", "w") as device:
+        fcntl.flock(device, fcntl.LOCK_EX)
+        result = run(host, "setup")
+    assert (result.exit_code, f"in use by process {os.getpid()}" in result.output) == (1, True)
+    assert settings() == [("rdma10", 256, False), ("rdma9", 2048, False)]
+
+
+# As the first release wrote them.
+OLD_RULE = 'KERNEL=="tbstream[0-9]*", MODE="0660", GROUP="{0}", TAG+="uaccess"\n'
+OLD_UNIT = "[Service]\nExecStart=/home/u/rdma/bin/python -m aiotbrdma setup --group {0}{1}\n"
+
+
+def users_group():
+    return next(group for group in grp.getgrall() if group.gr_gid > 999)
+
+
+@pytest.mark.parametrize(("options", "hopids"), [("", [9]), (" --streams 2", [10, 9])])
+def test_what_the_first_release_left_is_mended_and_undone(run, tmp_path, options, hopids):
+    host, group = one_cable(tmp_path), users_group()
+    host.add_stream("0-2.1", "rdma9", 0)
+    host.add_stream("0-2.1", "rdma10", 1, hopid=10)
+    rule, unit = tmp_path / "rules/70-aiotbrdma.rules", tmp_path / "units/aiotbrdma-setup.service"
+    for directory in (rule.parent, unit.parent / "multi-user.target.wants"):
+        directory.mkdir(parents=True)
+    rule.write_text(OLD_RULE.format(group.gr_name))
+    unit.write_text(OLD_UNIT.format(group.gr_name, options))
+    (directory / unit.name).symlink_to(unit)
+    found = " ".join(problems(run(host, "doctor", "--json")))
+    assert all(part in found for part in ("only 256 frames", "system group", "Python as root"))
+
+    run(host, "setup", "--group", group.gr_name)
+    assert problems(run(host, "doctor", "--json")) == []
+    assert settings() == [(f"rdma{hopid}", 2048, False) for hopid in hopids]
+    assert f'RUN+="/bin/chgrp {group.gr_gid} $devnode"' in rule.read_text()
+    assert re.findall(r"^Exec\w+=-?(\S+)", unit.read_text(), re.M) == ["/sbin/modprobe", "/bin/sh"]
+    assert "nothing to change" in run(host, "setup", "--group", group.gr_name).output
+    run(host, "setup", "--undo")
+    assert (streams(), list(tmp_path.rglob("*aiotbrdma[-.]*"))) == ([], [])
+
+
+def run_unit(unit):
+    script = re.search(r"ExecStart=/bin/sh -c '(.*)'", unit.replace("\\\n", " "))[1]
+    subprocess.run(["sh", "-c", script.replace("$$", "$").replace("%%", "%")], check=True)
+
+
+@pytest.mark.parametrize("options", [[], ["--streams", "3", "--busy-poll"]])
+@pytest.mark.parametrize("make", [two_cables, two_cables_on_one_controller, managed_by_firmware])
+def test_the_unit_makes_what_setup_makes(run, tmp_path_factory, make, options):
+    host = make(tmp_path_factory.mktemp("host"))
+    unit = run(host, "setup", "--systemd", *options).stdout
+    run_unit(unit)
+    by_unit = streams(), settings()
+    run(host, "setup", "--undo")
+    run(host, "setup", *options)
+    assert by_unit == (streams(), settings())
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+def test_systemd_accepts_the_unit(run, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("host")
+    unit = directory / "aiotbrdma-setup.service"
+    unit.write_text(run(two_cables(directory), "setup", "--systemd").stdout)
+    verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert (verdict.returncode, unit.name in verdict.stderr) == (0, False)
 
 
 def test_doctor_warns_of_a_secret_that_others_may_read(run, tmp_path, monkeypatch):

@@ -1,14 +1,17 @@
 """Reading the topology; and, on the kernel's own driver, making streams and using them."""
 
 import asyncio
+import signal
 
 import numpy as np
 import pytest
 
+import aiotbrdma as rdma
 from aiotbrdma import thunderbolt
 
 from support import MIB, eventually, expose, pattern
 from support.pairs import ANY_PORT, pair_on
+from support.processes import spawn, tell
 from support.streams import SIMULATED_CABLE, DriverStream
 from support.topology import Host
 
@@ -75,6 +78,15 @@ def test_bad_requests_for_streams_are_explained(tmp_path):
         thunderbolt.create_stream("0-2.1", "data", hopid=9, configfs=tmp_path)
 
 
+async def serve_until_terminated(url):
+    async with rdma.Endpoint(peer_timeout=60) as endpoint:
+        endpoint.register(np.zeros(MIB, np.uint8), "memory", access="rw")
+        ended = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, ended.set)
+        tell((await endpoint.listen(ANY_PORT, url)).urls[0])
+        await ended.wait()
+
+
 @pytest.mark.driver
 @pytest.mark.one_loop
 @pytest.mark.skipif(not SIMULATED_CABLE.exists(), reason="needs the driver on a simulated cable")
@@ -103,6 +115,41 @@ class TestOnTheDriver:
             for end in (0, 1, 1):
                 thunderbolt.remove_stream(f"{end}-1.0", "made")
         assert thunderbolt.read_topology() == before
+
+    async def test_no_frame_goes_to_an_end_that_is_not_open(self):
+        async def visit(endpoint):
+            connection = await endpoint.connect(address, stream.client_url, timeout=60)
+            await eventually(lambda: connection.rails[1].state == "up", 60)
+            remote = await connection.region("memory")
+            while not connection.rails[1].bytes_sent:
+                await remote.write(pattern(MIB))
+            assert np.array_equal(await remote.read(), pattern(MIB))
+            return connection
+
+        stream = DriverStream()
+        before = stream.counts()
+        with spawn(serve_until_terminated, stream.server_url) as server:
+            await server.hear()
+            server.terminate()
+            await server.exit_status()
+        assert stream.counts() == before
+        with spawn(serve_until_terminated, stream.server_url) as server:
+            address = await server.hear()
+            for _ in range(3):
+                async with rdma.Endpoint(peer_timeout=60) as client:
+                    await visit(client)
+            async with rdma.Endpoint(peer_timeout=60) as client:
+                await (await visit(client)).close()
+                await visit(client)
+                server.terminate()
+                await server.exit_status()
+        counts = stream.counts() - before
+        print(dict(counts))
+        # With busy_poll a close does not wait, so the second of the two always comes too late.
+        excused = 5 * thunderbolt.read_topology().streams[0].busy_poll
+        assert counts["starts"]
+        assert counts["lone_data"] == 0
+        assert counts["lone_close"] <= excused
 
     async def test_damaged_frames_are_mended(self):
         stream, memory = DriverStream(), np.zeros(MIB, np.uint8)

@@ -1,5 +1,6 @@
 """Streams to test on: the FUSE stand-in, or the kernel's own driver on a simulated cable."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -71,6 +72,10 @@ class DriverStream:
 
     def plug(self, plugged):
         (SIMULATED_CABLE / "plugged").write_text(str(int(plugged)))
+
+    def counts(self):
+        names = ("starts", "lone_data", "lone_close", "stuck_at_stop")
+        return collections.Counter({n: int((SIMULATED_CABLE / n).read_text()) for n in names})
 
     def damage_next_frame(self):
         (SIMULATED_CABLE / "corrupt").write_text("1")
