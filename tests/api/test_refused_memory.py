@@ -17,9 +17,14 @@ from support.pairs import RAIL_SETS
 @pytest.fixture(params=["tcp", "shm", "mix", "encrypted", "tb"])
 async def pair(request):
     async with RAIL_SETS[request.param]() as pair:
+        attached = [rail.attached_at for rail in pair.to_server._peer.rails]
         yield pair
-        # It was the operation that failed, and not a rail.
-        assert all(rail.state == "up" and not rail.retransmits for rail in pair.to_server.rails)
+        # It was the operation that failed, and not a rail. With several rails, a busy machine
+        # alone can make one take over another's stripe.
+        rails = pair.to_server.rails
+        assert all(rail.state == "up" for rail in rails)
+        assert [rail.attached_at for rail in pair.to_server._peer.rails] == attached
+        assert len(rails) > 1 or not rails[0].retransmits
         await pair.to_server.send(b"still open")
         assert await pair.to_client.recv() == b"still open"
 

@@ -269,7 +269,9 @@ async def rails_of_group(rank):
 
         await eventually(has_settled)
         await group.barrier()
-        await group.all_reduce(np.ones(2 * MIB))
+        # The first one measures the rails, and may leave out one that started late.
+        for _ in range(2):
+            await group.all_reduce(np.ones(2 * MIB))
         return "done"
 
 
