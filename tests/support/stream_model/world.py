@@ -265,7 +265,7 @@ class World:
         for process in self.processes:
             for error in process.loop.errors:
                 raise AssertionError(f"seed {self.seed}") from error
-        assert not self.violations
+        assert not self.violations, self.violations
 
     def connect(self):
         if self.listener.is_gone:
