@@ -15,6 +15,7 @@ class _Library:
     TBR_BFLOAT16: int
     TBR_CANCELLED: int
     TBR_CHANNELS: int
+    TBR_CHUNK_BYTES: int
     TBR_CLOSED: int
     TBR_COMPARE_SWAP: int
     TBR_DETACHED: int
@@ -65,6 +66,7 @@ class _Library:
     TBR_MIN_STRIPE: int
     TBR_MISALIGNED: int
     TBR_MISMATCHED: int
+    TBR_MOST_CHUNKS: int
     TBR_NEWS: int
     TBR_NEWS_BYTES: int
     TBR_NOTIFY: int
@@ -311,6 +313,11 @@ class _Library:
     def tbr_memory_identify(self, memory: Any, fd: Any, inode: Any, /) -> None: ...
     def tbr_connection_is_local(self, connection: Any, /) -> bool: ...
     def tbr_map_peer_memory(self, connection: Any, fd: int, inode: int, nbytes: Any, /) -> Any: ...
+    def tbr_forwarder_new(self, engine: Any, spare_chunks: int, /) -> Any: ...
+    def tbr_forwarder_free(self, forwarder: Any, /) -> None: ...
+    def tbr_forward(self, forwarder: Any, tag: int, legs: Any, /) -> int: ...
+    def tbr_forwarder_fd(self, forwarder: Any, /) -> int: ...
+    def tbr_forwarder_reap(self, forwarder: Any, /) -> int: ...
     def tbr_group_new(
         self,
         engine: Any,

@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "os/os.h"
@@ -88,10 +89,7 @@ static void stream_close(tbr_rail *rail)
     if (busy_polls(stream))
         os_close(rail->fd);
     os_close(stream->device_fd);
-    if (stream->report_fd >= 0 &&
-        write(stream->report_fd, &(uint8_t){(uint8_t)stream->error}, 1) < 0) {
-        /* Nobody waits for the stream any more. */
-    }
+    send(stream->report_fd, &(uint8_t){(uint8_t)stream->error}, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
     os_close(stream->report_fd);
     free(stream);
 }

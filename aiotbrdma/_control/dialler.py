@@ -62,7 +62,8 @@ class Dialler:
         peer = self._peer
         siblings = [other.url for other in peer.rails if other.dialled]
         attempt = DialAttempt(rail, siblings, peer.streams, peer.ask)
-        with contextlib.closing(await KINDS[rail.url.kind].dial(attempt)) as wire:
+        opening = rail.opener(rail) if rail.opener else KINDS[rail.url.kind].dial(attempt)
+        with contextlib.closing(await opening) as wire:
             rail.has_spoken = True
             silent_handshakes, rail.silent_handshakes = rail.silent_handshakes, 0
             try:
@@ -93,6 +94,7 @@ class Dialler:
             description=wire.describe(peer.session.engine.rails),
             reserve=rail.is_reserve,
             stands_in_for=rail.stands_in_for,
+            path=wire.path,
         )
 
     async def probe(self, url: RailUrl) -> str | None:

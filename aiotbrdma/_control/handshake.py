@@ -6,7 +6,7 @@ import json
 import secrets
 import struct
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 from aiotbrdma._control.secret import Secret
@@ -59,6 +59,8 @@ class Request:
     reserve: bool = False
     # The rail is in reserve also while the rail with this id is up.
     stands_in_for: str = ""
+    # The hosts that it passes, if it goes through relays.
+    path: str = ""
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,12 @@ async def introduce(wire: Wire, identity: Identity, ask: Callable[[str], Request
         raise Refusal(f"the peer requires encryption, and {NO_OPENSSL}")
     wire.learn(verdict.description)
     return exchange.agree(verdict)
+
+
+async def knock(wire: Wire, identity: Identity, errand: str = "") -> None:
+    """Proves the secret, and asks for no rail. A listener refuses with the code PROBE."""
+    request = Request(identity.name, "", "", False, False, False, False, errand)
+    await introduce(wire, replace(identity, encrypt=False), lambda _: request)
 
 
 class Reception:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import logging
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiotbrdma._control.channels import Service
 from aiotbrdma._control.dialler import Dialler
+from aiotbrdma._control.discovery.interfaces import without_carrier
 from aiotbrdma._control.questions import Handler, Questions
+from aiotbrdma._control.routing.router import Router
 from aiotbrdma._control.scheduler import Scheduler
 from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.session import Session
@@ -40,6 +43,8 @@ class Peer:
         self.streams = Pairing(table.streams, self.rails, self.ask, self.spawn)
         self.dialler, self.scheduler = Dialler(self), Scheduler(self)
         self._questions = Questions(self)
+        self.router = Router(self)
+        self.session.find_cut = self._find_cut
         self._helpers: set[asyncio.Task[Any]] = set()
         self.task = asyncio.create_task(self._run(), name="aiotbrdma rail scheduler")
         self.task.add_done_callback(self._log_failure)
@@ -88,6 +93,20 @@ class Peer:
         if self._helpers:
             await asyncio.wait(self._helpers)
         await self.scheduler.say_goodbye()
+
+    def _find_cut(self) -> str:
+        """A peer that has exited resets its sockets, and one beyond a cut falls silent."""
+        rails = [rail for rail in list(self.rails) if rail.attached_at is not None]
+        direct = [rail for rail in rails if rail.url.kind != "relay"]
+        for rail in direct:
+            if isinstance(rail.failure, ConnectionRefusedError) or (
+                rail.counters.error == errno.ECONNRESET
+            ):
+                return ""
+        if cut := self.router.why_no_path():
+            return cut
+        names = {without_carrier(rail.url.option("interface"), rail.local_host) for rail in rails}
+        return f"the link {' and '.join(sorted(names))} is down" if names and all(names) else ""
 
     def check_open(self) -> None:
         self.session.engine.check_caller()

@@ -60,6 +60,8 @@ class Scheduler:
         self._peer, self.session, self.rails = peer, peer.session, peer.rails
         self._policy = peer.table.policy
         self._removed: deque[str] = deque(maxlen=4 * MAX_RAILS)
+        # The ids of the rails that are in reserve because others are much better.
+        self.spares: set[str] = set()
         self._readers: weakref.WeakSet[RailEvents] = weakref.WeakSet()
         self._news, self._reviewed, self._unplanned = (asyncio.Event() for _ in range(3))
         self.session.on_news = self._news.set
@@ -90,7 +92,8 @@ class Scheduler:
         dialler = self._peer.dialler
         for rail in list(self.rails):
             rail.refresh()
-            if rail.counters.state == RailState.REMOVED or rail.was_told(Code.REMOVED_RAIL):
+            is_removed = rail.counters.state == RailState.REMOVED or rail.is_recalled
+            if is_removed or rail.was_told(Code.REMOVED_RAIL):
                 self.remove(rail)
                 continue
             if rail.counters.state == RailState.BROKEN:
@@ -100,7 +103,7 @@ class Scheduler:
                 rail.dialling = self._peer.spawn(dialler.bring_up(rail), f"dialler of {rail.url}")
         working = {rail.id for rail in self.rails if rail.is_up}
         for rail in self.rails:
-            rail.is_relieved = rail.stands_in_for in working
+            rail.is_relieved = rail.stands_in_for in working or rail.id in self.spares
         # A peer that admits a redialled rail hangs up the old one.
         settled = [rail for rail in self.rails if rail not in dialler.requests]
         if not any(rail.is_up for rail in self.rails) and any(map(_proves_peer_gone, settled)):
@@ -113,7 +116,8 @@ class Scheduler:
             return
         rail.reported_up = rail.is_up
         stats = rail.stats()
-        level = logging.INFO if rail.is_up or rail not in self.rails else logging.WARNING
+        is_meant = rail.is_up or rail.is_paused or rail not in self.rails
+        level = logging.INFO if is_meant else logging.WARNING
         detail = f": {stats.detail}" if stats.detail else ""
         logger.log(
             level, "rail %s to %r is %s%s", stats.url, self.session.peer, stats.state, detail
@@ -153,6 +157,11 @@ class Scheduler:
                 while not condition() and not self._peer.task.done():
                     await self._reviewed.wait()
 
+    async def until_changed(
+        self, look: Callable[[], object], seen: object, timeout: float | None = None
+    ) -> None:
+        await self.until(lambda: look() != seen, timeout)
+
     def events(self) -> RailEvents:
         for rail in self.rails:
             self._report(rail)
@@ -165,6 +174,11 @@ class Scheduler:
             rail.refresh()
         return [rail.stats() for rail in self.rails]
 
+    def keep_in_reserve(self, rail_ids: set[str]) -> None:
+        if rail_ids != self.spares:
+            self.spares = rail_ids
+            self._news.set()
+
     # ---- Adding and removing rails ----
 
     def add(self, urls: Sequence[RailUrl]) -> list[Rail]:
@@ -176,8 +190,10 @@ class Scheduler:
         return rails
 
     async def dial(self, urls: Sequence[RailUrl], timeout: float | None) -> None:
-        """Returns when all are up, or a moment after the first is. Adds none if none comes up."""
-        rails = self.add(urls)
+        await self.wait_for(self.add(urls), timeout)
+
+    async def wait_for(self, rails: Sequence[Rail], timeout: float | None) -> None:
+        """Returns when all are up, or a moment after the first is. Keeps none if none comes up."""
 
         def is_settled(rail: Rail) -> bool:
             return rail.attached_at is not None or rail.is_refused
@@ -189,7 +205,7 @@ class Scheduler:
             if all(rail.attached_at is None for rail in rails):
                 raise self._why_none_came_up(rails)
         except (Exception, asyncio.CancelledError):
-            await self.give_up(rails)
+            await self.give_up(list(rails))
             raise
 
     async def give_up(self, rails: Sequence[Rail]) -> None:
@@ -214,6 +230,10 @@ class Scheduler:
                 return AuthenticationError(f"{rail.url}: {rail.failure}")
         causes = "; ".join(f"{rail.url}: {rail.stats().detail}" for rail in rails)
         advice = "" if any(rail.is_refused for rail in rails) else ". Is the peer listening there?"
+        if cut := self._peer.router.why_no_path():
+            advice = f"; {cut}"
+        elif any(getattr(rail.failure, "errno", 0) == errno.ENETUNREACH for rail in rails):
+            advice += " A host beyond the neighbours needs a route, or `aiotbrdma relay` on each"
         return ConnectError(f"no rail came up ({causes}){advice}")
 
     def refusal(self, rail_id: str) -> Refusal | None:

@@ -1,18 +1,20 @@
 """Listening: the acceptors of some URLs, the handshakes on them, and the peers that have come."""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Sequence
 
 from aiotbrdma._control.discovery.offers import hardware_urls
-from aiotbrdma._control.handshake import Reception
+from aiotbrdma._control.handshake import Reception, Request
 from aiotbrdma._control.peer import Peer
 from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._errors import AuthenticationError, ConnectionClosedError, explain
 from aiotbrdma._rails.kinds import KINDS
-from aiotbrdma._rails.tcp import any_address
-from aiotbrdma._rails.url import RailUrl
+from aiotbrdma._rails.relay import Door
+from aiotbrdma._rails.tcp import TcpAcceptor, any_address
+from aiotbrdma._rails.url import RailUrl, is_loopback
 from aiotbrdma._rails.wire import Acceptor, Refusal, Wire
 
 logger = logging.getLogger("aiotbrdma")
@@ -32,6 +34,7 @@ class Server:
         table.servers.append(self)
         self.streams, self.can_be_asked = table.streams, False
         self.acceptors: list[Acceptor] = []
+        self.doors: list[Door] = []
         self._table = table
         self._waiting: deque[Peer] = deque()
         self._handshakes: dict[asyncio.Task[None], Reception] = {}
@@ -55,11 +58,18 @@ class Server:
             if url.port != 0 and any(acceptor.url == url for acceptor in self.acceptors):
                 continue
             try:
-                self.acceptors.append(await KINDS[url.kind].listen(url, self))
+                self.acceptors.append(acceptor := await KINDS[url.kind].listen(url, self))
             except OSError as error:
                 raise OSError(error.errno, f"cannot listen on {url}: {explain(error)}") from None
+            self._open_door(acceptor)
             if self._is_closed:  # meanwhile
                 self.shut()
+
+    def _open_door(self, acceptor: Acceptor) -> None:
+        """What listens on loopback alone is not for other hosts, by relay or otherwise."""
+        if isinstance(acceptor, TcpAcceptor) and not is_loopback(acceptor.host):
+            with contextlib.suppress(OSError):  # a listener on another interface has that port
+                self.doors.append(Door(acceptor, self))
 
     async def open_all(self, port: int) -> None:
         """Streams and verbs devices are looked for again whenever a peer asks what there is."""
@@ -86,7 +96,7 @@ class Server:
             self._table.servers.remove(self)
         self._is_closed = True
         self._changed.set()
-        for acceptor in self.acceptors:
+        for acceptor in (*self.acceptors, *self.doors):
             acceptor.close()
         for task in self._handshakes:
             task.cancel()
@@ -129,13 +139,15 @@ class Server:
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 request = await reception.hear()
-            is_full = max(self._live, len(self._waiting)) >= MAX_CONNECTIONS
-            full = Refusal(f"the listener already has {MAX_CONNECTIONS} connections")
-            peer = self._table.admit(wire, reception, request, full if is_full else None)
+            self.answer(wire, reception, request)
         except (OSError, AuthenticationError) as error:
             self._log_refusal(wire, error)
-            return
-        if peer:
+
+    def answer(self, wire: Wire, reception: Reception, request: Request) -> None:
+        """The wire has proved the secret. It is closed afterwards."""
+        is_full = max(self._live, len(self._waiting)) >= MAX_CONNECTIONS
+        full = Refusal(f"the listener already has {MAX_CONNECTIONS} connections")
+        if peer := self._table.admit(wire, reception, request, full if is_full else None):
             self._live += 1
             peer.on_close(self._note_ending)
             self._waiting.append(peer)

@@ -8,12 +8,13 @@ import functools
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from aiotbrdma import _settings
 from aiotbrdma._control.discovery import offers
-from aiotbrdma._control.discovery.finder import Finder
+from aiotbrdma._control.discovery.finder import find_rails
 from aiotbrdma._control.discovery.interfaces import InterfaceFilter
 from aiotbrdma._control.handshake import (
     MAX_TEXT_LETTERS,
@@ -25,6 +26,7 @@ from aiotbrdma._control.handshake import (
 )
 from aiotbrdma._control.peer import Peer
 from aiotbrdma._control.policy import DefaultPolicy, Policy
+from aiotbrdma._control.routing.client import RelayClient
 from aiotbrdma._control.secret import Secret
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.native import Library
@@ -33,6 +35,7 @@ from aiotbrdma._errors import ConnectError, explain
 from aiotbrdma._rails import kinds, stream_pairing, tb, verbs
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails.stream import Streams
+from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Acceptor, Code, Fields, Refusal, Wire
 
 if TYPE_CHECKING:
@@ -68,6 +71,7 @@ class ConnectionTable:
         self.peer_timeout, self.interfaces = min(peer_timeout, 1e9), InterfaceFilter(interfaces)
         self.policy = DefaultPolicy() if scheduler is None else scheduler
         self.engine, self.streams, self.is_closing = Engine(library), Streams(), False
+        self.relays = RelayClient(self.identity)
         # By id and by role, since an endpoint may connect to itself.
         self.peers: dict[tuple[str, bool], Peer] = {}
         self.servers: list[Server] = []
@@ -112,17 +116,32 @@ class ConnectionTable:
                 "that rail confirms it. Or start the listener first, and vouch for it with "
                 "?peer_open=1 on a tb:// URL"
             )
+        with self.founding(parsed) as peer:
+            given = zip(urls, peer.rails, strict=True)
+            seeds = [rail for url, rail in given if rail_url.is_address(url)]
+            peer.router.start(seeds)
+            await peer.scheduler.wait_for(peer.rails, timeout)
+            await (find_rails(peer, seeds) if seeds else peer.router.settle())
+        return peer
+
+    async def reach(self, urls: Sequence[RailUrl], timeout: float | None) -> Peer:
+        """Connects by these rails, or else through relays to their hosts. It finds no others."""
+        with self.founding(urls) as peer:
+            peer.router.start([rail for rail in peer.rails if rail.url.kind == "tcp"])
+            await peer.scheduler.wait_for(peer.rails, timeout)
+        return peer
+
+    @contextlib.contextmanager
+    def founding(self, urls: Sequence[RailUrl]) -> Iterator[Peer]:
+        """A new connection, whose rails are being dialled. An exception aborts it."""
         self.enter_loop()
         peer = self._new_peer(new_id(), founder=True)
         try:
-            await peer.scheduler.dial(parsed, timeout)
-            given = zip(urls, peer.rails, strict=False)
-            if seeds := [rail for url, rail in given if rail_url.is_address(url)]:
-                await Finder(peer, seeds).start()
+            peer.scheduler.add(urls)
+            yield peer
         except BaseException:
             peer.abort()
             raise
-        return peer
 
     def admit(
         self, wire: Wire, reception: Reception, request: Request, if_new: Refusal | None
@@ -148,6 +167,8 @@ class ConnectionTable:
         if peer is None:
             peer = self._new_peer(request.connection, founder=False)
             peer.session.peer, peer.endpoint_id = request.name, reception.peer_id
+        if request.path:
+            wire.url, wire.path = replace(wire.url, kind="relay", options=()), request.path
         # The peer has been welcomed. If descriptors have run out, it must be able to redial.
         with contextlib.suppress(OSError):
             peer.scheduler.admit(request, wire, agreement)
@@ -187,6 +208,7 @@ class ConnectionTable:
                 tasks += server.shut()
             for peer in peers:
                 peer.abort()
+            tasks += self.relays.close()
             try:
                 # Or else the peer's goodbye would be written to an end that has closed.
                 await self.streams.until_returned(_GOODBYE_SECONDS)

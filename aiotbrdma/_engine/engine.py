@@ -51,6 +51,8 @@ class Engine:
         self.rails = RailMaker(library)
         # Stops the verbs device, which uses the engine from threads of its own.
         self.close_device: Callable[[], object] = lambda: None
+        # Each stops another such user, once the connections have ended.
+        self.users: list[Callable[[], object]] = []
         self.thread: threading.Thread | None = None
         # Whether other threads may post.
         self.is_shared = self.forked = False
@@ -132,6 +134,8 @@ class Engine:
             session.abort()
         for group in list(self.groups):
             group.stop()
+        while self.users:
+            self.users.pop()()
 
     def _release(self) -> None:
         """The C engine is freed at once, or by the last thread that is still in it."""

@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
-from aiotbrdma._engine.failures import failure
 from aiotbrdma._engine.native import Handle, Status
 
 if TYPE_CHECKING:
@@ -57,7 +56,7 @@ class Operation(asyncio.Future[Any]):
         if status == Status.CANCELLED:  # a signal handler raised halfway through `cancel`
             super().cancel()
         elif status and status != _TOO_BIG:
-            self.fail(failure(status, self.channel.session.peer, self.region_name))
+            self.fail(self.channel.session.failure(status, self.region_name))
         elif self.finish is None:
             self.set_result(self.outcome)
         else:

@@ -1,5 +1,6 @@
 """The engine's half of a connection."""
 
+import functools
 import itertools
 import os
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.failures import failure
 from aiotbrdma._engine.native import Handle, RailState, Status, ffi, owned
+from aiotbrdma._errors import PeerLostError
 
 _tags = itertools.count(1)
 
@@ -42,6 +44,8 @@ class Session:
         self.peer = ""
         self.status = Status.OK
         self.on_news: Callable[[], object] = lambda: None
+        # Names the link that is missing, if that and not the peer is at fault. Any thread calls it.
+        self.find_cut: Callable[[], str] = lambda: ""
         self._timeout_ns = min(int(peer_timeout * 1e9), 2**61)
         self._channels: dict[int, EngineChannel] = {}
 
@@ -118,8 +122,17 @@ class Session:
         self.status = self.status or Status.ABORTED
         self.native = None
 
-    def failure(self) -> Exception:
-        return failure(self.status, self.peer)
+    @functools.cached_property
+    def cut(self) -> str:
+        """For a peer that has been lost."""
+        return self.find_cut()
+
+    def failure(self, status: int = 0, region_name: str | None = None) -> Exception:
+        """Of an operation that ended with this status, or else of the connection."""
+        status = status or self.status
+        if status == Status.PEER_LOST and self.cut:
+            return PeerLostError(f"no path leads to peer {self.peer!r}: {self.cut}")
+        return failure(status, self.peer, region_name)
 
     # In a cycle of garbage, the connection must end before the buffers of its operations go.
     __del__ = release

@@ -136,7 +136,9 @@ class Joining:
             )
         else:
             self.awaited = f"rank 0 at {place}"
-            connection = await self._dial([str(place)], card)
+            table, registry = parts_of(self._endpoint)
+            connection = Connection(await table.reach([place], None), registry)
+            await self._introduce(connection, card)
             self.awaited = "the ranks that have not come to rank 0"
             cards = (await _hear(connection))["cards"]
         await asyncio.gather(*(connection.close() for connection in self._strays))
@@ -148,7 +150,7 @@ class Joining:
 
     def _urls_to(self, card: Any, first_host: str, ours: Sequence[RailUrl]) -> list[str]:
         """A rank that came to the meeting by loopback is on the first rank's host."""
-        is_elsewhere = card["host"] and not ipaddress.ip_address(card["host"]).is_loopback
+        is_elsewhere = card["host"] and not rail_url.is_loopback(card["host"])
         host = card["host"] if is_elsewhere else first_host
         theirs = [
             url.at(host, url.port or 0) if url.is_wildcard else url
@@ -177,7 +179,9 @@ class Joining:
 
     async def _connect(self, listener: Listener | None, peers: Mapping[int, Sequence[str]]) -> None:
         async def dial(rank: int) -> None:
-            self.connections[rank] = connection = await self._dial(peers[rank], {})
+            connection = await self._endpoint.connect(*peers[rank], timeout=None)
+            await self._introduce(connection, {})
+            self.connections[rank] = connection
             if (await _hear(connection))["rank"] != rank:
                 raise MismatchError(
                     f"rank {rank} is not the one that listens at {', '.join(peers[rank])}"
@@ -192,15 +196,13 @@ class Joining:
         self.awaited = f"rank {', '.join(map(str, lower))}"
         await _all_or_none([*map(dial, lower), *([accept(listener)] if listener else [])])
 
-    async def _dial(self, urls: Sequence[str], card: dict[str, Any]) -> Connection:
-        connection = await self._endpoint.connect(*urls, timeout=None)
+    async def _introduce(self, connection: Connection, card: dict[str, Any]) -> None:
         self._strays.append(connection)
-        host = peer_of(connection).rails[0].local_host
+        host = next(filter(None, (rail.local_host for rail in peer_of(connection).rails)), "")
         await _say(
             connection,
             {"version": _VERSION, "rank": self._rank, "size": self._size} | card | {"host": host},
         )
-        return connection
 
     async def _accept(
         self, listener: Listener, ranks: set[int], card: object

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiotbrdma._api.endpoint import Endpoint, parts_of
-from aiotbrdma._engine.failures import failure
 from aiotbrdma._engine.group import EngineGroup, Neighbour, Outcome, news_of
 from aiotbrdma._engine.native import Handle, pin
 from aiotbrdma._engine.operation import Operation
@@ -90,11 +89,12 @@ class Team:
     def _blame(self, position: int, status: int) -> Exception:
         rank, neighbour = list(self.neighbours.items())[position]
         session = neighbour.channel.session
-        error = failure(status or session.status, session.peer)
+        error = session.failure(status)
         if isinstance(error, ConnectionClosedError):
             return ConnectionClosedError(f"{self.name(rank)} has left the group: {error}")
         if isinstance(error, PeerLostError):
-            return PeerLostError(f"{self.name(rank)} is gone: {error}")
+            fate = "cannot be reached" if session.cut else "is gone"
+            return PeerLostError(f"{self.name(rank)} {fate}: {error}")
         return error
 
     def _mismatch(self, labels: list[bytes]) -> MismatchError:

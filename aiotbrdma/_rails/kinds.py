@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from aiotbrdma._rails import shm, tb, tcp, verbs
+from aiotbrdma._rails import relay, shm, tb, tcp, verbs
 from aiotbrdma._rails.rail import DialAttempt
 from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, Wire
@@ -14,7 +14,7 @@ class Kind(Protocol):
     async def listen(self, url: RailUrl, owner: AcceptorOwner) -> Acceptor: ...
 
 
-KINDS: dict[str, Kind] = {"shm": shm, "tcp": tcp, "tb": tb, "verbs": verbs}
+KINDS: dict[str, Kind] = {"shm": shm, "tcp": tcp, "tb": tb, "verbs": verbs, "relay": relay}
 
 
 def stands_alone(url: RailUrl) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -59,6 +60,11 @@ class Rail:
         self.stands_in_for = ""
         self.is_relieved = False
         self.local_host = ""
+        # Dials a rail that its URL alone does not lead to.
+        self.opener: Callable[[Rail], Awaitable[Wire]] | None = None
+        # A relay's own rail is paused while a program has its stream, until that is recalled.
+        self.is_paused = self.is_recalled = False
+        self._lender: tuple[asyncio.AbstractEventLoop, socket.socket] | None = None
         self.dialling: asyncio.Task[None] | None = None
         self.failure: Exception | None = None
         self.attached_at: float | None = None
@@ -83,7 +89,8 @@ class Rail:
 
     @property
     def needs_dialling(self) -> bool:
-        return self.dialled and not self.is_up and not isinstance(self.failure, FinalRefusal)
+        is_left = self.is_paused or isinstance(self.failure, FinalRefusal)
+        return self.dialled and not self.is_up and not is_left
 
     @property
     def is_refused(self) -> bool:
@@ -107,12 +114,29 @@ class Rail:
             native = maker.sealed(native, *keys)
         self.detach()
         self._slot = self._session.attach(native, options)
-        self._mode, self._is_encrypted = wire.detail, bool(keys)
+        self._mode, self._is_encrypted = wire.path or wire.detail, bool(keys)
+        if wire.lender:
+            loop = asyncio.get_running_loop()
+            self._lender, wire.lender = (loop, wire.lender), None
+            loop.add_reader(self._lender[1].fileno(), self._note_recall)
         self._plan = self.failure = None
         self.attached_at = asyncio.get_running_loop().time()
         self.refresh()
 
+    def _note_recall(self) -> None:
+        self._leave_lender()
+        self.is_recalled = True
+        self._session.on_news()
+
+    def _leave_lender(self) -> None:
+        if self._lender:
+            (loop, lender), self._lender = self._lender, None
+            if lender.fileno() >= 0 and not loop.is_closed():
+                loop.remove_reader(lender.fileno())
+            lender.close()
+
     def detach(self, *, farewell: bool = False) -> None:
+        self._leave_lender()
         if self._slot is None:
             return
         self.refresh()

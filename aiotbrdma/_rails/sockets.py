@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import AcceptorOwner, Wire
+from aiotbrdma._rails.wire import Greeter, Wire
 
 _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 32
@@ -100,7 +100,7 @@ class SocketAcceptor:
         self,
         sock: socket.socket,
         url: RailUrl,
-        owner: AcceptorOwner,
+        owner: Greeter,
         make_wire: Callable[[socket.socket], Wire],
     ) -> None:
         sock.listen(_BACKLOG)

@@ -9,6 +9,7 @@ import contextlib
 import errno
 import os
 import select
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -88,7 +89,7 @@ class Stream:
     async def opened(self) -> None:
         await self.until(lambda: self.life.state is not State.OPENING)
 
-    async def returned(self, seconds: float) -> None:
+    async def returned(self, seconds: float | None = None) -> None:
         await self.until(lambda: self.life.state is not State.LENT, seconds)
 
     def check_confirmed(self, id: str) -> None:
@@ -114,9 +115,26 @@ class Stream:
         with self.changing() as life:
             self.check_confirmed(id)
             rail = self.device.lend(maker, ring_frames)
-            life.lend(self.clock())
-            self._packet, self._scanner, self._reads_at = None, Scanner(), 0.0
+            self._note_lent(life)
             return rail
+
+    def lend_out(self) -> socket.socket:
+        """To another process's engine, which needs the device's descriptor and this socket."""
+        with self.changing() as life:
+            self.check_confirmed(life.id)
+            borrowers_end = self.device.lend_out()
+            self._note_lent(life)
+            return borrowers_end
+
+    def _note_lent(self, life: Life) -> None:
+        life.lend(self.clock())
+        self._packet, self._scanner, self._reads_at = None, Scanner(), 0.0
+
+    def recall(self) -> None:
+        """Asks that process to give it back."""
+        with self.changing() as life:
+            if life.state is State.LENT:
+                self.device.recall()
 
     def shut(self) -> None:
         with self._lock:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import os
+import socket
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,7 +78,8 @@ def _holder_of_lock(path: Path) -> str | None:
 
 
 def _in_use(path: Path, holder: str | None) -> OSError:
-    return OSError(errno.EBUSY, f"{path} is in use by {holder or 'another process'}")
+    remedy = "programs share streams while `aiotbrdma relay` runs on both hosts"
+    return OSError(errno.EBUSY, f"{path} is in use by {holder or 'another process'}; {remedy}")
 
 
 def check_unused(path: Path) -> None:
@@ -162,17 +164,26 @@ class Device:
             os.write(self.fd, data)
 
     def lend(self, maker: RailMaker, ring_frames: int) -> Handle:
-        report_fd, engines_end = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
-        try:
-            rail = maker.stream(self.fd, engines_end, ring_frames)
-        except OSError:
-            os.close(report_fd)
-            raise
-        finally:
-            os.close(engines_end)
-        _descriptors.add(report_fd)
-        self.report_fd = report_fd
-        return rail
+        with self.lend_out() as borrowers_end:
+            try:
+                return maker.stream(self.fd, borrowers_end.fileno(), ring_frames)
+            except OSError:
+                _close(self.report_fd)
+                self.report_fd = -1
+                raise
+
+    def lend_out(self) -> socket.socket:
+        """The borrower reports on this socket, or closes it, when it has let go of the device."""
+        ours, borrowers_end = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self.report_fd = ours.detach()
+        _descriptors.add(self.report_fd)
+        return borrowers_end
+
+    def recall(self) -> None:
+        ours = socket.socket(fileno=self.report_fd)
+        with contextlib.suppress(OSError):
+            ours.shutdown(socket.SHUT_WR)
+        ours.detach()
 
     def take_back(self) -> int | None:
         """None while the engine has it. Then the error number that it met, or 0."""
@@ -180,6 +191,8 @@ class Device:
             report = os.read(self.report_fd, 1)
         except BlockingIOError:
             return None
+        except ConnectionResetError:  # a borrower has died
+            report = b""
         _close(self.report_fd)
         self.report_fd = -1
         return report[0] if report else 0

@@ -171,7 +171,7 @@ class Pairing:
         """The streams that the listener could not tell from this one. They are opened together."""
         alike: dict[Stream, Rail] = {}
         for rail in list(self._rails):
-            if rail.url.kind != "tb" or not rail.needs_dialling:
+            if rail.url.kind != "tb" or rail.opener or not rail.needs_dialling:
                 continue
             other = self._streams.get(rail.url.place)
             if other is stream or other in alike or other.life.state is State.LENT:

@@ -14,6 +14,7 @@ from aiotbrdma._rails.stream_life import Life, State
 
 # A stream that fails so is unplugged, gone or open already: no write of the peer's could harm it.
 _NOT_THEIRS = (errno.ENXIO, errno.ENOENT, errno.EBUSY)
+_IN_USE = "another connection uses it there; `aiotbrdma relay` on both hosts would share it"
 
 
 class Survey:
@@ -81,7 +82,7 @@ class Survey:
                 self._unheard.append(stream)
                 self._matched |= partners
         elif is_anothers:
-            self._failures[stream] = OSError(errno.EBUSY, "another connection uses it there")
+            self._failures[stream] = OSError(errno.EBUSY, _IN_USE)
         elif partners or life.dials:
             life.peer_closed(is_final=True)
             self._failures[stream] = _being_closed()

@@ -19,6 +19,13 @@ _VERDICT_COPIES = 3
 _RING_FRAMES = range(32, 4097)
 
 
+def smaller_ring(ours: int, description: str) -> int:
+    """What is in flight must fit the rings of both ends."""
+    if description not in map(str, _RING_FRAMES):
+        raise Refusal("the peer does not offer a tb rail there")
+    return min(ours, int(description))
+
+
 class _StreamWire(MessageWire):
     is_lossy = True
 
@@ -45,10 +52,7 @@ class _StreamWire(MessageWire):
         return str(self._stream.device.place.ring_frames)
 
     def learn(self, description: str) -> None:
-        """What is in flight must fit the smaller of the two ends' rings."""
-        if description not in map(str, _RING_FRAMES):
-            raise Refusal("the peer does not offer a tb rail there")
-        self._ring_frames = min(self._ring_frames, int(description))
+        self._ring_frames = smaller_ring(self._ring_frames, description)
 
     def make_rail(self, maker: RailMaker) -> Handle:
         return self._stream.lend(maker, self._opening, self._ring_frames)

@@ -25,7 +25,7 @@ class TcpWire(sockets.SocketWire):
         return maker.tcp(self.socket.fileno())
 
 
-async def _resolve(url: RailUrl) -> list[tuple[socket.AddressFamily, Any]]:
+async def resolve(url: RailUrl) -> list[tuple[socket.AddressFamily, Any]]:
     try:
         found = socket.getaddrinfo(
             url.place, url.port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST
@@ -74,8 +74,8 @@ async def dial(attempt: DialAttempt) -> Wire:
     return await open_wire(attempt.rail.url)
 
 
-async def open_wire(url: RailUrl) -> Wire:
-    *others, last = await _resolve(url)
+async def open_wire(url: RailUrl) -> TcpWire:
+    *others, last = await resolve(url)
     for family, address in others:
         with contextlib.suppress(OSError):
             return TcpWire(await _connect(family, address, url), url)
@@ -150,4 +150,4 @@ class TcpAcceptor:
 
 
 async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
-    return TcpAcceptor(*(await _resolve(url))[0], url, owner)
+    return TcpAcceptor(*(await resolve(url))[0], url, owner)

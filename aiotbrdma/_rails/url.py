@@ -15,11 +15,14 @@ _FORMS = {
     "tb": "tb://STREAM or tb:///dev/tbstream0",
     "verbs": "verbs://HOST:PORT?device=NAME or verbs://?device=NAME",
 }
+# Such a URL names a rail that has been found, and nobody has to write one.
+_RELAY = "relay"
 _OPTIONS = {
     "shm": (),
     "tcp": ("source", "interface", "checksum", "reserve"),
     "tb": ("peer_open",),
     "verbs": ("device", "port", "gid", "peer_device", "source", "interface", "checksum", "reserve"),
+    _RELAY: ("via", "reserve"),
 }
 _SWITCHES = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 _SWITCH_OPTIONS = ("checksum", "peer_open", "reserve")
@@ -65,7 +68,7 @@ class RailUrl:
         return f"[{self.place}]:{self.port}" if ":" in self.place else f"{self.place}:{self.port}"
 
     def __str__(self) -> str:
-        query = "&".join(f"{name}={quote(value, safe=':')}" for name, value in self.options)
+        query = "&".join(f"{name}={quote(value, safe=':,')}" for name, value in self.options)
         return f"{self.kind}://{self.address}{'?' if query else ''}{query}"
 
 
@@ -80,6 +83,12 @@ def is_address(text: object) -> bool:
         and "/" not in text.strip().rstrip("/")
         and (text.strip().partition(":")[0].lower() not in _FORMS or ":" not in text)
     )
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def parse_either(text: str) -> RailUrl:
@@ -102,14 +111,15 @@ def parse(url: str) -> RailUrl:
         raise TypeError(f"a rail's URL is a str, not {type(url).__name__}; pass several as *urls")
     kind, separator, rest = url.strip().partition("://")
     kind = kind.lower()
-    if not separator or kind not in _FORMS:
+    if not separator or kind not in _OPTIONS:
         raise ValueError(f"{url!r} is not a rail's URL; write {', '.join(_FORMS.values())}")
     place, _, query = rest.partition("?")
     try:
         options = _parse_options(kind, query.rstrip("/"))
         return RailUrl(kind, *_parse_place(kind, place.rstrip("/")), options)
     except ValueError as error:
-        raise ValueError(f"{url!r}: {error}; the form is {_FORMS[kind]}") from None
+        form = _FORMS.get(kind, "that of a rail in `conn.rails`")
+        raise ValueError(f"{url!r}: {error}; the form is {form}") from None
 
 
 def _parse_place(kind: str, place: str) -> tuple[str, int | None]:

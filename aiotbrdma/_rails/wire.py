@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import socket
 from typing import Any, Protocol, TypeAlias
 
 from aiotbrdma._engine.native import Handle
@@ -49,6 +50,10 @@ class Wire(abc.ABC):
     is_lossy = False
     detail = ""
     handshake_seconds: float | None = 3.0
+    # The hosts that a relayed wire passes, for people.
+    path = ""
+    # Of a borrowed stream: it becomes readable when the relay wants the stream back, or is gone.
+    lender: socket.socket | None = None
 
     @abc.abstractmethod
     def send(self, data: bytes) -> None:
@@ -105,12 +110,14 @@ class Acceptor(Protocol):
     def close(self) -> None: ...
 
 
-class AcceptorOwner(Protocol):
-    streams: Streams
-    # Whether it has a rail over which a peer on another host can ask for a stream.
-    can_be_asked: bool
-
+class Greeter(Protocol):
     def greet(self, wire: Wire) -> None: ...
 
     def make_room(self) -> None:
         """Descriptors have run out."""
+
+
+class AcceptorOwner(Greeter, Protocol):
+    streams: Streams
+    # Whether it has a rail over which a peer on another host can ask for a stream.
+    can_be_asked: bool

@@ -9,16 +9,16 @@ import contextlib
 import ipaddress
 import itertools
 import json
-import os
 import secrets
 import socket
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from aiotbrdma import ConnectError, MismatchError, sync
 from aiotbrdma._control.discovery.interfaces import Address, InterfaceFilter, read_interfaces
+from aiotbrdma._control.discovery.offers import this_place
+from aiotbrdma._rails.relay_sockets import is_relay_running
 from aiotbrdma._rails.tcp import any_address
 from aiotbrdma._rails.url import RailUrl
 
@@ -57,11 +57,6 @@ def arrange(store: Any, rank: int, size: int, endpoint: sync.Endpoint, timeout: 
 # ---- The roll ----
 
 
-def _this_host() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot} {os.stat('/proc/self/ns/net').st_ino} {os.geteuid()}"
-
-
 def _looks(store: Any, deadline: float) -> Iterator[None]:
     pause = _FIRST_PAUSE
     while time.monotonic() < deadline:
@@ -77,7 +72,7 @@ def _call_roll(store: Any, size: int, name: str, deadline: float) -> Any:
     if keys and not any(store.check(list(keys.values())) for _ in _looks(store, deadline)):
         missing = ", ".join(str(rank) for rank, key in keys.items() if not store.check([key]))
         raise ConnectError(f"rank 0 waited in vain for rank {missing}; {_ADVICE}")
-    answers = [[roll, _this_host(), size], *(json.loads(store.get(key)) for key in keys.values())]
+    answers = [[roll, this_place(), size], *(json.loads(store.get(key)) for key in keys.values())]
     names, hosts, sizes = zip(*answers, strict=True)
     plan = {"names": names, "hosts": hosts, "sizes": sizes, "port": 0, "endpoint": name}
     if len(set(hosts)) > 1:
@@ -97,7 +92,7 @@ def _answer_roll(store: Any, rank: int, size: int, deadline: float) -> Any:
                 return plan
         if latest != roll:
             roll = latest
-            store.set(f"{_ROLL}/{roll}/{rank}", json.dumps([name, _this_host(), size]))
+            store.set(f"{_ROLL}/{roll}/{rank}", json.dumps([name, this_place(), size]))
     raise ConnectError(f"rank {rank} waited in vain for rank 0 to find all ranks; {_ADVICE}")
 
 
@@ -135,16 +130,19 @@ def _places(store: Any, listed: list[str]) -> list[str]:
 
 
 def _first_to_answer(endpoint: sync.Endpoint, plan: Any, places: list[str], deadline: float) -> str:
-    if len(urls := [str(RailUrl("tcp", place, plan["port"])) for place in places]) == 1:
-        return urls[0]
+    if len(urls := [RailUrl("tcp", place, plan["port"]) for place in places]) == 1:
+        return str(urls[0])
     for url in itertools.cycle(urls):
-        with contextlib.suppress(ConnectError), endpoint.connect(url, timeout=_DIAL_SECONDS) as to:
+        # Relays lead to an address, and not to a URL.
+        way = url.address if is_relay_running() else str(url)
+        with contextlib.suppress(ConnectError), endpoint.connect(way, timeout=_DIAL_SECONDS) as to:
             if to.peer == plan["endpoint"]:
-                return url
+                return str(url)
         if time.monotonic() > deadline:
             break
     raise ConnectError(
-        f"cannot reach rank 0 at any of [{', '.join(urls)}]; is there a route, and no firewall?"
+        f"cannot reach rank 0 at any of [{', '.join(map(str, urls))}]; is there a route or "
+        "`aiotbrdma relay` on every host, and no firewall?"
     )
 
 

@@ -43,7 +43,8 @@ def warn_of_slow_pairs(group: sync.Group, hosts: list[str], timeout: float) -> N
     if slow and group.rank == 0:
         logger.warning(
             "the rails between %s are much slower than the best (%s Mbit/s), and will hold back "
-            "what those hosts exchange; cable them, and see `aiotbrdma doctor`",
+            "what those hosts exchange; cable them, or run `aiotbrdma relay` on every host of a "
+            "ring, and see `aiotbrdma doctor`",
             *(", and between ".join(slow), f"{rates.max() * 8e-6:,.0f}"),
         )
 

@@ -13,7 +13,7 @@ ASAN = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 TSAN = -O1 -fsanitize=thread -Wno-unknown-warning-option -Wno-tsan
 CORE = $(wildcard $(NATIVE)/core/*.c $(NATIVE)/util/*.c)
 RAILS = $(wildcard $(NATIVE)/rails/*.c $(NATIVE)/os/*.c)
-ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c $(NATIVE)/device/*.c $(NATIVE)/collectives/*.c)
+ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c $(NATIVE)/device/*.c $(NATIVE)/collectives/*.c $(NATIVE)/relay/*.c)
 HEADERS = $(wildcard $(NATIVE)/*/*.h *.h */*.h)
 BUILD = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c %.o,$^) -pthread -ldl
 COMPILE = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c,$^) -r -nostdlib

@@ -21,6 +21,11 @@ def _run(command):
     subprocess.run(command.split(), check=True)
 
 
+def _bytes_sent(host, interface):
+    path = f"/sys/class/net/{interface}/statistics/tx_bytes"
+    return int(subprocess.check_output(["ip", "netns", "exec", host, "cat", path]))
+
+
 class Link:
     def __init__(self, name, hosts, addresses, megabits, burst_ms):
         self.name, self.hosts, self.addresses = name, hosts, addresses
@@ -56,8 +61,7 @@ class Link:
             subprocess.run(command.split(), capture_output=True)
 
     def bytes_sent(self, end=0):
-        path = f"/sys/class/net/{self.name}/statistics/tx_bytes"
-        return int(subprocess.check_output(["ip", "netns", "exec", self.hosts[end], "cat", path]))
+        return _bytes_sent(self.hosts[end], self.name)
 
 
 class Network:
@@ -76,6 +80,29 @@ class Network:
 
     def __exit__(self, *exception):
         self._stack.close()
+
+    def cable_in_line(self, megabits, *, ring=False):
+        """Link I joins host I and the next. No host forwards IP."""
+        for at in range(len(self.hosts) - (not ring)):
+            self.join(megabits, between=(at, (at + 1) % len(self.hosts)))
+
+    def add_switch(self, megabits):
+        """Ethernet between all hosts. Returns their addresses on it."""
+        switch = f"{self.hosts[0]}-switch"
+        _run(f"ip netns add {switch}")
+        self._stack.callback(_run, f"ip netns delete {switch}")
+        _run(f"ip -n {switch} link add switch up type bridge")
+        for at, host in enumerate(self.hosts):
+            _run(f"ip -n {host} link add eth0 type veth peer port{at} netns {switch}")
+            _run(f"ip -n {switch} link set port{at} master switch up")
+            _run(f"ip -n {host} address add 10.78.0.{at + 1}/24 dev eth0")
+            shaper = f"tbf rate {megabits}mbit burst 262144 latency 10ms"
+            _run(f"tc -n {host} qdisc add dev eth0 root {shaper}")
+            _run(f"ip -n {host} link set eth0 up")
+        return [f"10.78.0.{at + 1}" for at in range(len(self.hosts))]
+
+    def bytes_on_switch(self):
+        return sum(_bytes_sent(host, "eth0") for host in self.hosts)
 
     def join(self, *megabits, between=(0, 1), burst_ms=4, one_subnet=False):
         """Adds one link for each rate (0 for no shaping), and returns their URLs."""

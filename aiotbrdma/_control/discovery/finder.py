@@ -43,7 +43,14 @@ def _look(table: ConnectionTable) -> _Host:
     return _Host(read_interfaces(table.interfaces), thunderbolt.read_topology(), verbs)
 
 
-class Finder:
+async def find_rails(peer: Peer, seeds: Sequence[Rail]) -> None:
+    """Relays come first, since they may have the streams, and last, to rank what was found."""
+    await peer.router.settle()
+    await _Finder(peer, seeds).start()
+    await peer.router.settle()
+
+
+class _Finder:
     """A seed is a rail to an address that the user gave, on which the search begins."""
 
     def __init__(self, peer: Peer, seeds: Sequence[Rail]) -> None:
@@ -68,14 +75,16 @@ class Finder:
         while not self._peer.session.has_ended():
             try:
                 host = await asyncio.to_thread(_look, self._peer.table)
-                if (host, self._seeds) != before or looks >= patience:
-                    is_same = (host, self._seeds) == before
-                    looks, patience = 0, min(2 * patience, _MOST_LOOKS) if is_same else 1
+                now = host, self._seeds, self._peer.router.shares_streams
+                if (is_same := now == before) and looks < patience:
+                    looks += 1
+                else:
+                    looks, patience = 1, min(2 * patience, _MOST_LOOKS) if is_same else 1
                     self._offer = offers.read(await self._peer.ask(offers.TOPIC))
                     if await self._join_shm(self._offer):
                         return
                     await self._search(host, self._offer)
-                before, looks = (host, list(self._seeds)), looks + 1
+                before = host, list(self._seeds), now[2]
             except (OSError, ValueError) as error:  # the next look may fare better
                 self._warn("other rails", "" if isinstance(error, RdmaError) else explain(error))
                 self._has_searched.set()
@@ -110,6 +119,10 @@ class Finder:
     async def _search(self, host: _Host, offer: Offer) -> None:
         cables = [cable for cable in host.topology.cables if cable.peer_id in offer.controllers]
         streams = [url for cable in cables for url in pairing.streams(cable, offer)]
+        if is_shared := self._peer.router.shares_streams:
+            streams = []
+            for url in [url for url in self._found if url.kind == "tb"]:
+                self._scheduler.remove(self._found.pop(url))
         self._forget_what_is_gone(host, offer, streams)
         self._add([*streams, *pairing.verbs_on("", "", host.verbs, offer)])
         for cable in cables:
@@ -119,7 +132,7 @@ class Finder:
         await self._settle()
         await self._retire_seeds(host)
         self._has_searched.set()
-        for cable in cables:
+        for cable in () if is_shared else cables:
             self._check_cable(cable, host, offer)
         for url, rail in self._found.items():
             is_unused = rail.attached_at is None and rail in self._scheduler.rails
@@ -167,7 +180,7 @@ class Finder:
 
     def _add(self, urls: Iterable[RailUrl]) -> None:
         rails = self._scheduler.rails
-        named = [rail.url for rail in rails if rail not in self._seeds]
+        named = [rail.url for rail in rails if rail not in self._seeds and not rail.opener]
         for url in urls:
             if url not in self._found and url not in named and len(rails) < MAX_RAILS:
                 (self._found[url],) = self._scheduler.add([url])

@@ -117,3 +117,12 @@ def read_interfaces(wanted: InterfaceFilter) -> list[Interface]:
         for name, stats in sorted(psutil.net_if_stats().items())
         if ":" not in name
     ]
+
+
+def without_carrier(name: str | None, address: str) -> str:
+    """The interface of this name or address, if it is down or gone. Otherwise empty."""
+    with contextlib.suppress(OSError):
+        for interface in read_interfaces(InterfaceFilter("")):
+            if interface.name == name or any(str(a.ip) == address for a in interface.addresses):
+                return "" if interface.is_up else interface.name
+    return name or ""

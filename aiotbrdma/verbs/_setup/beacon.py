@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aiotbrdma._control.discovery.broadcast import EVERYONE, link_socket, plain_host, url_of_sender
 from aiotbrdma._control.discovery.interfaces import InterfaceFilter, read_interfaces
 from aiotbrdma._errors import explain
 from aiotbrdma._rails import sockets
@@ -22,17 +23,6 @@ _MESSAGE_BYTES = len(_QUESTION) + 16 + 2
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
 
-def _new_socket(family: int) -> socket.socket:
-    sock = sockets.adopt(socket.socket(family, socket.SOCK_DGRAM))
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
-    return sock
-
-
-def _plain_host(address: Any) -> str:
-    host = str(address[0]).partition("%")[0]
-    return host.removeprefix("::ffff:") if "." in host else host
-
-
 class Beacon:
     """Answers whoever knows this GID. All devices of a host share the port."""
 
@@ -40,7 +30,8 @@ class Beacon:
         self._gid, self._acceptors = gid, acceptors
         self._loop = asyncio.get_running_loop()
         everywhere = any_address()
-        self._socket = _new_socket(socket.AF_INET6 if ":" in everywhere else socket.AF_INET)
+        family = socket.AF_INET6 if ":" in everywhere else socket.AF_INET
+        self._socket = sockets.adopt(socket.socket(family, socket.SOCK_DGRAM))
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             if ":" in everywhere:
@@ -61,7 +52,7 @@ class Beacon:
     def _port_for(self, asker: Any) -> int | None:
         with socket.socket(self._socket.family, socket.SOCK_DGRAM) as route:
             route.connect(asker)
-            ours = _plain_host(route.getsockname())
+            ours = plain_host(route.getsockname())
         fitting = (ours, "::", "0.0.0.0" if "." in ours else "")
         return next(
             (acceptor.url.port for acceptor in self._acceptors if acceptor.host in fitting), None
@@ -80,24 +71,15 @@ async def search(gid: bytes, wanted: InterfaceFilter, found: Callable[[RailUrl],
         with contextlib.suppress(OSError):
             answer, source = sock.recvfrom(_MESSAGE_BYTES + 1)
             if answer[:-2] == _ANSWER + gid:
-                host = _plain_host(source) + f"%{interface}" * source[0].startswith("fe80:")
-                found(
-                    RailUrl("tcp", host, int.from_bytes(answer[-2:], "big")).given(
-                        interface=interface
-                    )
-                )
+                found(url_of_sender(source, interface, int.from_bytes(answer[-2:], "big")))
 
     while True:
         interfaces = await asyncio.to_thread(read_interfaces, wanted)
         with contextlib.ExitStack() as stack:
             for name in [interface.name for interface in interfaces if interface.is_usable]:
-                for family, everyone in (
-                    (socket.AF_INET, "255.255.255.255"),
-                    (socket.AF_INET6, "ff02::1"),
-                ):
+                for family, everyone in EVERYONE.items():
                     with contextlib.suppress(OSError):
-                        sock = stack.enter_context(_new_socket(family))
-                        sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, name.encode())
+                        sock = stack.enter_context(link_socket(family, name))
                         sock.sendto(_QUESTION + gid + bytes(2), (everyone, DEFAULT_PORT))
                         loop.add_reader(sock.fileno(), hear, sock, name)
                         stack.callback(loop.remove_reader, sock.fileno())

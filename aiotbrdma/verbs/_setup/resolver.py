@@ -6,7 +6,7 @@ import errno
 import ipaddress
 from collections.abc import Sequence
 
-from aiotbrdma._control.discovery.finder import Finder
+from aiotbrdma._control.discovery.finder import find_rails
 from aiotbrdma._control.discovery.interfaces import read_interfaces
 from aiotbrdma._control.peer import Peer
 from aiotbrdma._control.server import Server
@@ -157,7 +157,10 @@ class GidResolver(Directory):
     ) -> None:
         while True:
             try:
-                peer = await self._table.connect(urls, _DIAL_SECONDS)
+                if finds:
+                    peer = await self._table.reach(rail_url.parse_all(urls), _DIAL_SECONDS)
+                else:
+                    peer = await self._table.connect(urls, _DIAL_SECONDS)
             except AuthenticationError as error:
                 troubles.append(explain(error))
                 return
@@ -174,10 +177,10 @@ class GidResolver(Directory):
         if not await self._introduce(peer, gid):
             peer.abort()
         elif all(rail.url.kind != "shm" for rail in peer.rails):
-            seeds = list(peer.rails)
+            seeds = [rail for rail in peer.rails if not rail.opener]
             peer.scheduler.add(tb.unpairable(self._table.acceptors))
             if finds:
-                await Finder(peer, seeds).start()
+                await find_rails(peer, seeds)
 
     async def _settle(self) -> None:
         if self._joinings:

@@ -1,0 +1,98 @@
+"""relay:// rails, whose bytes go through a socket to a relay, and streams borrowed from one.
+
+The handshake of a borrowed stream goes through the relays too. Only the engine uses the device.
+"""
+
+import ipaddress
+import os
+import socket
+from dataclasses import replace
+
+from aiotbrdma._engine.native import Handle
+from aiotbrdma._engine.rails import RailMaker
+from aiotbrdma._errors import printable
+from aiotbrdma._rails import relay_sockets, sockets
+from aiotbrdma._rails.rail import DialAttempt
+from aiotbrdma._rails.stream_wires import smaller_ring
+from aiotbrdma._rails.tcp import TcpAcceptor
+from aiotbrdma._rails.url import RailUrl
+from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, FinalRefusal, Refusal, Wire
+
+SERVICE = "rails"
+_NOT_BY_URL = "relay:// rails are found, not named; connect to HOST, and listen with no URL"
+
+
+class RelayedWire(sockets.SocketWire):
+    def __init__(self, sock: socket.socket, url: RailUrl, address: str = "") -> None:
+        super().__init__(sock, url)
+        self._address, self._has_heard_relay = address, False
+        # Of a borrowed stream.
+        self._descriptors: list[int] = []
+        self._ring_frames = 0
+
+    async def hear_relay(self) -> None:
+        """The relay's one message comes before all that the peer sends."""
+        match await relay_sockets.receive(self.socket, self._descriptors), self._descriptors:
+            case {"trouble": trouble}, _:
+                raise ConnectionError(printable(trouble, 1024))
+            case {"stream": str(name), "ring_frames": int(frames)}, [_, report_fd]:
+                self.url, self._ring_frames = RailUrl("tb", name), frames
+                self.is_lossy, self.detail = True, "borrowed from the relay"
+                self.lender = sockets.adopt(socket.socket(fileno=report_fd))
+                self._descriptors.pop()
+            case {"stream": _}, _:
+                raise ConnectionError("this process has no descriptors left for a stream")
+        self._has_heard_relay = True
+
+    async def receive(self, nbytes: int) -> bytes:
+        if not self._has_heard_relay:
+            await self.hear_relay()
+        return await super().receive(nbytes)
+
+    def local_host(self) -> str:
+        return self._address
+
+    def describe(self, maker: RailMaker) -> str:
+        return str(self._ring_frames or "")
+
+    def learn(self, description: str) -> None:
+        if self._ring_frames:
+            self._ring_frames = smaller_ring(self._ring_frames, description)
+        else:
+            super().learn(description)
+
+    def make_rail(self, maker: RailMaker) -> Handle:
+        if self.lender:
+            return maker.stream(self._descriptors[0], self.lender.fileno(), self._ring_frames)
+        return maker.tcp(self.socket.fileno())
+
+    def close(self) -> None:
+        super().close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+        if self.lender:
+            self.lender.close()
+
+
+class Door(sockets.SocketAcceptor):
+    """Lets a relay bring rails to a listener on TCP."""
+
+    def __init__(self, acceptor: TcpAcceptor, owner: AcceptorOwner) -> None:
+        is_everywhere = ipaddress.ip_address(acceptor.host).is_unspecified
+        self.address, self.port = "" if is_everywhere else acceptor.host, acceptor.url.port or 0
+        url = replace(acceptor.url, kind="relay", options=())
+
+        def make_wire(accepted: socket.socket) -> Wire:
+            relay_sockets.check_user(accepted)
+            return RelayedWire(accepted, url)
+
+        sock = relay_sockets.bind(relay_sockets.door(SERVICE, self.address, self.port))
+        super().__init__(sock, url, owner, make_wire)
+
+
+async def dial(attempt: DialAttempt) -> Wire:
+    raise FinalRefusal(_NOT_BY_URL)
+
+
+async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
+    raise Refusal(_NOT_BY_URL)

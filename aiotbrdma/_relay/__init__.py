@@ -1,0 +1,1 @@
+"""`aiotbrdma relay`: it shares this host's streams among programs, and forwards others' rails."""
