@@ -72,6 +72,13 @@ class RailUrl:
         return f"{self.kind}://{self.address}{'?' if query else ''}{query}"
 
 
+def part_name(url: RailUrl) -> str:
+    """The interface, stream or verbs device that a rail uses at this end."""
+    if url.kind == "tcp":
+        return url.option("interface") or ""
+    return f"{url.kind}://{url.option('device') or url.place}"
+
+
 def parse_all(urls: Iterable[str]) -> list[RailUrl]:
     return [parse(url) for url in urls]
 

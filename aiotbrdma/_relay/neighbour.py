@@ -9,14 +9,17 @@ from typing import Any
 from aiotbrdma._api.connection import Connection
 from aiotbrdma._control.channels import Service
 from aiotbrdma._control.peer import Peer
-from aiotbrdma._control.routing.map import MAX_PARTS, MUCH_SLOWER, Link, Part, part_name, read_host
+from aiotbrdma._control.routing.map import MAX_PARTS, MUCH_SLOWER, Link, Part, read_host
 from aiotbrdma._rails.rail import Rail
+from aiotbrdma._rails.url import part_name
 from aiotbrdma._rails.wire import Fields
 from aiotbrdma._relay import rates
 from aiotbrdma._relay.hosts import Hosts
 from aiotbrdma._relay.loans import Loans
 
 _SECONDS_BETWEEN_MEASUREMENTS = 30.0
+# Rails tend to come together, and are measured best so.
+_GATHERING_SECONDS = 0.05
 
 
 class Neighbour:
@@ -35,10 +38,8 @@ class Neighbour:
         self._is_measuring = False
         peer.serve("record", self._take_record, host=list)
         peer.serve("rates", self._take_rates, rates=dict)
-
-    def start(self) -> None:
-        self.peer.spawn(self._pass_records_on(), "sender of the map")
-        self.peer.spawn(self._follow_rails(), "watch on a link")
+        peer.spawn(self._pass_records_on(), "sender of the map")
+        peer.spawn(self._follow_rails(), "watch on a link")
 
     def end(self) -> None:
         self.loans.recall_all()
@@ -48,6 +49,10 @@ class Neighbour:
     @property
     def is_up(self) -> bool:
         return any(rail.is_up for rail in self.peer.rails)
+
+    @property
+    def is_measured(self) -> bool:
+        return all(part_name(rail.url) in self._parts for rail in self.peer.rails if rail.is_up)
 
     # ---- Channels ----
 
@@ -137,6 +142,7 @@ class Neighbour:
 
     async def _measure(self) -> None:
         try:
+            await asyncio.sleep(_GATHERING_SECONDS)
             while self._unmeasured():
                 by_id = await rates.measure(self._connection, self.peer)
                 now = asyncio.get_running_loop().time()

@@ -89,7 +89,11 @@ class _Relay:
 
     def _has_settled(self) -> bool:
         map = self._hosts.map
-        reached = [n.peer for id, n in self._neighbours.items() if map.rate(map.here, id)]
+        reached = [
+            neighbour.peer
+            for id, neighbour in self._neighbours.items()
+            if map.rate(map.here, id) and neighbour.is_measured
+        ]
         return all(peer in reached for peer in self._table.peers.values())
 
     def _offers(self) -> Fields:
@@ -140,9 +144,8 @@ class _Relay:
                 peer.on_close(lambda: self._founded.discard(peer))
                 async with asyncio.timeout(_GREETING_SECONDS):
                     answer = await peer.ask("relay", host=self._hosts.here)
-                neighbour = self._welcome(peer, answer.get("host"))
+                self._welcome(peer, answer.get("host"))
                 await find_rails(peer, list(peer.rails))
-                neighbour.start()
         except ConnectError as error:
             logger.info("cannot reach the relay at %s: %s", url, explain(error))
         except (OSError, RdmaError) as error:
@@ -161,12 +164,12 @@ class _Relay:
 
     def _serve(self, peer: Peer) -> None:
         async def answer(host: str) -> Fields:
-            self._welcome(peer, host).start()
+            self._welcome(peer, host)
             return {"host": self._hosts.here}
 
         peer.serve("relay", answer, host=str)
 
-    def _welcome(self, peer: Peer, id: object) -> Neighbour:
+    def _welcome(self, peer: Peer, id: object) -> None:
         if not isinstance(id, str) or not is_host_id(id) or id == self._hosts.here:
             raise ConnectionError("that is no other host's id")
         if any(neighbour.peer is peer for neighbour in self._neighbours.values()):
@@ -181,7 +184,6 @@ class _Relay:
         opener = functools.partial(self._circuits.open_for_neighbour, neighbour)
         peer.serve("open", opener, order=dict, channel=int)
         peer.on_close(lambda: self._part_from(neighbour))
-        return neighbour
 
     def _part_from(self, neighbour: Neighbour) -> None:
         if self._neighbours.get(neighbour.id) is neighbour:

@@ -16,7 +16,7 @@ from aiotbrdma._control.discovery.pairing import Path
 from aiotbrdma._engine.native import MAX_RAILS
 from aiotbrdma._errors import RdmaError, explain
 from aiotbrdma._rails.rail import Rail
-from aiotbrdma._rails.url import RailUrl
+from aiotbrdma._rails.url import RailUrl, part_name
 
 if TYPE_CHECKING:
     from aiotbrdma._control.peer import Peer
@@ -61,14 +61,23 @@ class _Finder:
         self._paths: list[Path] = []
         self._offer: Offer | None = None
         self._warned: dict[str, str] = {}
-        self._has_searched = asyncio.Event()
+        self._has_searched = False
 
     async def start(self) -> None:
         task = self._peer.spawn(self._run(), "rail finder")
-        task.add_done_callback(lambda _: self._has_searched.set())
+        task.add_done_callback(lambda _: self._end_first_search())
         self._peer.spawn(self._reach_again(), "search for a lost link")
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._has_searched.wait(), _FIRST_SECONDS)
+        await self._scheduler.until(self._has_found_enough, _FIRST_SECONDS)
+
+    def _end_first_search(self) -> None:
+        self._has_searched = True
+        self._peer.session.on_news()
+
+    def _has_found_enough(self) -> bool:
+        """Probes that lead nowhere take long. Relays have made them already."""
+        if self._has_searched or (known := self._peer.router.links_to_peer()) is None:
+            return self._has_searched
+        return known <= {part_name(url) for url, rail in self._found.items() if rail.is_up}
 
     async def _run(self) -> None:
         before, looks, patience = None, 0, 1
@@ -87,7 +96,7 @@ class _Finder:
                 before = host, list(self._seeds), now[2]
             except (OSError, ValueError) as error:  # the next look may fare better
                 self._warn("other rails", "" if isinstance(error, RdmaError) else explain(error))
-                self._has_searched.set()
+                self._end_first_search()
             await asyncio.sleep(_LOOK_EVERY)
 
     async def _reach_again(self) -> None:
@@ -104,6 +113,10 @@ class _Finder:
                     if is_new and len(rails) < MAX_RAILS:
                         self._seeds += self._scheduler.add([url])
             await asyncio.sleep(_LOOK_EVERY / 4)
+            if any(rail.is_up and rail.url.kind == "relay" for rail in rails):
+                for seed in [seed for seed in self._seeds if seed.attached_at is None]:
+                    self._seeds.remove(seed)
+                    self._scheduler.remove(seed)
 
     async def _join_shm(self, offer: Offer) -> bool:
         """On one host nothing else helps."""
@@ -131,7 +144,7 @@ class _Finder:
             await self._probe(pairing.paths(host.interfaces, offer, [version]), host, offer)
         await self._settle()
         await self._retire_seeds(host)
-        self._has_searched.set()
+        self._end_first_search()
         for cable in () if is_shared else cables:
             self._check_cable(cable, host, offer)
         for url, rail in self._found.items():

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from aiotbrdma._control.discovery.offers import this_place
 from aiotbrdma._errors import printable
-from aiotbrdma._rails.url import RailUrl
 
 MAX_HOSTS = 32
 MAX_RELAYS_ON_A_PATH = 16
@@ -24,13 +23,6 @@ is_host_id = re.compile(r"[0-9a-f]{12}").fullmatch
 def this_host() -> str:
     """It lasts until the host reboots, and is another for each user and network namespace."""
     return hashlib.sha256(this_place().encode()).hexdigest()[:12]
-
-
-def part_name(url: RailUrl) -> str:
-    """The interface, stream or verbs device that a rail uses at this end."""
-    if url.kind == "tcp":
-        return url.option("interface") or ""
-    return f"{url.kind}://{url.option('device') or url.place}"
 
 
 class Part(NamedTuple):

@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 from aiotbrdma._control.routing import routes
 from aiotbrdma._control.routing.client import Order
-from aiotbrdma._control.routing.map import MUCH_SLOWER, Link, Map, Part, part_name, this_host
+from aiotbrdma._control.routing.map import MUCH_SLOWER, Link, Map, Part, this_host
 from aiotbrdma._control.routing.routes import Route
 from aiotbrdma._engine.native import MAX_RAILS
 from aiotbrdma._errors import RdmaError, printable
 from aiotbrdma._rails import tcp
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails.rail import Rail
-from aiotbrdma._rails.url import RailUrl
+from aiotbrdma._rails.url import RailUrl, part_name
 from aiotbrdma._rails.wire import Fields, FinalRefusal, Wire
 
 if TYPE_CHECKING:
@@ -60,6 +60,15 @@ class Router:
     def shares_streams(self) -> bool:
         """Whether the streams to the peer's host are the relays', and not to be opened here."""
         return asyncio.get_running_loop().time() < self._shared_until
+
+    def links_to_peer(self) -> set[str] | None:
+        """The interfaces and verbs devices that lead there, or None if no relays know."""
+        map = self._client.map
+        if not map or map.here == self.far_host or not map.is_live:
+            return None
+        parts = map.link(map.here, self.far_host).parts
+        names = {part.name for part in parts if part.is_up and not part.is_stream}
+        return names if map.has_relay(self.far_host) else None
 
     # ---- Answering ----
 
@@ -205,7 +214,7 @@ class Router:
         for route in self._wanted:
             if route not in self._relayed and len(self._peer.rails) < MAX_RAILS:
                 self._relayed[route] = self._add(self._url_of(map, route), route)
-        self._most_routes = max(self._most_routes, len(self._wanted))
+        self._most_routes = max(self._most_routes, sum(not r.is_direct for r in self._wanted))
         wanted = [self._relayed[route] for route in self._wanted if route in self._relayed]
         if any(rail.is_up for rail in wanted):
             for seed in self._seeds:
@@ -217,8 +226,9 @@ class Router:
     def _retire_routes(self, map: Map, is_replaced: bool) -> None:
         """One that is cut stays to be seen as down, unless another has taken its place."""
         for route, rail in list(self._relayed.items()):
-            has_room = len(self._relayed) <= self._most_routes
-            is_kept = routes.cuts_on(map, route) and has_room if is_replaced else True
+            has_room = sum(not other.is_direct for other in self._relayed) <= self._most_routes
+            is_cut = rail.attached_at and not route.is_direct and routes.cuts_on(map, route)
+            is_kept = (is_cut and has_room) or not is_replaced
             is_in_the_way = not rail.is_up and len(self._relayed) > MAX_RAILS // 4
             if route not in self._wanted and (is_in_the_way or not is_kept):
                 self._scheduler.remove(self._relayed.pop(route))

@@ -129,7 +129,7 @@ class Process(Streams):
 class Rail:
     def __init__(self, end, number):
         self.end, self.url, self.id = end, RailUrl("tb", str(number)), end.process.world.new_id()
-        self.attached_at, self.has_spoken = None, False
+        self.attached_at, self.has_spoken, self.opener = None, False, None
 
     @property
     def needs_dialling(self):

@@ -1,0 +1,159 @@
+"""Hosts that each run `aiotbrdma relay`, and programs on them."""
+
+import asyncio
+import contextlib
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import aiotbrdma as rdma
+
+from support import MIB, network, pattern
+from support.processes import python, spawn, tell
+from support.streams import stand_in
+from support.topology import Host
+
+
+class Hosts:
+    """Host I is named boxI."""
+
+    def __init__(self, net, stack):
+        self.net, self.links, self._stack = net, net.links, stack
+        self.relays, self.environments = {}, [{} for _ in net.hosts]
+        self._trees = []
+
+    def where(self, at):
+        return {"namespace": self.net.hosts[at], "env": self.environments[at]}
+
+    def spawn(self, at, function, *arguments, **options):
+        options |= {"stdin": -1}
+        return self._stack.enter_context(spawn(function, *arguments, **self.where(at), **options))
+
+    def command(self, at, *arguments, **options):
+        process = python("-m", "aiotbrdma", *arguments, **self.where(at), **options)
+        return self._stack.enter_context(process)
+
+    async def start_relays(self, *hosts, options=()):
+        hosts = hosts or range(len(self.net.hosts))
+        for at in hosts:
+            self.relays[at] = self.command(at, "relay", "--name", f"box{at}", *options)
+        for at in hosts:
+            line = await asyncio.to_thread(self.relays[at].stdout.readline)
+            assert line.startswith(f"relay box{at} is ready")
+
+    def kill_relay(self, at):
+        self.relays[at].kill()
+        self.relays[at].wait()
+
+    def add_streams(self, directory, streams, between=(0, 1)):
+        """One more cable between two hosts, with these streams on it."""
+        for at in range(len(self._trees), len(self.net.hosts)):
+            self._trees.append(tree := Host(directory / f"box{at}"))
+            self.environments[at] |= tree.environment
+            (tree.sysfs / "class").symlink_to("/sys/class")
+            tree.cables = 0
+        for end, at in enumerate(between):
+            tree, far = self._trees[at], between[not end]
+            tree.add_controller(tree.cables, f"id-{at}-{far}")
+            tree.add_cable(cable := f"{tree.cables}-1", f"id-{far}-{at}", services=["stream"])
+            for number, stream in enumerate(streams):
+                index = 4 * tree.cables + number
+                tree.add_stream(f"{cable}.0", f"s{number}", index, 9 + number, stream.paths[end])
+            tree.cables += 1
+
+
+@contextlib.contextmanager
+def hosts_in_line(count, megabits=500, *, ring=False):
+    if reason := network.why_unavailable():
+        pytest.skip(reason)
+    with network.Network(count) as net, contextlib.ExitStack() as stack:
+        net.cable_in_line(megabits, ring=ring)
+        yield Hosts(net, stack)
+
+
+@contextlib.contextmanager
+def hosts_on_streams(directory, count=2, **settings):
+    """Two hosts with some streams, and slow Ethernet. The relays' end may leave a lone CLOSE."""
+    with (
+        stand_in(count, **{"lone_closes": count} | settings) as streams,
+        hosts_in_line(2, 20) as hosts,
+    ):
+        hosts.add_streams(directory, streams)
+        hosts.streams = streams
+        yield hosts
+        for relay in hosts.relays.values():
+            relay.terminate()
+            relay.wait(10)
+
+
+async def ask(process, *words):
+    """Has a `client` do something."""
+    print(*words, file=process.stdin, flush=True)
+    return await process.hear()
+
+
+async def until(process, condition, seconds=30):
+    """Until the rails of a `client` are so. Returns them."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition(rails := await asyncio.shield(ask(process, "rails"))):
+                await asyncio.sleep(0.05)
+            return rails
+    pytest.fail(f"the rails stayed {rails}")
+
+
+def working(rails):
+    """The details of the relayed rails that carry, and the kinds of the others."""
+    carrying = [r for r in rails if r["state"] == "up" and "in reserve" not in r["detail"]]
+    return sorted(r["detail"] if r["kind"] == "relay" else r["kind"] for r in carrying)
+
+
+# ---- Programs ----
+
+
+async def server(port=7471, encrypt=False, urls=(), peer_timeout=10):
+    async with rdma.Endpoint(encrypt=encrypt, peer_timeout=peer_timeout) as endpoint:
+        listener = await (endpoint.listen(*urls) if urls else endpoint.listen(port=port))
+        tell("listening")
+        regions = []
+        async for connection in listener:
+            regions.append(endpoint.register(np.zeros(4 * MIB, np.uint8), access="rw"))
+            with contextlib.suppress(rdma.RdmaError):
+                await connection.send(regions[-1].token)
+
+
+async def client(urls, peer_timeout=10, timeout=20):
+    """Takes the words "rails", "write" and "load SECONDS" from its input."""
+    async with rdma.Endpoint(peer_timeout=peer_timeout) as endpoint:
+        try:
+            connection = await endpoint.connect(*urls.split(), timeout=timeout)
+        except rdma.ConnectError as error:
+            return str(error)
+        remote, seed = connection.attach(await connection.recv()), os.getpid()
+        tell("connected")
+        while words := (await asyncio.to_thread(sys.stdin.readline)).split():
+            try:
+                if words[0] == "rails":
+                    tell(
+                        [{name: getattr(r, name) for name in r.__slots__} for r in connection.rails]
+                    )
+                    continue
+                data, count = pattern(4 * MIB, seed := seed + 1), 0
+                end = asyncio.get_running_loop().time() + float(*words[1:])
+                while not count or asyncio.get_running_loop().time() < end:
+                    await asyncio.gather(remote.write(data), remote.write(data))
+                    count += 2 * data.nbytes
+                tell(count if np.array_equal(await remote.read(), data) else "wrong bytes")
+            except rdma.RdmaError as error:
+                tell(str(error))
+    return None
+
+
+async def connected(hosts, at, to, *arguments, port=7471):
+    """Starts a server on host `to`, and returns a client of it on host `at`."""
+    assert await hosts.spawn(to, server, port, *arguments).hear() == "listening"
+    process = hosts.spawn(at, client, f"box{to}:{port}")
+    assert await process.hear() == "connected"
+    return process
