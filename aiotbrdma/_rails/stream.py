@@ -216,6 +216,8 @@ class Stream:
                 life.closed()
             elif life.state is State.LENT:
                 self._take_back()
+            elif life.state is State.SPOILED:
+                self._look_for_unplug()
             self._read()
             due = life.tick(self.clock())
             if life.state is not before:
@@ -255,6 +257,13 @@ class Stream:
             if data is None or closes > _MOST_STALE_CLOSES:
                 break
         return closes > _MOST_STALE_CLOSES
+
+    def _look_for_unplug(self) -> None:
+        """Nothing reads a spoiled stream, and its descriptor would look well after a replug."""
+        try:
+            self.device.read(_READ_BYTES)
+        except OSError as error:
+            self.life.fail(error)
 
     def _take_back(self) -> None:
         if (error := self.device.take_back()) is None:

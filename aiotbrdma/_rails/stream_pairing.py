@@ -214,6 +214,8 @@ class Pairing:
                     life.retire(_silence())
                 elif each not in waiting:
                     life.peer_closed(is_final=True)
+                elif answer.get("spoiled") and life.state is State.SPOILED:
+                    life.peer_closed(is_final=True)  # it cannot read that CLOSE
                 elif answer.get("taken"):
                     # Whoever has the other end may be waiting for ours.
                     life.retire(OSError(errno.EBUSY, trouble))
@@ -241,7 +243,8 @@ class Pairing:
                 trouble = "the peer is closing the connection"
             elif planned and not trouble:
                 self._peer_is_done.clear()
-            return {"open": sorted(is_open), "trouble": trouble, "taken": survey.is_taken}
+            signs = {"taken": survey.is_taken, "spoiled": survey.was_spoiled}
+            return {"open": sorted(is_open), "trouble": trouble, **signs}
 
 
 def _ids(given: object) -> frozenset[str]:

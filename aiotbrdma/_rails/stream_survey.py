@@ -41,6 +41,11 @@ class Survey:
     def is_taken(self) -> bool:
         return any(failure.errno == errno.EBUSY for failure in self._failures.values())
 
+    @property
+    def was_spoiled(self) -> bool:
+        """Whether an opening has found an earlier run's CLOSE, and so is closing again."""
+        return any(failure.errno == errno.ECONNRESET for failure in self._failures.values())
+
     async def look(self) -> None:
         """Also takes hold of the streams that are the dialler's, and closes those it has left."""
         for stream in self._streams:

@@ -30,8 +30,10 @@ class Loan(NamedTuple):
 
 
 class Loans:
-    def __init__(self, peer: Peer, on_change: Callable[[], object]) -> None:
-        self._peer, self._on_change = peer, on_change
+    def __init__(
+        self, peer: Peer, is_measured: Callable[[Rail], bool], on_change: Callable[[], object]
+    ) -> None:
+        self._peer, self._is_measured, self._on_change = peer, is_measured, on_change
         self._loop = asyncio.get_running_loop()
         # The connections that have rails over this link, which are not in reserve.
         self._users: Counter[str] = Counter()
@@ -73,8 +75,9 @@ class Loans:
     def _lendable_rails(self) -> list[Rail]:
         """The relays need one other rail, to agree on taking their streams back."""
         rails = [rail for rail in self._peer.rails if rail.is_up]
-        streams = [rail for rail in rails if rail.url.kind == "tb" and rail not in self._lent]
-        return streams if any(rail.url.kind != "tb" for rail in rails) else []
+        if all(rail.url.kind == "tb" for rail in rails) or not all(map(self._is_measured, rails)):
+            return []
+        return [rail for rail in rails if rail.url.kind == "tb" and rail not in self._lent]
 
     def offer(self) -> dict[str, list[str]]:
         urls = [str(rail.url) for rail in self._lendable_rails()]

@@ -27,7 +27,7 @@ class Neighbour:
 
     def __init__(self, id: str, peer: Peer, connection: Connection, hosts: Hosts) -> None:
         self.id, self.peer, self._connection, self._hosts = id, peer, connection, hosts
-        self.loans = Loans(peer, hosts.note_change)
+        self.loans = Loans(peer, self._is_known, hosts.note_change)
         # Each end numbers the circuits that it opens. One that is free rests before its next use.
         channels = Service.RELAYED.value
         self._free_channels = deque(channels[peer.founder :: 2])
@@ -52,7 +52,10 @@ class Neighbour:
 
     @property
     def is_measured(self) -> bool:
-        return all(part_name(rail.url) in self._parts for rail in self.peer.rails if rail.is_up)
+        return all(self._is_known(rail) for rail in self.peer.rails if rail.is_up)
+
+    def _is_known(self, rail: Rail) -> bool:
+        return part_name(rail.url) in self._parts and rail not in self._unmeasured()
 
     # ---- Channels ----
 
@@ -123,7 +126,7 @@ class Neighbour:
         known = {r: self._parts[n].rate for n, r in working.items() if n in self._parts and r.is_up}
         slow = [rail for rail, rate in known.items() if rate * MUCH_SLOWER < max(known.values())]
         self.peer.scheduler.keep_in_reserve(
-            {rail.id for rail in slow if rail.url.kind != "tb" and rail not in self._unmeasured()}
+            {rail.id for rail in slow if rail.url.kind != "tb" and self._is_known(rail)}
         )
 
     def _unmeasured(self) -> list[Rail]:

@@ -78,7 +78,7 @@ def hosts_on_streams(directory, count=2, **settings):
     """Two hosts with some streams, and slow Ethernet. The relays' end may leave a lone CLOSE."""
     with (
         stand_in(count, **{"lone_closes": count} | settings) as streams,
-        hosts_in_line(2, 20) as hosts,
+        hosts_in_line(2, 5) as hosts,
     ):
         hosts.add_streams(directory, streams)
         hosts.streams = streams

@@ -41,7 +41,9 @@ class Cable:
         is_received = peer.has_paths or world.clock.now < peer.receives_until
         if frame is not CLOSE:
             # An end with a dead descriptor has vanished, though it may not know so itself.
-            is_known_open = peer.user or (end.has_met_peer and not end.read_close)
+            # An earlier run's CLOSE says nothing of this one.
+            knows_of_close = end.read_close and end.got_close
+            is_known_open = peer.user or (end.has_met_peer and not knows_of_close)
             world.check(is_received or is_known_open, "data went to an end that was not open")
         elif not is_received:
             cannot_follow = end.has_met_peer and (self.busy_poll or self.generation == 74)
