@@ -31,6 +31,7 @@ bench: $(VENV)/.with-test,bench
 soak: $(VENV)/.with-test
 	AIOTBRDMA_SOAK_SECONDS=300 $(BIN)/pytest -s tests/rails/test_network.py -k random_cuts
 	AIOTBRDMA_SOAK_SECONDS=150 $(BIN)/pytest -s tests/rails/test_stream_ends.py -k random_faults
+	AIOTBRDMA_SOAK_SECONDS=300 $(BIN)/pytest -s tests/relay/test_jobs.py -k random_cuts
 
 # SEEDS=1000000
 simulate:

@@ -19,7 +19,8 @@ enum request_kind {
     REQUEST_REJECT,
     REQUEST_ESTABLISH,
     REQUEST_DISCONNECT,
-    REQUEST_DESTROY
+    REQUEST_DESTROY,
+    REQUEST_SOURCE /* the local address for a remote one that only relays lead to */
 };
 
 enum { MOST_PRIVATE_BYTES = 196 };

@@ -190,6 +190,16 @@ EXPORTED int rdma_bind_addr(struct rdma_cm_id *cm, struct sockaddr *address)
     return address_is_any(address) || address_is_loopback(address) ? 0 : id_use_device(id);
 }
 
+static bool source_by_relay(struct id *id, const struct sockaddr *destination,
+                            struct sockaddr_storage *local)
+{
+    struct host_packet packet = {.remote = address_packed(destination)};
+    if (id_ask(id, REQUEST_SOURCE, &packet))
+        return false;
+    address_unpack(&packet.local, local);
+    return true;
+}
+
 /* It only looks for a route. Who is at the address shows when the id connects. */
 EXPORTED int rdma_resolve_addr(struct rdma_cm_id *cm, struct sockaddr *source,
                                struct sockaddr *destination, int timeout_ms)
@@ -205,6 +215,8 @@ EXPORTED int rdma_resolve_addr(struct rdma_cm_id *cm, struct sockaddr *source,
     if (id->stage == BOUND && addresses->src_addr.sa_family != destination->sa_family)
         return fail(EINVAL);
     int error = address_towards(destination, &local);
+    if (error == ENETUNREACH && source_by_relay(id, destination, &local))
+        error = 0;
     if (error)
         return events_add(id, RDMA_CM_EVENT_ADDR_ERROR, -error) ? -1 : events_await(id);
     if (id->stage == NEW && rdma_bind_addr(cm, (struct sockaddr *)&local))

@@ -4,12 +4,12 @@ import itertools
 import os
 import resource
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from aiotbrdma import _settings, thunderbolt
 from aiotbrdma._cli import system_files
+from aiotbrdma._cli.finding import Finding
+from aiotbrdma._cli.relay_checks import check_relay
 from aiotbrdma._cli.rings import OUR_NAMES, RING_FRAMES, rings_of, usual_streams
 from aiotbrdma._cli.secret import fingerprint
 from aiotbrdma._control import secret as secret_file
@@ -24,19 +24,12 @@ _THUNDERBOLT_MTU = 65520
 _AMPLE_MEMLOCK = 256 << 20
 
 
-@dataclass(frozen=True)
-class Finding:
-    topic: str
-    status: Literal["ok", "note", "problem"]
-    text: str
-    fix: str = ""
-
-
 def check_host() -> Iterator[Finding]:
     topology = thunderbolt.read_topology()
     yield from _thunderbolt(topology)
     yield from _system_files()
     yield from _interfaces({name for cable in topology.cables for name in cable.interfaces})
+    yield from check_relay(topology)
     yield from _verbs()
     yield _memlock()
     yield _shm()

@@ -12,7 +12,8 @@ import click
 import aiotbrdma as rdma
 from aiotbrdma._cli import display
 from aiotbrdma._cli.bench import answer_peers
-from aiotbrdma._cli.checks import Finding, check_host
+from aiotbrdma._cli.checks import check_host
+from aiotbrdma._cli.finding import Finding
 from aiotbrdma._cli.signals import run_until_stopped
 from aiotbrdma._cli.workload import Workload
 

@@ -30,6 +30,9 @@ _DIRECTORY = click.Path(file_okay=False, path_type=Path)
     "--systemd", is_flag=True, help="Print a unit that repeats this at each boot and plug."
 )
 @click.option(
+    "--relay-unit", is_flag=True, help="Print a unit that keeps `aiotbrdma relay` running for you."
+)
+@click.option(
     "--streams",
     type=click.IntRange(0, len(HOPIDS)),
     help="How many for each cable. The default leaves a DMA ring for thunderbolt-net.",
@@ -48,6 +51,7 @@ def setup(
     dry_run: bool,
     undo: bool,
     systemd: bool,
+    relay_unit: bool,
     streams: int | None,
     busy_poll: bool | None,
     group: str | None,
@@ -58,6 +62,11 @@ def setup(
 
     Run it with sudo on both hosts. Running it again changes only what differs.
     """
+    if relay_unit:
+        if undo or systemd:
+            raise click.UsageError("--relay-unit only prints a unit; give it alone")
+        click.echo(system_files.relay_unit(), nl=False)
+        return
     users, topology = _group(group), thunderbolt.read_topology()
     rule, unit = rules_dir / system_files.RULE_FILE, units_dir / system_files.UNIT_FILE
     saved = system_files.choices_of(text_of(unit))

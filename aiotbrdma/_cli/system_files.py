@@ -1,8 +1,9 @@
-"""The udev rule and the systemd unit of `aiotbrdma setup`."""
+"""The udev rule and the systemd units of `aiotbrdma setup`."""
 
 import grp
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,20 @@ ExecStart=/bin/sh -c ' \\
 
 [Install]
 WantedBy=multi-user.target
+"""
+_RELAY_UNIT = """\
+# Save as ~/.config/systemd/user/aiotbrdma-relay.service, then:
+#   systemctl --user enable --now aiotbrdma-relay && loginctl enable-linger
+[Unit]
+Description=Relay of aiotbrdma, which shares the cables and forwards between hosts
+
+[Service]
+ExecStart="{python}" -P -m aiotbrdma relay
+Restart=always
+RestartSec=1
+
+[Install]
+WantedBy=default.target
 """
 # Root runs this, so it needs nothing of the package, which its user may be able to change.
 # An attribute cannot be written while its stream is open, so no stream in use is removed.
@@ -112,6 +127,12 @@ def unit(controllers: Sequence[thunderbolt.Controller], choices: Choices) -> str
         options=options + " --busy-poll" * choices.busy_poll,
         script=" \\\n".join(f"  {line}" for line in escaped.splitlines()),
     )
+
+
+def relay_unit() -> str:
+    if re.search(r"[\"'\\\n]", sys.executable):
+        raise ValueError(f"a unit cannot run {sys.executable!r}; use a path with no quotes")
+    return _RELAY_UNIT.format(python=sys.executable.replace("%", "%%"))
 
 
 def _quoted(directory: str) -> str:

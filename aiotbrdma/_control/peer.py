@@ -98,11 +98,9 @@ class Peer:
         """A peer that has exited resets its sockets, and one beyond a cut falls silent."""
         rails = [rail for rail in list(self.rails) if rail.attached_at is not None]
         direct = [rail for rail in rails if rail.url.kind != "relay"]
-        for rail in direct:
-            if isinstance(rail.failure, ConnectionRefusedError) or (
-                rail.counters.error == errno.ECONNRESET
-            ):
-                return ""
+        is_reset = any(rail.counters.error == errno.ECONNRESET for rail in direct)
+        if is_reset or any(isinstance(rail.failure, ConnectionRefusedError) for rail in rails):
+            return ""
         if cut := self.router.why_no_path():
             return cut
         names = {without_carrier(rail.url.option("interface"), rail.local_host) for rail in rails}

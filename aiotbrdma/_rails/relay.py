@@ -3,6 +3,8 @@
 The handshake of a borrowed stream goes through the relays too. Only the engine uses the device.
 """
 
+import asyncio
+import contextlib
 import ipaddress
 import os
 import socket
@@ -16,9 +18,11 @@ from aiotbrdma._rails.rail import DialAttempt
 from aiotbrdma._rails.stream_wires import smaller_ring
 from aiotbrdma._rails.tcp import TcpAcceptor
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, FinalRefusal, Refusal, Wire
+from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, FinalRefusal, Greeter, Refusal, Wire
 
 SERVICE = "rails"
+# How the last relay says that it found no door.
+NOBODY = "no aiotbrdma program listens"
 _NOT_BY_URL = "relay:// rails are found, not named; connect to HOST, and listen with no URL"
 
 
@@ -34,7 +38,8 @@ class RelayedWire(sockets.SocketWire):
         """The relay's one message comes before all that the peer sends."""
         match await relay_sockets.receive(self.socket, self._descriptors), self._descriptors:
             case {"trouble": trouble}, _:
-                raise ConnectionError(printable(trouble, 1024))
+                text = printable(trouble, 1024)
+                raise (ConnectionRefusedError if text.startswith(NOBODY) else ConnectionError)(text)
             case {"stream": str(name), "ring_frames": int(frames)}, [_, report_fd]:
                 self.url, self._ring_frames = RailUrl("tb", name), frames
                 self.is_lossy, self.detail = True, "borrowed from the relay"
@@ -74,20 +79,46 @@ class RelayedWire(sockets.SocketWire):
             self.lender.close()
 
 
-class Door(sockets.SocketAcceptor):
-    """Lets a relay bring rails to a listener on TCP."""
+class LocalAcceptor(sockets.SocketAcceptor):
+    """Takes only this user's sockets."""
 
-    def __init__(self, acceptor: TcpAcceptor, owner: AcceptorOwner) -> None:
-        is_everywhere = ipaddress.ip_address(acceptor.host).is_unspecified
-        self.address, self.port = "" if is_everywhere else acceptor.host, acceptor.url.port or 0
-        url = replace(acceptor.url, kind="relay", options=())
-
+    def __init__(self, sock: socket.socket, url: RailUrl, owner: Greeter) -> None:
         def make_wire(accepted: socket.socket) -> Wire:
             relay_sockets.check_user(accepted)
             return RelayedWire(accepted, url)
 
-        sock = relay_sockets.bind(relay_sockets.door(SERVICE, self.address, self.port))
         super().__init__(sock, url, owner, make_wire)
+
+
+class Door(LocalAcceptor):
+    """Lets a relay bring rails to a listener on TCP."""
+
+    def __init__(self, acceptor: TcpAcceptor, owner: Greeter) -> None:
+        is_everywhere = ipaddress.ip_address(acceptor.host).is_unspecified
+        self.address, self.port = "" if is_everywhere else acceptor.host, acceptor.url.port or 0
+        sock = relay_sockets.bind(relay_sockets.door(SERVICE, self.address, self.port))
+        super().__init__(sock, replace(acceptor.url, kind="relay", options=()), owner)
+
+
+class AnsweringDoor(LocalAcceptor):
+    """Tells whoever comes through a relay the same few bytes."""
+
+    def __init__(self, service: str, address: str, port: int, answer: bytes) -> None:
+        self._answer, self._tasks = answer, set[asyncio.Task[None]]()
+        sock = relay_sockets.bind(relay_sockets.door(service, address, port))
+        super().__init__(sock, RailUrl("relay", address, port), self)
+
+    def greet(self, wire: Wire) -> None:
+        async def answer() -> None:
+            with contextlib.suppress(OSError), contextlib.closing(wire):
+                await wire.receive(0)
+                wire.send(self._answer)
+
+        self._tasks.add(task := asyncio.create_task(answer(), name="aiotbrdma door"))
+        task.add_done_callback(self._tasks.discard)
+
+    def make_room(self) -> None:
+        """None stays long."""
 
 
 async def dial(attempt: DialAttempt) -> Wire:

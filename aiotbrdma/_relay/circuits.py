@@ -157,7 +157,7 @@ class Circuits:
         for address in [order.address, ""] if order.address else ["", *own.addresses]:
             with contextlib.suppress(ConnectionRefusedError):
                 return relay_sockets.connect(relay_sockets.door(order.service, address, order.port))
-        raise ConnectionError(f"no aiotbrdma program listens on port {order.port} of {own.name}")
+        raise ConnectionError(f"{relay.NOBODY} on port {order.port} of {own.name}")
 
     async def _reach_across(self, order: Order) -> socket.socket:
         """For a neighbour whose relay is dead. Its listener must first prove the secret."""

@@ -12,7 +12,7 @@ from aiotbrdma._control.server import Server
 from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._errors import RdmaError
 from aiotbrdma._rails import relay_sockets, sockets
-from aiotbrdma._rails.relay import RelayedWire
+from aiotbrdma._rails.relay import LocalAcceptor
 from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Fields, Wire
 from aiotbrdma._relay.circuits import Circuits
@@ -38,13 +38,7 @@ class Programs:
         """`offers` returns the streams that each connection could borrow."""
         self._hosts, self._circuits, self._offers = hosts, circuits, offers
         self.tasks: set[asyncio.Task[None]] = set()
-        url = RailUrl("relay", hosts.own.name)
-
-        def make_wire(accepted: socket.socket) -> Wire:
-            relay_sockets.check_user(accepted)
-            return RelayedWire(accepted, url)
-
-        self._acceptor = sockets.SocketAcceptor(sock, url, self, make_wire)
+        self._acceptor = LocalAcceptor(sock, RailUrl("relay", hosts.own.name), self)
 
     def close(self) -> None:
         self._acceptor.close()

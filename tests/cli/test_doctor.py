@@ -276,10 +276,11 @@ def test_the_unit_makes_what_setup_makes(run, tmp_path_factory, make, options):
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
-def test_systemd_accepts_the_unit(run, tmp_path_factory):
+@pytest.mark.parametrize("option", ["--systemd", "--relay-unit"])
+def test_systemd_accepts_the_unit(run, tmp_path_factory, option):
     directory = tmp_path_factory.mktemp("host")
     unit = directory / "aiotbrdma-setup.service"
-    unit.write_text(run(two_cables(directory), "setup", "--systemd").stdout)
+    unit.write_text(run(two_cables(directory), "setup", option).stdout)
     verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert (verdict.returncode, unit.name in verdict.stderr) == (0, False)
 
@@ -306,3 +307,12 @@ def test_with_a_peer_doctor_tests_each_rail_by_itself(hosts):
         assert all(link.bytes_sent() > 10e6 for link in hosts.links)
         (refusal,) = examine(env={"AIOTBRDMA_SECRET": "another secret altogether"})
         assert (refusal["status"], "different secret" in refusal["text"]) == ("problem", True)
+
+
+def test_doctor_draws_the_cables_and_names_the_relay_where_it_would_help(run, tmp_path):
+    host = one_cable(tmp_path, peer="left")
+    assert "aiotbrdma relay" not in run(host, "doctor").stdout
+    host.add_cable("0-3", "C0", peer="right")
+    output = run(host, "doctor").stdout
+    assert re.search(r"\[0-2\] ===== left\n.*\[0-3\] ===== right", output)
+    assert "fix: aiotbrdma relay, on every host" in output

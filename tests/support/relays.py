@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import aiotbrdma as rdma
 
 from support import MIB, network, pattern
-from support.processes import python, spawn, tell
+from support.processes import spawn, start, tell
 from support.streams import stand_in
 from support.topology import Host
 
@@ -28,12 +29,14 @@ class Hosts:
         return {"namespace": self.net.hosts[at], "env": self.environments[at]}
 
     def spawn(self, at, function, *arguments, **options):
-        options |= {"stdin": -1}
+        options |= {"stdin": subprocess.PIPE}
         return self._stack.enter_context(spawn(function, *arguments, **self.where(at), **options))
 
+    def start(self, at, *command, **options):
+        return self._stack.enter_context(start(*command, **self.where(at), **options))
+
     def command(self, at, *arguments, **options):
-        process = python("-m", "aiotbrdma", *arguments, **self.where(at), **options)
-        return self._stack.enter_context(process)
+        return self.start(at, sys.executable, "-P", "-m", "aiotbrdma", *arguments, **options)
 
     async def start_relays(self, *hosts, options=()):
         hosts = hosts or range(len(self.net.hosts))

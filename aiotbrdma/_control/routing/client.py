@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from aiotbrdma._control import handshake
 from aiotbrdma._control.handshake import Identity
-from aiotbrdma._control.routing.map import Host, Map, read_host, this_host
-from aiotbrdma._control.routing.routes import Route
+from aiotbrdma._control.routing.map import Map, read_host, this_host
+from aiotbrdma._control.routing.routes import Route, choose
 from aiotbrdma._errors import AuthenticationError
 from aiotbrdma._rails import relay, relay_sockets, sockets, tcp
 from aiotbrdma._rails.relay import RelayedWire
@@ -95,8 +95,8 @@ class RelayClient:
             pause = min(1.2 * pause, _LOOK_EVERY)
 
     def _take(self, news: Fields) -> None:
+        map = _map_of(news) if "hosts" in news else self.map
         try:
-            map = Map(this_host(), _hosts_of(news)) if "hosts" in news else self.map
             lendable = {str(id): [str(url) for url in urls] for id, urls in news["lend"].items()}
         except (LookupError, TypeError, AttributeError):
             raise ConnectionError("the relay's map is malformed") from None
@@ -123,6 +123,18 @@ class RelayClient:
             wire.path = " > ".join(map.label(id) for id in route.hosts)
         return wire
 
+    async def ask_door(self, service: str, address: str, port: int, nbytes: int) -> bytes | None:
+        """What an AnsweringDoor says, or None if relays do not lead to that address."""
+        map = await read_map()
+        if not map or len(found := map.find(address) & map.reached - {map.here}) != 1:
+            return None
+        for route in choose(map, min(found), 0):
+            order = Order(route.relays, route.hosts[-1], port, address, service)
+            url = RailUrl("relay", address, port)
+            with contextlib.closing(await self.open(map, route, order, url)) as wire:
+                return await wire.receive(nbytes)
+        return None
+
     async def _reach(self, map: Map, first: str) -> socket.socket:
         if first == map.here:
             return relay_sockets.connect(relay_sockets.RELAY)
@@ -137,5 +149,17 @@ class RelayClient:
             return sockets.adopt(wire.socket.dup())
 
 
-def _hosts_of(news: Fields) -> list[Host]:
-    return [read_host(given) for given in news["hosts"]]
+def _map_of(news: Fields) -> Map:
+    try:
+        return Map(this_host(), map(read_host, news["hosts"]))
+    except (LookupError, TypeError):
+        raise ConnectionError("the relay's map is malformed") from None
+
+
+async def read_map() -> Map | None:
+    """Once. None if no relay runs on this host, or it does not answer."""
+    with contextlib.suppress(OSError), relay_sockets.connect(relay_sockets.RELAY) as sock:
+        async with asyncio.timeout(_OPENING_SECONDS):
+            await relay_sockets.send(sock, {"watch": True})
+            return _map_of(await relay_sockets.receive(sock))
+    return None

@@ -106,6 +106,9 @@ class ConnectionManager:
             self._ids[packet.id] = Id(packet.id, State.BOUND, space, port)
             packet.local = port.address
             return
+        if packet.kind == Request.SOURCE:
+            packet.local = ports.source_by_relay(packet.remote, self._table.interfaces)
+            return
         _refuse_unless(packet.id in self._ids)
         self._unanswered.discard(packet.id)
         id = self._ids[packet.id]
@@ -141,7 +144,7 @@ class ConnectionManager:
         remote = packet.remote
         try:
             async with asyncio.timeout(self._table.peer_timeout):
-                gid, tcp_port = await ports.find_listener(remote, id.space)
+                gid, tcp_port = await ports.find_listener(remote, id.space, self._table.relays)
         except ConnectionRefusedError:
             self._end_as_rejected(id, _NO_LISTENER)
             return

@@ -26,6 +26,7 @@ class Request(enum.IntEnum):
     ESTABLISH = enum.auto()
     DISCONNECT = enum.auto()
     DESTROY = enum.auto()
+    SOURCE = enum.auto()
 
 
 class Event(enum.IntEnum):

@@ -1,6 +1,8 @@
 """The ports of rdma_cm. Each is the UDP port of the same number, which says whose device listens
 there. So the kernel keeps programs apart, and a TCP port of that number stays free.
 
+A listener also has a door, at which a relay asks for a host that has no route there.
+
 An answer proves nothing: the request itself travels on the authenticated connection."""
 
 import asyncio
@@ -10,8 +12,10 @@ import secrets
 import socket
 import struct
 
-from aiotbrdma._rails import sockets
-from aiotbrdma._rails.url import DEFAULT_PORT
+from aiotbrdma._control.discovery.interfaces import InterfaceFilter, read_interfaces
+from aiotbrdma._control.routing.client import RelayClient
+from aiotbrdma._rails import relay, relay_sockets, sockets
+from aiotbrdma._rails.url import DEFAULT_PORT, is_loopback
 from aiotbrdma.verbs._setup.packets import Address
 
 # A mark, the port space, the asker's nonce, a GID and a TCP port. Both have one length.
@@ -39,6 +43,7 @@ class Port:
     def __init__(self, address: Address, space: int, *, ipv6_only: bool) -> None:
         self.space = space
         self._listener = _NOBODY, 0
+        self._door: relay.AnsweringDoor | None = None
         self._socket = sockets.adopt(socket.socket(address.family, socket.SOCK_DGRAM))
         try:
             if address.family == socket.AF_INET6:
@@ -52,6 +57,11 @@ class Port:
 
     def listen(self, gid: bytes, tcp_port: int) -> None:
         self._listener = gid, tcp_port
+        host = self.address.plain_host if any(self.address.ip) else ""
+        if not self._door and not is_loopback(host):
+            answer = _MESSAGE.pack(_ANSWER, self.space, b"", gid, tcp_port)
+            with contextlib.suppress(OSError):  # the other family of addresses has the door
+                self._door = relay.AnsweringDoor(f"cm{self.space}", host, self.address.port, answer)
 
     def takes(self, address: Address, space: int) -> bool:
         """Whether a request to this address is for us."""
@@ -70,15 +80,34 @@ class Port:
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._socket.fileno())
         self._socket.close()
+        if self._door:
+            self._door.close()
 
 
-async def find_listener(address: Address, space: int) -> tuple[bytes, int]:
+def source_by_relay(remote: Address, wanted: InterfaceFilter) -> Address:
+    """Whether relays do lead there shows when the id connects."""
+    usable = [
+        i for i in read_interfaces(wanted) if i.is_usable and relay_sockets.is_relay_running()
+    ]
+    for address in (address for interface in usable for address in interface.addresses):
+        is_ipv4 = address.version == 4
+        if is_ipv4 == (remote.family == socket.AF_INET) and (is_ipv4 or not address.is_link_local):
+            return Address(address.ip.packed.ljust(16, b"\0"), family=remote.family)
+    raise OSError(errno.ENETUNREACH, "no route and no relay leads there")
+
+
+async def find_listener(address: Address, space: int, relays: RelayClient) -> tuple[bytes, int]:
     """Its GID and TCP port. Raises ConnectionRefusedError if nobody listens, and asks for ever."""
     for pause in _PAUSES_AFTER_REFUSALS:
         with contextlib.suppress(ConnectionRefusedError):
-            return await _ask(address, space)
+            return await _ask_relay(address, space, relays) or await _ask(address, space)
         await asyncio.sleep(pause)
-    return await _ask(address, space)
+    return await _ask_relay(address, space, relays) or await _ask(address, space)
+
+
+async def _ask_relay(address: Address, space: int, relays: RelayClient) -> tuple[bytes, int] | None:
+    answer = await relays.ask_door(f"cm{space}", address.plain_host, address.port, _MESSAGE.size)
+    return _MESSAGE.unpack(answer)[3:] if answer else None
 
 
 async def _ask(address: Address, space: int) -> tuple[bytes, int]:
