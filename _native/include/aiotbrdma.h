@@ -137,7 +137,8 @@ tbr_rail *tbr_shm_rail(int socket_fd, int memory_fd, bool dialler, int peer_pid)
 /* Whether the kernel lets this process read that one's memory. */
 bool tbr_shm_can_pull(int peer_pid);
 /* The peer must have the stream open. When the rail closes, it sends one byte on the socket
- * `report_fd`: 0, or the errno that broke it. `ring_frames` is the smaller ring_size of the two ends. */
+ * `report_fd`: 0, or the errno that broke it. `ring_frames` is the smaller ring_size of the two
+ * ends. */
 tbr_rail *tbr_stream_rail(int device_fd, int report_fd, unsigned ring_frames);
 
 struct tbr_verbs_address {

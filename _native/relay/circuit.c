@@ -113,8 +113,8 @@ static void pass_on(struct flow *flow)
     struct leg *target = flow->target;
     for (struct chunk *chunk; (chunk = LIST_FIRST(&flow->filled, struct chunk, node));) {
         if (is_channel(target) && !target->is_broken) {
-            bool is_patient = chunk->nbytes < BULK_BYTES && flow->chunks < FEW_CHUNKS &&
-                              may_take_chunk(flow);
+            bool is_patient =
+                chunk->nbytes < BULK_BYTES && flow->chunks < FEW_CHUNKS && may_take_chunk(flow);
             list_remove(&chunk->node);
             if (post(chunk, target, TBR_SEND | (is_patient ? TBR_PATIENT << 8 : 0), chunk->nbytes))
                 continue;

@@ -76,11 +76,13 @@ class Questions:
         finally:
             queue.standing_receives -= 1
 
-    def _take(self, message: Any) -> tuple[int, str, Fields] | None:
+    def _take(self, message: Any) -> tuple[int, str, Fields | None] | None:
         """Returns it if it is a question. Raises ValueError if it is malformed."""
         match message:
             case {"ask": int(number), "topic": str(topic), "fields": dict(fields)}:
-                kinds = self.handlers[topic][1] if topic in self.handlers else {}
+                if topic not in self.handlers:
+                    return number, topic, None
+                kinds = self.handlers[topic][1]
                 return number, topic, {n: _checked(fields.get(n), kinds[n]) for n in kinds}
             case {"answer": int(number), "fields": dict()} | {
                 "answer": int(number),
@@ -92,9 +94,9 @@ class Questions:
                 return None
         raise ValueError("neither a question nor an answer")
 
-    async def _answer(self, number: int, topic: str, fields: Fields) -> None:
+    async def _answer(self, number: int, topic: str, fields: Fields | None) -> None:
         try:
-            if topic in self.handlers:
+            if fields is not None:
                 await self._send(
                     answer=number, fields=await self.handlers[topic][0](**fields) or {}
                 )

@@ -35,7 +35,7 @@ class Neighbour:
         # What an earlier connection measured serves until this one has.
         self._parts = {part.name: part for part in hosts.own.links.get(id, Link()).parts}
         self._measured: dict[Rail, tuple[float | None, float]] = {}
-        self._is_measuring = False
+        self._is_measuring, self._is_heard = False, asyncio.Event()
         peer.serve("record", self._take_record, host=list)
         peer.serve("rates", self._take_rates, rates=dict)
         peer.spawn(self._pass_records_on(), "sender of the map")
@@ -79,9 +79,12 @@ class Neighbour:
 
     async def _take_record(self, host: list[Any]) -> None:
         self._hosts.take(read_host(host))
+        self._is_heard.set()
 
     async def _pass_records_on(self) -> None:
         """Only the latest of each waits, however slow the neighbour is."""
+        if not self.peer.founder:
+            await self._is_heard.wait()  # until then it may not know who we are
         sent: dict[str, int] = {}
         while True:
             records = dict(self._hosts.records)

@@ -18,7 +18,7 @@ HEADERS = $(wildcard $(NATIVE)/*/*.h *.h */*.h)
 BUILD = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c %.o,$^) -pthread -ldl
 COMPILE = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c,$^) -r -nostdlib
 FUZZERS = frames records shared_memory device_messages
-PYTHON_FUZZERS = handshake connection_manager
+PYTHON_FUZZERS = handshake connection_manager relay
 
 $(OUT)/simulator: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
 	$(BUILD) $(SMALL) -O2

@@ -43,6 +43,8 @@ def test_the_simulator_agrees_with_its_model():
         ("pairs-tsan", 10),
         ("groups-asan", 150),
         ("groups-tsan", 20),
+        ("forwarding-asan", 60),
+        ("forwarding-tsan", 20),
     ],
 )
 def test_sanitizers_find_nothing(program, seeds):
@@ -122,7 +124,9 @@ def test_the_simulator_catches_a_planted_fault(fault, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
-    ["frames", "records", "shared_memory", "device_messages", "handshake", "connection_manager"],
+    sorted(
+        path.stem for path in (TESTS / "native" / "fuzz").iterdir() if path.suffix in (".c", ".py")
+    ),
 )
 def test_a_short_fuzz_finds_nothing(target):
     need("clang")

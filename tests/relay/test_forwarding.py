@@ -100,9 +100,7 @@ async def test_relays_may_start_and_stop_under_a_program_and_outrank_slow_ethern
         before = ring.net.bytes_on_switch()
         written = await ask(program, "load", 1)
         assert ring.net.bytes_on_switch() - before < written / 100
-        for relay in ring.relays.values():
-            relay.terminate()
-        assert [await r.exit_status() for r in ring.relays.values()] == [-signal.SIGTERM] * 4
+        assert await ring.stop_relays() == [-signal.SIGTERM] * 4
         await until(program, lambda rails: working(rails) == ["tcp"])
 
 

@@ -30,7 +30,9 @@ async def sum_until_told(rank, size, stop_file):
     """Returns the steps, or why one failed."""
     async with rdma.Endpoint(peer_timeout=5) as endpoint:
         group = await rdma.Group.join(endpoint, rank=rank, size=size, rendezvous="10.77.0.1:7470")
-        for step in itertools.count():
+        step = -1
+        while True:
+            step += 1
             numbers = np.full(32 * KIB, float(rank + step))
             numbers[0] = os.path.exists(stop_file)
             try:
@@ -95,7 +97,9 @@ def train_on_a_mesh(rank, store, stop_file):
     torch.set_num_threads(1)
     dist.init_process_group("aiotbrdma", store, timedelta(seconds=120), 4, rank)
     mesh = init_device_mesh("cpu", (2, 2))
-    for step in itertools.count():
+    step = -1
+    while True:
+        step += 1
         numbers = torch.full((MIB // 4,), float(rank + step))
         numbers[0] = os.path.exists(stop_file)
         for dimension in range(2):
@@ -195,7 +199,7 @@ async def count_and_talk(at, size, stop_file):
         for number in itertools.count():
             if os.path.exists(stop_file):
                 break
-            assert await remote.fetch_add(at, 1) == number
+            assert await remote[at : at + 1].fetch_add(1) == number
             await connection.send(
                 number.to_bytes(8) + bytes(pattern(number * 7919 % 300_000, number))
             )

@@ -95,8 +95,7 @@ async def test_a_relay_takes_streams_over_from_a_program_and_hands_them_back(tmp
         await hosts.start_relays(1)
         await until(program, has_borrowed)
         assert await writes_on_streams(hosts, program)
-        for relay in hosts.relays.values():
-            relay.terminate()
+        await hosts.stop_relays()
         await until(program, has_its_own)
         assert await ask(program, "write") == 8 * MIB
         program.stdin.close()

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -45,6 +47,22 @@ class Hosts:
         for at in hosts:
             line = await asyncio.to_thread(self.relays[at].stdout.readline)
             assert line.startswith(f"relay box{at} is ready")
+
+    async def stop_relays(self):
+        for relay in self.relays.values():
+            relay.terminate()
+        return [await relay.exit_status() for relay in self.relays.values()]
+
+    async def until_drawn(self, at, *texts, seconds=30):
+        """Until `aiotbrdma doctor` says all this. Returns its findings."""
+        end = time.monotonic() + seconds
+        while True:
+            output = await asyncio.to_thread(self.command(at, "doctor", "--json").stdout.read)
+            findings = json.loads(output)["findings"]
+            drawn = "\n".join(f["text"] for f in findings if f["topic"] in ("relay", "map", "link"))
+            if all(text in drawn for text in texts):
+                return findings
+            assert time.monotonic() < end, drawn
 
     def kill_relay(self, at):
         self.relays[at].kill()

@@ -69,6 +69,7 @@ def stand_in(count=1, *, early_data=0, lone_closes=0, **settings):
 
 class DriverStream:
     client_url, server_url = "tb:///dev/tbstream0", "tb://1-1.0/data"
+    paths = (Path("/dev/tbstream0"), Path("/dev/tbstream1"))
 
     def plug(self, plugged):
         (SIMULATED_CABLE / "plugged").write_text(str(int(plugged)))
