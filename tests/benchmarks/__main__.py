@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import collectives, on_one_host, on_rails, queue_pairs, training
+from benchmarks import collectives, on_one_host, on_rails, queue_pairs, relays, training
 from benchmarks.rig import Rig, Skipped
 
-MODULES = [on_rails, on_one_host, collectives, training, queue_pairs]
+MODULES = [on_rails, on_one_host, collectives, training, queue_pairs, relays]
 ROWS = {row.__name__: row for module in MODULES for row in module.ROWS}
 
 

@@ -37,6 +37,8 @@ class Entry:
     target: str = ""
     # Called once the contender is warm. What it returns joins the result.
     meanwhile: Callable[[], dict] = dict
+    # If it has one of its own.
+    stage: "Stage | None" = None
     results: list[dict] = field(default_factory=list)
 
     def why_missing(self):
@@ -71,6 +73,8 @@ class Stage:
     job: dict = field(default_factory=lambda: {"hosts": ["127.0.0.1"], "interfaces": ["lo"]})
     env: dict = field(default_factory=lambda: {"UCX_NET_DEVICES": "lo"})
     links: list = field(default_factory=list)
+    # More for each end.
+    environments: tuple = ({}, {})
 
 
 @contextlib.contextmanager
@@ -148,9 +152,10 @@ def _start(function, arguments, namespace, env):
 
 def run_once(entry, stage, job):
     contender, env = entry.contender, stage.env | job.get("env", {})
+    ends = [(stage.namespaces[end], env | stage.environments[end]) for end in (0, 1)]
     with (
-        _start(contender.serve, [job], stage.namespaces[1], env) as server,
-        _start(contender.run, [job, _hear(server)], stage.namespaces[0], env) as client,
+        _start(contender.serve, [job], *ends[1]) as server,
+        _start(contender.run, [job, _hear(server)], *ends[0]) as client,
     ):
         _hear(client)
         began, before = time.monotonic(), [_thread_seconds(end) for end in (client, server)]
@@ -175,13 +180,12 @@ class Rig:
     plots: object
 
     def run(self, stage, entries, **job):
-        job = {"depth": 1, "seconds": self.seconds} | stage.job | job
         for _ in range(self.rounds):
             for entry in entries:
+                place = entry.stage or stage
+                whole = {"depth": 1, "seconds": self.seconds} | place.job | job | entry.job
                 if not entry.why_missing():
-                    entry.results.append(
-                        run_once(entry, stage, job | entry.job | {"port": next(_ports)})
-                    )
+                    entry.results.append(run_once(entry, place, whole | {"port": next(_ports)}))
 
     def peers(self, *entries):
         return entries if self.with_peers else ()

@@ -19,7 +19,7 @@ import aiotbrdma as rdma
 from support import KIB, MIB, pattern
 from support.native import need
 from support.processes import tell
-from support.relays import hosts_in_line, hosts_on_streams
+from support.relays import harm_each_in_turn, hosts_in_line, hosts_on_streams
 from support.torch_ranks import needs_torch
 from support.verbs_programs import library, under_run  # noqa: F401
 
@@ -46,18 +46,6 @@ async def sum_until_told(rank, size, stop_file):
                 await group.close()
                 return step
             await asyncio.sleep(0.01)
-
-
-async def harm_each_in_turn(ring):
-    for link in ring.links:
-        link.cut()
-        await asyncio.sleep(1.2)
-        link.mend()
-        await asyncio.sleep(0.5)
-    for at in range(len(ring.links)):
-        ring.kill_relay(at)
-        await asyncio.sleep(1.2)
-        await ring.start_relays(at)
 
 
 async def hear_all(processes):

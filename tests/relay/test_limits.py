@@ -56,7 +56,7 @@ async def make_odd_orders():
 
 
 def record_visitors():
-    """A server that is not aiotbrdma. Returns how its first visitor begins, and all that follows."""
+    """A server that is not aiotbrdma. Returns what its first visitor sent."""
     with socket.create_server(("", 8080)) as listener:
         tell("listening")
         with listener.accept()[0] as visitor:

@@ -86,6 +86,14 @@ class Network:
         for at in range(len(self.hosts) - (not ring)):
             self.join(megabits, between=(at, (at + 1) % len(self.hosts)))
 
+    def forward_along_line(self):
+        """By the kernel."""
+        for at, host in enumerate(self.hosts):
+            _run(f"ip netns exec {host} sysctl -q net.ipv4.ip_forward=1")
+            for far in set(range(len(self.links))) - {at - 1, at}:
+                via = self.links[at].addresses[1] if far > at else self.links[at - 1].addresses[0]
+                _run(f"ip -n {host} route add 10.77.{far}.0/24 via {via}")
+
     def add_switch(self, megabits):
         """Ethernet between all hosts. Returns their addresses on it."""
         switch = f"{self.hosts[0]}-switch"

@@ -40,10 +40,10 @@ class Hosts:
     def command(self, at, *arguments, **options):
         return self.start(at, sys.executable, "-P", "-m", "aiotbrdma", *arguments, **options)
 
-    async def start_relays(self, *hosts, options=()):
+    async def start_relays(self, *hosts, options=(), **more):
         hosts = hosts or range(len(self.net.hosts))
         for at in hosts:
-            self.relays[at] = self.command(at, "relay", "--name", f"box{at}", *options)
+            self.relays[at] = self.command(at, "relay", "--name", f"box{at}", *options, **more)
         for at in hosts:
             line = await asyncio.to_thread(self.relays[at].stdout.readline)
             assert line.startswith(f"relay box{at} is ready")
@@ -107,6 +107,18 @@ def hosts_on_streams(directory, count=2, **settings):
         for relay in hosts.relays.values():
             relay.terminate()
             relay.wait(10)
+
+
+async def harm_each_in_turn(ring, **more):
+    for link in ring.links:
+        link.cut()
+        await asyncio.sleep(1.2)
+        link.mend()
+        await asyncio.sleep(0.5)
+    for at in range(len(ring.links)):
+        ring.kill_relay(at)
+        await asyncio.sleep(1.2)
+        await ring.start_relays(at, **more)
 
 
 async def ask(process, *words):
