@@ -10,6 +10,15 @@ include(CheckIPOSupported)
 check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 
 find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+
+# Threads share the queues' Python objects, and rely on the GIL for that.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; sys.exit('t' in sys.abiflags)"
+                RESULT_VARIABLE is_free_threaded)
+if(is_free_threaded)
+    message(FATAL_ERROR "aiotbrdma does not run on a free-threaded Python; install it into an "
+                        "ordinary CPython 3.11 or newer. Its engine works without the GIL there too.")
+endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 # How our own sources are compiled.
