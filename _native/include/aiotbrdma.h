@@ -78,6 +78,12 @@ bool tbr_connection_is_local(tbr_connection *connection);
 const void *tbr_map_peer_memory(tbr_connection *connection, int fd, uint64_t inode,
                                 uint64_t *nbytes);
 
+/* Many builds of Python lack these two calls. Each returns a descriptor, or -1 and sets errno. */
+/* Memory as a file, which cannot shrink. */
+int tbr_memory_file(const char *name, uint64_t nbytes);
+/* Readable once the process has ended. */
+int tbr_process_fd(int pid);
+
 /* ---- Regions ---- */
 
 enum tbr_right {

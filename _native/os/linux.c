@@ -16,6 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "aiotbrdma.h"
 #include "os.h"
 #include "util/numbers.h"
 
@@ -269,18 +270,33 @@ bool os_memory_is_usable(void *memory, size_t nbytes, bool for_writing)
 
 /* ---- Other processes ---- */
 
+int tbr_process_fd(int pid)
+{
+    return (int)syscall(SYS_pidfd_open, pid, 0);
+}
+
+int tbr_memory_file(const char *name, uint64_t nbytes)
+{
+    int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd < 0 || (!ftruncate(fd, (off_t)nbytes) && !fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK)))
+        return fd;
+    int error = errno;
+    close(fd);
+    errno = error;
+    return -1;
+}
+
 void *os_memory_new(size_t nbytes, int *fd, uint64_t *inode)
 {
     /* The kernel would promise a file of any size, and end the process at some later store. */
     struct rlimit largest_file;
     if (nbytes / (size_t)getpagesize() >= (size_t)sysconf(_SC_PHYS_PAGES) ||
         getrlimit(RLIMIT_FSIZE, &largest_file) || nbytes > largest_file.rlim_cur ||
-        (*fd = memfd_create("aiotbrdma array", MFD_CLOEXEC | MFD_ALLOW_SEALING)) < 0)
+        (*fd = tbr_memory_file("aiotbrdma array", nbytes)) < 0)
         return NULL;
     struct stat status;
     void *memory = MAP_FAILED;
-    if (!ftruncate(*fd, (off_t)nbytes) && !fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK) &&
-        !fstat(*fd, &status))
+    if (!fstat(*fd, &status))
         memory = mmap(NULL, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, *fd, 0);
     if (memory == MAP_FAILED) {
         close(*fd);

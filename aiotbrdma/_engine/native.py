@@ -107,6 +107,20 @@ def shareable_memory(nbytes: int) -> Handle:
     return ffi.buffer(ffi.gc(memory, lib.tbr_memory_free), nbytes) if memory else None
 
 
+def memory_file(name: str, nbytes: int) -> int:
+    """The descriptor of memory that cannot shrink."""
+    return _descriptor(lib.tbr_memory_file(name.encode(), nbytes))
+
+
+def process_fd(pid: int) -> int:
+    return _descriptor(lib.tbr_process_fd(pid))
+
+
+def _descriptor(fd: int) -> int:
+    checked(fd >= 0)
+    return fd
+
+
 def checked(pointer: Handle) -> Handle:
     """Raises the C error number if a constructor returned NULL."""
     if not pointer:

@@ -1,12 +1,11 @@
 """shm:// rails. The name is an abstract Unix socket, so nothing is left behind by a crash."""
 
-import fcntl
 import os
 import re
 import socket
 import struct
 
-from aiotbrdma._engine.native import SHM_BYTES, Handle
+from aiotbrdma._engine.native import SHM_BYTES, Handle, memory_file
 from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._errors import AuthenticationError
 from aiotbrdma._rails import sockets
@@ -32,9 +31,7 @@ class _ShmWire(sockets.SocketWire):
 
     def send(self, data: bytes) -> None:
         if self._dialler and self._memory_fd < 0:
-            self._memory_fd = os.memfd_create("aiotbrdma", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            os.ftruncate(self._memory_fd, SHM_BYTES)
-            fcntl.fcntl(self._memory_fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            self._memory_fd = memory_file("aiotbrdma", SHM_BYTES)
             socket.send_fds(self.socket, [data], [self._memory_fd])
         else:
             super().send(data)

@@ -16,7 +16,7 @@ from typing import Any, cast
 from aiotbrdma import _settings
 from aiotbrdma._api.endpoint import run
 from aiotbrdma._control.table import ConnectionTable
-from aiotbrdma._engine.native import Library
+from aiotbrdma._engine.native import Library, process_fd
 from aiotbrdma._engine.proxy import LibraryProxy
 from aiotbrdma._errors import RdmaError, explain
 from aiotbrdma._rails import sockets
@@ -49,7 +49,7 @@ class Helper:
         while (pids := descendants.find(self._name)) or self._is_busy():
             self._let_go_of_errors(pids)
             with contextlib.suppress(ProcessLookupError):
-                self._serve_until_end(os.pidfd_open(pids[0]) if pids else None)
+                self._serve_until_end(process_fd(pids[0]) if pids else None)
 
     def tell_of_disuse(self, scratch: Path) -> None:
         if _settings.replaces_gloo():

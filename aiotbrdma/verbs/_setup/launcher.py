@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from aiotbrdma._control.discovery.interfaces import InterfaceFilter
+from aiotbrdma._engine.native import process_fd
 from aiotbrdma.verbs._setup import device_files, environment
 from aiotbrdma.verbs._setup.helper import Helper
 from aiotbrdma.verbs._setup.speed import port_megabits
@@ -42,7 +43,7 @@ def launch(command: Sequence[str], rails: Sequence[str], **options: Any) -> NoRe
     scratch = Path(tempfile.mkdtemp(prefix="aiotbrdma-run-"))
     device_files.write_tree(scratch, port_megabits(rails, InterfaceFilter(None)))
     variables = environment.prepare(scratch, name)
-    command_fd = os.pidfd_open(os.getpid())
+    command_fd = process_fd(os.getpid())
     # Twice, so that the command has no child that it does not know.
     if not (child := os.fork()):
         try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import enum
-import fcntl
 import mmap
 import os
 import struct
@@ -13,7 +12,7 @@ import numpy as np
 
 from aiotbrdma._api.buffers import BYTE, Array, Buffer
 from aiotbrdma._engine import device
-from aiotbrdma._engine.native import BUILT, at_end
+from aiotbrdma._engine.native import BUILT, at_end, memory_file
 from aiotbrdma._errors import ConnectionClosedError
 from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._attributes import QPCap, QPInitAttr
@@ -89,10 +88,8 @@ class Mailbox(Resource):
         self._address = _ADDRESS.pack(_MAGIC, _VERSION, gid, self._qp.qp_num, key, *self._shape)
 
     def _new_file(self, nbytes: int) -> mmap.mmap:
-        self._fd = fd = os.memfd_create("aiotbrdma mailbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._fd = fd = memory_file("aiotbrdma mailbox", nbytes)
         self._close_file = at_end(self, os.close, fd, keep=None)
-        os.ftruncate(fd, nbytes)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         return mmap.mmap(fd, nbytes)
 
     @property
