@@ -14,6 +14,5 @@ class Service(enum.Enum):
     QUESTIONS = range(65534, 65535)
     LOOKUPS = range(65535, 65536)
     GROUP_NEWS = range(65536, 81920)
-    RELAYED = range(81920, 86016)
     # A new service takes its range from the start of this one.
-    UNASSIGNED = range(86016, CHANNELS)
+    UNASSIGNED = range(81920, CHANNELS)

@@ -18,6 +18,8 @@ from aiotbrdma._relay.hosts import Hosts
 from aiotbrdma._relay.loans import Loans
 
 _SECONDS_BETWEEN_MEASUREMENTS = 30.0
+# The engine keeps a little for each channel that was ever used, so not all are.
+_CHANNELS = slice(2, 4098)
 # Rails tend to come together, and are measured best so.
 _GATHERING_SECONDS = 0.05
 
@@ -29,7 +31,7 @@ class Neighbour:
         self.id, self.peer, self._connection, self._hosts = id, peer, connection, hosts
         self.loans = Loans(peer, self._is_known, hosts.note_change)
         # Each end numbers the circuits that it opens. One that is free rests before its next use.
-        channels = Service.RELAYED.value
+        channels = Service.USER.value[_CHANNELS]
         self._free_channels = deque(channels[peer.founder :: 2])
         self._their_channels, self._taken_channels = channels[not peer.founder :: 2], set[int]()
         # What an earlier connection measured serves until this one has.
