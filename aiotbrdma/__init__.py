@@ -6,6 +6,7 @@ from aiotbrdma._api.endpoint import Endpoint, run
 from aiotbrdma._api.listener import Listener
 from aiotbrdma._api.region import Region
 from aiotbrdma._api.remote import RemoteRegion
+from aiotbrdma._api.remote_dict import RemoteDict
 from aiotbrdma._control.policy import DefaultPolicy, Policy
 from aiotbrdma._errors import (
     AccessError,
@@ -39,6 +40,7 @@ __all__ = [
     "RailStats",
     "RdmaError",
     "Region",
+    "RemoteDict",
     "RemoteRegion",
     "TokenError",
     "run",

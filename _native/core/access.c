@@ -92,6 +92,18 @@ bool memory_refuses(struct session *session, bool is_suspect, uint8_t *memory, s
     return refuses;
 }
 
+bool space_refuses(struct session *session, bool is_suspect, const struct space *space,
+                   bool for_storing)
+{
+    for (size_t done = 0; (is_suspect || session->has_met_fault) && done < space->nbytes;) {
+        struct iovec run = space_run(space, done, space->nbytes - done);
+        if (memory_refuses(session, true, run.iov_base, run.iov_len, for_storing))
+            return true;
+        done += run.iov_len;
+    }
+    return false;
+}
+
 /* ---- Gates ---- */
 
 bool session_open_gate(struct session *session, uint32_t number, uint32_t domain, unsigned rights)

@@ -49,6 +49,7 @@ struct op {
     uint64_t index;     /* posting order within the channel */
     uint64_t low, high; /* the remote bytes that it may touch */
     uint64_t cursor;    /* bytes cut into stripes */
+    uint64_t run;       /* the one that holds the cursor, or an earlier one */
     uint64_t missing;   /* stripes of a message that have not landed */
     unsigned unsettled; /* stripes without a final answer */
     unsigned holds;     /* reasons to delay the report of an operation that has ended */

@@ -5,6 +5,8 @@
 /* The target gathers a stripe of sums or of rows before it applies it, and this much stays in
  * cache. */
 #define STAGED_STRIPE (16 * LEAST_SHARE)
+/* A local run of this size is worth stripes of its own, which spares gathering it. */
+#define LONG_RUN (4 * LEAST_SHARE)
 
 /* With one rail there is nothing to share, and one stripe is cheaper than several. */
 bool op_is_small(const struct op *op)
@@ -21,6 +23,29 @@ enum direction op_direction(const struct op *op)
     return op->request.opcode == TBR_READ ? PULL : PUSH;
 }
 
+static uint64_t run_start(const struct op *op, uint64_t run)
+{
+    return run ? op->request.runs[run - 1].end : 0;
+}
+
+static uint64_t run_at_cursor(struct op *op)
+{
+    assert(op->cursor < op->request.nbytes);
+    while (op->request.runs[op->run].end <= op->cursor)
+        op->run++;
+    return op->run;
+}
+
+static void place_in_runs(struct stripe *stripe, struct op *op)
+{
+    uint64_t first = run_at_cursor(op), last = first;
+    while (op->request.runs[last].end < op->cursor + stripe->nbytes)
+        last++;
+    stripe->runs = (struct runs){op->request.runs + first, run_start(op, first), last - first + 1};
+    stripe->cursor = op->cursor;
+    stripe->data = runs_at(&stripe->runs, op->cursor, 1).iov_base;
+}
+
 static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes)
 {
     assert(nbytes <= TBR_MAX_STRIPE && op->cursor + nbytes <= op->request.nbytes);
@@ -33,8 +58,11 @@ static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes
     const struct tbr_request *request = &op->request;
     struct stripe *stripe = stripe_new(op->channel->session, op, types[request->opcode]);
     struct frame *frame = &stripe->frame;
-    stripe->data = nbytes ? (uint8_t *)request->local + op->cursor : NULL;
     stripe->nbytes = frame->length = (uint32_t)nbytes;
+    if (nbytes && request->runs)
+        place_in_runs(stripe, op);
+    else if (nbytes)
+        stripe->data = (uint8_t *)request->local + op->cursor;
     frame->key = request->key;
     frame->offset = remote_offset;
     frame->size = nbytes;
@@ -115,6 +143,24 @@ void cut_no_more(struct op *op)
     op->missing++;
 }
 
+/* Shortens a stripe to one long run, or to short ones that follow each other at the peer. */
+static uint64_t fit_to_runs(struct op *op, uint64_t nbytes)
+{
+    if (!op->request.runs || !nbytes)
+        return nbytes;
+    const struct tbr_run *runs = op->request.runs;
+    const uint64_t *rows = op->request.row_bytes ? NULL : op->request.rows;
+    uint64_t at = run_at_cursor(op), end = smaller(op->cursor + nbytes, op->request.nbytes);
+    if (runs[at].end - op->cursor >= LONG_RUN)
+        return smaller(end, runs[at].end) - op->cursor;
+    end = smaller(end, op->cursor + STAGED_STRIPE);
+    for (uint64_t last = at + MOST_ROWS - 1; runs[at].end < end; at++)
+        if (at == last || runs[at + 1].end - runs[at].end >= STAGED_STRIPE ||
+            (rows && rows[at + 1] != rows[at] + runs[at].end - run_start(op, at)))
+            return runs[at].end - op->cursor;
+    return end - op->cursor;
+}
+
 /* Skips to the next row that moves, and shortens `nbytes` to the rows that follow it closely. */
 static uint64_t locate_rows(struct op *op, uint64_t *nbytes)
 {
@@ -151,6 +197,8 @@ static uint32_t count_rows(const struct op *op, const struct link *link, uint64_
 static struct stripe *cut_rows(struct op *op, const struct link *link, uint64_t nbytes)
 {
     uint64_t run = nbytes, offset = locate_rows(op, &run), row_bytes = op->request.row_bytes;
+    nbytes = fit_to_runs(op, nbytes);
+    run = smaller(run, nbytes);
     uint32_t count = count_rows(op, link, nbytes);
     if (count * row_bytes <= run)
         return cut(op, offset, run);
@@ -160,6 +208,14 @@ static struct stripe *cut_rows(struct op *op, const struct link *link, uint64_t 
     stripe->rows = rows;
     stripe->row_count = count;
     return stripe;
+}
+
+static uint64_t remote_offset(struct op *op)
+{
+    if (!op->request.rows)
+        return op->request.offset + op->cursor;
+    uint64_t run = run_at_cursor(op);
+    return op->request.rows[run] + op->cursor - run_start(op, run);
 }
 
 /* The session must have a backlog in this direction, and room for a stripe. */
@@ -178,8 +234,9 @@ struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nb
     uint64_t before = op->cursor, left = op->request.nbytes - before;
     if (left <= smaller(nbytes + LEAST_SHARE / 2, TBR_MAX_STRIPE))
         nbytes = left;
-    struct stripe *stripe = op->request.rows ? cut_rows(op, link, nbytes)
-                                             : cut(op, op->request.offset + before, nbytes);
+    struct stripe *stripe = op->request.rows && op->request.row_bytes
+                                ? cut_rows(op, link, nbytes)
+                                : cut(op, remote_offset(op), fit_to_runs(op, nbytes));
     stripe->is_small = false;
     session->backlog[direction] -= op->cursor - before;
     if (op->cursor == op->request.nbytes)

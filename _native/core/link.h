@@ -40,6 +40,7 @@ struct backlog {
 struct piece_owner {
     struct op *op;
     const struct region *region;
+    struct extent extent;
     uint8_t *copy;
     uint8_t *unsealed_header;
 };
@@ -54,6 +55,8 @@ struct link_tx {
     bool busy;
 };
 
+struct stripe;
+
 /* Where a frame's payload goes, or in `status`, why it goes nowhere. */
 struct placement {
     uint8_t *target;
@@ -65,7 +68,7 @@ struct placement {
     struct link **claim;     /* names this link as the stripe's one writer */
     const struct region *region;
     struct message *message;
-    const struct op *read;
+    const struct stripe *read;
 };
 
 /* Frames on their way out of the rail. */
@@ -112,8 +115,6 @@ struct link {
     enum bye_reason bye_reason;
     struct tbr_rail_stats stats;
 };
-
-struct stripe;
 
 static inline bool link_scatters(const struct link *link, uint64_t row_bytes)
 {

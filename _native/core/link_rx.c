@@ -80,7 +80,7 @@ static void place_answer(struct link *link, const struct frame *frame, struct pl
     } else if (placement_claim(link, frame, &stripe->writer, placement)) {
         placement->status = frame->status;
         placement->target = stripe->data;
-        placement->read = stripe->op;
+        placement->read = stripe;
     }
 }
 
@@ -88,10 +88,13 @@ static void finish_answer(struct link *link, const struct frame *frame, struct p
                           const uint8_t *payload)
 {
     struct stripe *stripe = stripe_find(link->session, frame->sequence);
-    if (!placement->status && payload && (placement->read->request.flags & TBR_WATCHED))
-        store_in_order(placement->target, payload, frame->length);
-    else if (!placement->status && payload && frame->length)
-        memcpy(placement->target, payload, frame->length);
+    if (!placement->status && payload) {
+        struct space space = space_of(placement->read);
+        if ((placement->read->op->request.flags & TBR_WATCHED) && !space.runs)
+            store_in_order(placement->target, payload, frame->length);
+        else
+            space_store(&space, 0, payload, frame->length);
+    }
     link->stats.bytes_received += frame->length;
     placement_release(placement);
     liveness_answered(link);
@@ -132,7 +135,9 @@ static void take_acks(struct link *link, const struct frame *frame, const uint8_
 /* The read or the receive whose buffer is the target, if any is. */
 static const struct op *op_of(const struct placement *placement)
 {
-    return placement->message ? placement->message->receive : placement->read;
+    if (placement->message)
+        return placement->message->receive;
+    return placement->read ? placement->read->op : NULL;
 }
 
 /* The sender drops a message that is refused, and its receive fails then. */
@@ -154,9 +159,16 @@ static bool is_suspect(const struct frame *frame, const struct placement *placem
 void placement_check(struct session *session, const struct frame *frame,
                      struct placement *placement)
 {
+    if (placement->status || placement->held)
+        return;
     size_t nbytes = frame->type == FRAME_COMPARE_SWAP ? sizeof(uint64_t) : frame->length;
-    if (!placement->status && !placement->held &&
-        memory_refuses(session, is_suspect(frame, placement), placement->target, nbytes, true))
+    struct space space = placement->read
+                             ? space_of(placement->read)
+                             : (struct space){.data = placement->target, .nbytes = nbytes};
+    bool spans_parts = placement->is_indirect && !placement->rows;
+    if (spans_parts
+            ? parts_refuse(session, placement->region, frame->offset, nbytes, true)
+            : space.data && space_refuses(session, is_suspect(frame, placement), &space, true))
         refuse_store(placement);
 }
 
@@ -228,7 +240,14 @@ static struct space next_space(const struct link_rx *rx)
         return (struct space){.data = rx->stage + done, .nbytes = rx->remaining};
     struct space space = {.nbytes = rx->remaining,
                           .extent = extent_of(op_of(placement), placement->region)};
-    if (!placement->status && placement->rows) {
+    if (!placement->status && placement->read) {
+        space = space_of(placement->read);
+        space.nbytes = rx->remaining;
+        if (space.runs)
+            space.skipped += done;
+        else
+            space.data += done;
+    } else if (!placement->status && placement->rows) {
         space.data = placement->region->memory;
         space.rows = placement->rows;
         space.skipped = done;
@@ -253,11 +272,16 @@ static void advance_direct(struct link *link, size_t nbytes)
 }
 
 /* A rail stores in any order, and before the checksum is known. Only writes promise an order. */
-static bool needs_stage(const struct frame *frame, const struct placement *placement)
+static bool needs_stage(const struct link *link, const struct frame *frame,
+                        const struct placement *placement)
 {
-    if (placement->read)
-        return (placement->read->request.flags & TBR_WATCHED) && (frame->flags & FLAG_CHECKED);
-    return placement->is_watched;
+    const struct stripe *read = placement->read;
+    if (!read)
+        return placement->is_watched;
+    size_t runs = read->runs.count;
+    if (runs > 1 && (runs > MOST_ROWS || !link_scatters(link, read->nbytes / runs)))
+        return true;
+    return (read->op->request.flags & TBR_WATCHED) && (frame->flags & FLAG_CHECKED);
 }
 
 static void begin_direct(struct link *link, const struct frame *frame)
@@ -271,7 +295,7 @@ static void begin_direct(struct link *link, const struct frame *frame)
     /* Its region was mapped anew a moment ago. */
     if (rx->placement.is_indirect)
         link_rx_divert(link);
-    rx->is_staged = !rx->placement.status && needs_stage(frame, &rx->placement);
+    rx->is_staged = !rx->placement.status && needs_stage(link, frame, &rx->placement);
     if (rx->is_staged && !rx->stage && !(rx->stage = malloc(TBR_MAX_STRIPE))) {
         link_rx_divert(link);
         link_fail(link, ENOMEM);

@@ -104,7 +104,7 @@ void link_tx_add(struct link *link, struct frame frame, const uint8_t *payload,
     owner.unsealed_header = header;
     if (owner.op)
         owner.op->holds++;
-    add_piece(tx, (struct piece){payload, frame.length, extent_of(owner.op, owner.region)}, owner);
+    add_piece(tx, (struct piece){payload, frame.length, owner.extent}, owner);
     if (frame.flags & FLAG_CAREFUL)
         privatise(link, tx->count - 1);
 }

@@ -8,9 +8,29 @@
 #include "reduce.h"
 #include "session.h"
 
+/* Also measures the remote range, if the runs are the rows. */
+static bool check_runs(struct op *op, size_t element_bytes)
+{
+    const struct tbr_request *request = &op->request;
+    const uint64_t *rows = request->row_bytes ? NULL : request->rows;
+    op->low = UINT64_MAX;
+    for (uint64_t at = 0, start = 0; start < request->nbytes; start = request->runs[at++].end) {
+        uint64_t end = request->runs[at].end;
+        if (end <= start || end > request->nbytes || end % element_bytes ||
+            (rows && rows[at] >= UINT64_MAX - (end - start)))
+            return false;
+        op->low = rows ? smaller(op->low, rows[at]) : op->low;
+        op->high = rows ? larger(op->high, rows[at] + end - start) : op->high;
+    }
+    return request->opcode == TBR_READ || request->opcode == TBR_SEND ||
+           request->opcode == TBR_WRITE || request->opcode == TBR_ACCUMULATE;
+}
+
 static bool measure_rows(struct op *op)
 {
     const struct tbr_request *request = &op->request;
+    if (!request->row_bytes && request->runs)
+        return true;
     if (!request->row_bytes || request->nbytes % request->row_bytes)
         return false;
     uint64_t count = request->nbytes / request->row_bytes;
@@ -40,11 +60,14 @@ static bool prepare(struct op *op)
     bool accumulates = request->opcode == TBR_ACCUMULATE;
     bool stores = accumulates || request->opcode == TBR_WRITE;
     if (request->opcode > TBR_WRITE_PACKED || request->channel >= TBR_CHANNELS ||
-        (request->nbytes && !request->local) || (!stores && (request->flags & TBR_NOTIFY)) ||
+        (request->nbytes && !request->local && !request->runs) ||
+        (!stores && (request->flags & TBR_NOTIFY)) ||
         (!stores && request->opcode != TBR_READ && request->rows))
         return false;
     size_t element_bytes = accumulates ? reduction_element_bytes(request->reduction) : 1;
     if (!element_bytes || ((request->nbytes | request->row_bytes) & (element_bytes - 1)))
+        return false;
+    if (request->runs && !check_runs(op, element_bytes))
         return false;
     if (request->opcode == TBR_WRITE_PACKED) {
         op->high = UINT64_MAX;

@@ -48,12 +48,28 @@ static struct space next_run(const struct region *whole, uint64_t address, size_
                           .nbytes = smaller(nbytes, end_of(part) - address)};
 }
 
+bool parts_refuse(struct session *session, const struct region *whole, uint64_t address,
+                  size_t nbytes, bool for_storing)
+{
+    bool is_suspect = (whole->rights & TBR_MAPS_A_FILE) || session->has_met_fault;
+    for (size_t done = 0; is_suspect && done < nbytes;) {
+        struct space run = next_run(whole, address + done, nbytes - done);
+        if (memory_refuses(session, true, run.data, run.nbytes, for_storing))
+            return true;
+        done += run.nbytes;
+    }
+    return false;
+}
+
 void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
                    size_t nbytes)
 {
     for (size_t done = 0; done < nbytes;) {
         struct space run = next_run(whole, address + done, nbytes - done);
-        store_in_order(run.data, bytes + done, run.nbytes);
+        if (whole->rights & TBR_BEHIND_GATES)
+            store_in_order(run.data, bytes + done, run.nbytes);
+        else
+            memcpy(run.data, bytes + done, run.nbytes);
         done += run.nbytes;
     }
 }

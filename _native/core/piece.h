@@ -8,6 +8,8 @@
 #include <string.h>
 #include <sys/uio.h>
 
+#include "aiotbrdma.h"
+
 #define MAX_PIECES 33
 /* The most that one system call takes. */
 #define MAX_RUNS 1024
@@ -33,12 +35,20 @@ struct rows {
     uint64_t offsets[];
 };
 
+/* Some of an operation's runs. The first begins at `start`. */
+struct runs {
+    const struct tbr_run *first;
+    uint64_t start;
+    size_t count;
+};
+
 struct space {
     uint8_t *data; /* NULL to discard */
     size_t nbytes;
     struct extent extent;
-    /* Only for a rail that scatters: the space is these rows, less their first `skipped` bytes. */
+    /* Only for a rail that scatters: the space is these rows or runs, from byte `skipped` on. */
     const struct rows *rows;
+    const struct runs *runs;
     size_t skipped;
 };
 
@@ -49,10 +59,27 @@ static inline void row_prefetch(const void *row, size_t nbytes)
         __builtin_prefetch((const uint8_t *)row + at, 1, 2);
 }
 
+static inline struct iovec runs_at(const struct runs *runs, uint64_t position, size_t nbytes)
+{
+    size_t low = 0, high = runs->count - 1;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (runs->first[middle].end <= position)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    const struct tbr_run *run = &runs->first[low];
+    uint64_t within = position - (low ? run[-1].end : runs->start), left = run->end - position;
+    return (struct iovec){(uint8_t *)run->memory + within, left < nbytes ? left : nbytes};
+}
+
 /* The bytes from `start` on that lie together, and at most `nbytes`. */
 static inline struct iovec space_run(const struct space *space, size_t start, size_t nbytes)
 {
     const struct rows *rows = space->rows;
+    if (space->runs)
+        return runs_at(space->runs, space->skipped + start, nbytes);
     if (!rows)
         return (struct iovec){space->data + start, nbytes};
     start += space->skipped;
@@ -72,6 +99,15 @@ static inline void space_store(const struct space *space, size_t start, const ui
         }
         struct iovec run = space_run(space, start + done, nbytes - done);
         memcpy(run.iov_base, bytes + done, run.iov_len);
+        done += run.iov_len;
+    }
+}
+
+static inline void space_load(const struct space *space, uint8_t *bytes)
+{
+    for (size_t done = 0; done < space->nbytes;) {
+        struct iovec run = space_run(space, done, space->nbytes - done);
+        memcpy(bytes + done, run.iov_base, run.iov_len);
         done += run.iov_len;
     }
 }

@@ -43,11 +43,27 @@ static bool is_plain(const struct session *session, const struct region *region)
            !session->has_met_fault;
 }
 
+/* Rows that all lie in one part of a region belong to that part. */
+static int locate_all(struct session *session, const struct frame *frame, unsigned right,
+                      struct placement *placement)
+{
+    int status =
+        region_locate(session, frame->key, frame->offset, 0, frame->size, right, placement);
+    const struct region *whole = placement->region;
+    size_t at = status ? 0 : parts_before(whole, frame->offset);
+    if (!status && at < whole->part_count && !placement->is_watched) {
+        const struct region *part = whole->parts[at];
+        if (part->origin <= frame->offset &&
+            frame->size <= part->nbytes - (frame->offset - part->origin))
+            placement->region = part;
+    }
+    return status;
+}
+
 bool rows_go_direct(struct link *link, const struct frame *frame)
 {
     struct placement placement = {0};
-    region_locate(link->session, frame->key, frame->offset, 0, frame->size, TBR_MAY_WRITE,
-                  &placement);
+    locate_all(link->session, frame, TBR_MAY_WRITE, &placement);
     const struct rows *rows = rows_of(link, frame);
     return rows && link_scatters(link, rows->row_bytes) &&
            is_plain(link->session, placement.region);
@@ -71,9 +87,8 @@ int rows_place(struct link *link, const struct frame *frame, struct placement *p
     if (rows->count * rows->row_bytes != frame->length ||
         !lie_within(rows, frame->offset, frame->size))
         return target_reject(session);
-    int status =
-        region_locate(session, frame->key, frame->offset, 0, frame->size,
-                      frame->type == FRAME_WRITE ? TBR_MAY_WRITE : TBR_MAY_MODIFY, placement);
+    int status = locate_all(session, frame,
+                            frame->type == FRAME_WRITE ? TBR_MAY_WRITE : TBR_MAY_MODIFY, placement);
     if (status)
         return status;
     placement->rows = rows;
@@ -110,8 +125,10 @@ int rows_gather(struct session *session, uint64_t key, const struct rows *rows, 
             region_locate(session, key, rows->offsets[at], rows->row_bytes, 0, TBR_MAY_READ, &row);
         if (status)
             return status;
-        if (memory_refuses(session, row.region->rights & TBR_MAPS_A_FILE, row.target,
-                           rows->row_bytes, false))
+        if (row.target
+                ? memory_refuses(session, row.region->rights & TBR_MAPS_A_FILE, row.target,
+                                 rows->row_bytes, false)
+                : parts_refuse(session, row.region, rows->offsets[at], rows->row_bytes, false))
             return TBR_FAULT;
         if (row.target)
             memcpy(target, row.target, rows->row_bytes);

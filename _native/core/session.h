@@ -34,10 +34,12 @@ _Static_assert(LANE_CREDIT_BYTES >> SIZE_CLASSES == 0, "each has a class");
 struct stripe {
     struct frame frame; /* its sequence is 0 when the entry is free */
     struct list node;
-    struct op *op;       /* NULL for credit, grants and closing */
-    struct link *link;   /* NULL while there is none, or while the peer holds it */
-    struct link *writer; /* the link that is storing a read's answer */
-    uint8_t *data;
+    struct op *op;        /* NULL for credit, grants and closing */
+    struct link *link;    /* NULL while there is none, or while the peer holds it */
+    struct link *writer;  /* the link that is storing a read's answer */
+    uint8_t *data;        /* where its bytes begin */
+    struct runs runs;     /* of an operation that has runs: those that hold its bytes */
+    uint64_t cursor;      /* its place in the operation */
     const uint64_t *rows; /* with FLAG_ROWS */
     uint64_t since;       /* when it was given to its link */
     uint64_t position;    /* among the stripes sent on its link; 0 while it is queued */
@@ -168,6 +170,23 @@ static inline struct extent extent_of(const struct op *op, const struct region *
     return op ? (struct extent){op, op->request.local, op->request.nbytes} : (struct extent){0};
 }
 
+/* Its local bytes. */
+static inline struct space space_of(const struct stripe *stripe)
+{
+    const struct runs *runs = &stripe->runs;
+    struct space space = {.data = stripe->data, .nbytes = stripe->nbytes};
+    if (runs->count)
+        space.extent =
+            (struct extent){stripe->op, runs->first->memory, runs->first->end - runs->start};
+    else
+        space.extent = extent_of(stripe->op, NULL);
+    if (runs->count > 1) {
+        space.runs = runs;
+        space.skipped = stripe->cursor;
+    }
+    return space;
+}
+
 static inline struct receipt *receipt_of(struct session *session, uint64_t sequence)
 {
     return &session->receipts[sequence % RECEIPTS];
@@ -258,6 +277,8 @@ struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nb
 /* access.c */
 bool memory_refuses(struct session *session, bool is_suspect, uint8_t *memory, size_t nbytes,
                     bool for_storing);
+bool space_refuses(struct session *session, bool is_suspect, const struct space *space,
+                   bool for_storing);
 int region_locate(struct session *session, uint64_t key, uint64_t offset, uint64_t nbytes,
                   uint64_t reach, unsigned right, struct placement *placement);
 bool write_spans_parts(struct session *session, const struct frame *frame);
@@ -265,6 +286,8 @@ void gate_bar(struct session *session, uint64_t key);
 
 /* parts.c */
 int parts_locate(uint64_t address, uint64_t nbytes, struct placement *placement);
+bool parts_refuse(struct session *session, const struct region *whole, uint64_t address,
+                  size_t nbytes, bool for_storing);
 void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
                    size_t nbytes);
 void parts_gather(const struct region *whole, uint64_t address, uint8_t *target, size_t nbytes);

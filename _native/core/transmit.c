@@ -130,6 +130,7 @@ static int load(struct session *session, const struct answer *answer, const uint
     if (!answer->rows && !source.is_indirect) {
         *bytes = source.target;
         owner->region = source.region;
+        owner->extent = extent_of(NULL, source.region);
         bool maps_a_file = source.region->rights & TBR_MAPS_A_FILE;
         return memory_refuses(session, maps_a_file, source.target, answer->nbytes, false)
                    ? TBR_FAULT
@@ -139,6 +140,8 @@ static int load(struct session *session, const struct answer *answer, const uint
         return RETRY_BUSY;
     if (answer->rows)
         return rows_gather(session, answer->key, answer->rows, owner->copy);
+    if (parts_refuse(session, source.region, answer->offset, answer->nbytes, false))
+        return TBR_FAULT;
     parts_gather(source.region, answer->offset, owner->copy, answer->nbytes);
     return TBR_OK;
 }
@@ -174,6 +177,22 @@ static void send_rows(struct link *link, const struct stripe *stripe)
     send_plain(link, frame, stripe->rows);
 }
 
+/* Finds a stripe's payload. If it does not lie together, the owner is a copy. */
+static int load_own(struct session *session, const struct stripe *stripe, struct piece_owner *owner)
+{
+    struct space space = space_of(stripe);
+    if (space_refuses(session, false, &space, false))
+        return TBR_FAULT;
+    if (!space.runs) {
+        *owner = (struct piece_owner){.op = stripe->op, .extent = space.extent};
+        return TBR_OK;
+    }
+    if (!(owner->copy = malloc(space.nbytes)))
+        return TBR_NO_MEMORY;
+    space_load(&space, owner->copy);
+    return TBR_OK;
+}
+
 static void send_stripe(struct link *link, struct stripe *stripe)
 {
     assert(stripe->link == link && !stripe->position);
@@ -184,11 +203,10 @@ static void send_stripe(struct link *link, struct stripe *stripe)
     link->queued_bytes -= stripe->nbytes;
     link->ring_load += pacing_ring_frames(link, stripe_cost(stripe));
     stripe->position = ++link->stripes_sent;
+    struct piece_owner owner = {0};
     if (frame.length && !stripe->op->status &&
-        memory_refuses(link->session, false, stripe->data, frame.length, false)) {
-        stripe->op->status = TBR_FAULT;
+        (stripe->op->status = load_own(link->session, stripe, &owner)))
         cut_no_more(stripe->op);
-    }
     /* The buffer may be gone. The void uses up the number, so that no earlier copy can land. */
     if (frame.length && stripe->op->status) {
         frame.type = FRAME_VOID;
@@ -197,7 +215,7 @@ static void send_stripe(struct link *link, struct stripe *stripe)
     }
     if (frame.flags & FLAG_ROWS)
         send_rows(link, stripe);
-    link_tx_add(link, frame, stripe->data, (struct piece_owner){.op = stripe->op});
+    link_tx_add(link, frame, owner.copy ? owner.copy : stripe->data, owner);
 }
 
 static bool send_bulk(struct link *link, enum direction direction)

@@ -128,7 +128,8 @@ int64_t tbr_cancel(uint64_t operation)
     if (op_is_moving(op)) {
         connection_quiesce(connection);
         if (!op->reported && op->request.opcode != TBR_READ)
-            connection_recall(connection, op->request.local, op->request.nbytes);
+            connection_recall(connection, op->request.runs ? NULL : op->request.local,
+                              op->request.runs ? SIZE_MAX : op->request.nbytes);
     }
     int64_t value = op->reported && !op->status ? (int64_t)op->value : -1;
     if (!op->reported)

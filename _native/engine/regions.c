@@ -32,22 +32,37 @@ void regions_guard(void *connection, const void *address, bool held)
         pthread_mutex_unlock(guard);
 }
 
+static void free_parts(struct region *region)
+{
+    while (region->part_count)
+        free(region->parts[--region->part_count]);
+    free(region->parts);
+}
+
+/* It takes the region's parts, also on failure. */
+static int expose(tbr_engine *engine, struct region region, tbr_connection *only)
+{
+    struct exposed *exposed = malloc(sizeof *exposed);
+    int status = TBR_NO_MEMORY;
+    if (exposed) {
+        *exposed = (struct exposed){region, only, only ? only->generation : 0};
+        os_lock(&engine->regions_lock);
+        status = table_find(&engine->regions, region.key)              ? TBR_INVALID
+                 : table_insert(&engine->regions, region.key, exposed) ? TBR_OK
+                                                                       : TBR_NO_MEMORY;
+        pthread_mutex_unlock(&engine->regions_lock);
+    }
+    if (status) {
+        free_parts(&region);
+        free(exposed);
+    }
+    return status;
+}
+
 int tbr_register(tbr_engine *engine, uint64_t key, void *memory, uint64_t nbytes, uint64_t origin,
                  unsigned rights, tbr_connection *only)
 {
-    struct exposed *exposed = malloc(sizeof *exposed);
-    if (!exposed)
-        return TBR_NO_MEMORY;
-    *exposed = (struct exposed){
-        {key, memory, nbytes, origin, rights, NULL, 0}, only, only ? only->generation : 0};
-    os_lock(&engine->regions_lock);
-    int status = table_find(&engine->regions, key)              ? TBR_INVALID
-                 : table_insert(&engine->regions, key, exposed) ? TBR_OK
-                                                                : TBR_NO_MEMORY;
-    pthread_mutex_unlock(&engine->regions_lock);
-    if (status)
-        free(exposed);
-    return status;
+    return expose(engine, (struct region){key, memory, nbytes, origin, rights, NULL, 0}, only);
 }
 
 static void take_back(tbr_connection *connection, const struct region *region)
@@ -93,10 +108,7 @@ void tbr_unregister(tbr_engine *engine, uint64_t key)
 
 void regions_free(void *exposed)
 {
-    struct region *region = exposed;
-    while (region->part_count)
-        free(region->parts[--region->part_count]);
-    free(region->parts);
+    free_parts(exposed);
     free(exposed);
 }
 
@@ -106,10 +118,26 @@ static bool add_part(struct region *whole, uint8_t *memory, uint64_t low, uint64
 {
     struct region *part = malloc(sizeof *part);
     if (part) {
-        *part = (struct region){.memory = memory, .nbytes = high - low, .origin = low};
+        *part = (struct region){.memory = memory,
+                                .nbytes = high - low,
+                                .origin = low,
+                                .rights = whole->rights & TBR_MAPS_A_FILE};
         whole->parts[whole->part_count++] = part;
     }
     return part;
+}
+
+int tbr_register_runs(tbr_engine *engine, uint64_t key, const struct tbr_run *runs, uint64_t count,
+                      unsigned rights, tbr_connection *only)
+{
+    struct region whole = {.key = key, .rights = rights | TBR_IN_PARTS};
+    bool fits = (whole.parts = malloc((count + 1) * sizeof *whole.parts));
+    for (uint64_t at = 0; fits && at < count; whole.nbytes = runs[at++].end)
+        fits = add_part(&whole, runs[at].memory, whole.nbytes, runs[at].end);
+    if (fits)
+        return expose(engine, whole, only);
+    free_parts(&whole);
+    return TBR_NO_MEMORY;
 }
 
 /* The parts from `first` to `end` give way to the memory, and to what is left of them beside it. */

@@ -95,10 +95,19 @@ enum tbr_right {
     TBR_MAPS_A_FILE = 32  /* each access is checked first, so that it cannot raise SIGBUS */
 };
 
+/* One of several buffers that count as one. None is empty, so each ends later than the last. */
+struct tbr_run {
+    void *memory;
+    uint64_t end; /* its size, and those of all before it */
+};
+
 /* Peers address the first byte as `origin`. With `only`, no other connection has access.
  * Returns TBR_INVALID if the key is in use. */
 int tbr_register(tbr_engine *engine, uint64_t key, void *memory, uint64_t nbytes, uint64_t origin,
                  unsigned rights, tbr_connection *only);
+/* The same for a region whose parts are these runs. */
+int tbr_register_runs(tbr_engine *engine, uint64_t key, const struct tbr_run *runs, uint64_t count,
+                      unsigned rights, tbr_connection *only);
 /* When this returns, no peer touches the memory again. */
 void tbr_unregister(tbr_engine *engine, uint64_t key);
 /* Puts `memory`, or with NULL nothing, at this offset of a region in parts. When this returns, no
@@ -282,7 +291,10 @@ struct tbr_request {
     /* If not NULL, the remote offset of each `row_bytes` of `local`, in place of `offset`.
      * UINT64_MAX skips a row. The array must live as long as `local`. */
     const uint64_t *rows;
-    uint64_t row_bytes;
+    uint64_t row_bytes; /* with 0, the rows are the runs, and none is skipped */
+    /* If not NULL, the local bytes in place of `local`, for all but atomics and receives. The last
+     * ends at `nbytes`. The array must live as long as they do. */
+    const struct tbr_run *runs;
     uint64_t *operation; /* if not NULL, tbr_submit stores it here */
 };
 

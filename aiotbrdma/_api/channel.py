@@ -2,11 +2,12 @@
 
 import asyncio
 import functools
+import math
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from aiotbrdma._api import buffers, tokens
 from aiotbrdma._api.buffers import Array, Buffer
 from aiotbrdma._api.region import Region, Registry
 from aiotbrdma._api.remote import RemoteRegion
+from aiotbrdma._api.remote_dict import RemoteDict
 from aiotbrdma._control.channels import Service
 from aiotbrdma._control.peer import Peer
-from aiotbrdma._engine.native import INTO_A_FILE, READ, SEND, SKIPPED_ROW, pin
+from aiotbrdma._engine.native import INTO_A_FILE, READ, SEND, SKIPPED_ROW, Status, pin
 from aiotbrdma._engine.operation import Operation
 from aiotbrdma._engine.receive import Receive
-from aiotbrdma._errors import AccessError, releasing_frames
+from aiotbrdma._engine.runs import Runs, runs_of
+from aiotbrdma._errors import AccessError, ConnectionClosedError, releasing_frames
 
 _NOTIFICATION = struct.Struct("<4Q")
 _FIRST_LOOKUP_PAUSE = 0.001
@@ -33,7 +36,7 @@ class Notification:
     imm: int
     region: Region
     offset: int | None
-    """In bytes. None for picked rows."""
+    """In bytes. None for a view that is not contiguous, and for a dict."""
     nbytes: int
 
 
@@ -44,8 +47,15 @@ class Messenger:
         self.channel, self.registry = peer.channel(Service.USER, number), registry
 
     def send(self, buffer: Buffer, flags: int = 0) -> Operation:
+        if isinstance(buffer, list | tuple) and type(buffer) is not buffers.Elements:
+            return self.channel.send_runs(_gathered(buffer), flags)
         is_plain = type(buffer) is bytes or type(buffer) is bytearray
         return self.channel.send(pin(buffer) if is_plain else buffers.pin_source(buffer), flags)
+
+    def has_closed_in_order(self) -> bool:
+        """After a receive has raised ConnectionClosedError."""
+        session = self.channel.session
+        return not session.has_ended() or session.status == Status.CLOSED
 
     def recv(self, max_size: int) -> Receive:
         if operator.index(max_size) < 0:
@@ -76,6 +86,11 @@ class Messenger:
         )
 
 
+@releasing_frames
+def _gathered(parts: Sequence[Buffer]) -> Runs:
+    return runs_of([buffers.in_c_order(buffers.elements_of(part).array) for part in parts])
+
+
 def _store_prefix(target: Array, data: Array, nbytes: int) -> int:
     """Into the first bytes of `target`, counted in C order."""
     staged = target.copy(order="C")
@@ -98,13 +113,24 @@ class Channel:
 
     async def region(self, name: str, timeout: float | None = 0) -> RemoteRegion:
         """The peer's region of this name. Waits up to `timeout` seconds for it to be registered."""
+        return self.attach(await self._look_up(name, timeout))
+
+    async def region_dict(self, name: str, timeout: float | None = 0) -> RemoteDict:
+        """The tensors that the peer has exposed under this name with `register_dict`."""
+        whole = tokens.decode(await self._look_up(name, timeout))
+        if not whole.contents:
+            raise TypeError(f"{name!r} is one region and no dict; use `region` for it")
+        index = await self._fetch(*whole.contents)
+        return RemoteDict(self._channel, whole, tokens.decode_index(index, math.prod(whole.shape)))
+
+    async def _look_up(self, name: str, timeout: float | None) -> bytes:
         key = tokens.lookup_key(name)
         clock = asyncio.get_running_loop().time
         deadline = clock() + (float("inf") if timeout is None else timeout)
         pause = _FIRST_LOOKUP_PAUSE
         while True:
             try:
-                return self.attach(await self._read_token(key))
+                return await self._read_token(key)
             except AccessError:
                 if not clock() < deadline:
                     raise AccessError(
@@ -115,22 +141,26 @@ class Channel:
             pause = min(2 * pause, _LONGEST_LOOKUP_PAUSE)
 
     async def _read_token(self, key: int) -> bytes:
-        length, lookups = tokens.LOOKUP_BYTES, self._peer.channel(Service.LOOKUPS)
-        for _ in range(2):
-            token = bytearray(length)
-            await lookups.queues.current.post(lookups, READ, pin(token), length, key)
-            length = tokens.token_length(bytes(token))
-            if length <= len(token):
-                break
-        return bytes(token[:length])
+        token = await self._fetch(key, tokens.LOOKUP_BYTES)
+        length = tokens.token_length(token)
+        return token[:length] if length <= len(token) else await self._fetch(key, length)
+
+    async def _fetch(self, key: int, nbytes: int) -> bytes:
+        data, lookups = bytearray(nbytes), self._peer.channel(Service.LOOKUPS)
+        await lookups.queues.current.post(lookups, READ, pin(data), nbytes, key)
+        return bytes(data)
 
     def attach(self, token: bytes) -> RemoteRegion:
         """The peer's region with this token. The peer checks it at the first operation."""
-        return RemoteRegion(self._channel, tokens.decode(bytes(memoryview(token))))
+        descriptor = tokens.decode(bytes(memoryview(token)))
+        if descriptor.contents:
+            raise TypeError(f"{descriptor.name!r} is a dict of tensors; use `region_dict` for it")
+        return RemoteRegion(self._channel, descriptor)
 
     def send(self, buffer: Buffer) -> asyncio.Future[None]:
         """Sends one message. Done when the peer holds all of it.
 
+        A list or tuple of buffers goes as one message, and large ones are not copied together.
         If cancelled, the message arrives whole or not at all.
         """
         if type(buffer) is bytes or type(buffer) is bytearray:
@@ -145,6 +175,18 @@ class Channel:
             return message
         received: bytearray = await self._messenger.recv(max_size).run()
         return received
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytearray:
+        """The next message. An orderly close ends the loop, and any other end raises."""
+        try:
+            return await self.recv()
+        except ConnectionClosedError:
+            if not self._messenger.has_closed_in_order():
+                raise
+        raise StopAsyncIteration
 
     async def recv_into(self, buffer: Buffer) -> int:
         """Like `recv`, but stores the message at the start of `buffer`, and returns its size."""

@@ -1,7 +1,10 @@
 """A connection to one peer, over any number of rails."""
 
 import asyncio
+import bisect
+import json
 import operator
+import weakref
 from collections.abc import AsyncIterator
 from typing import Self
 
@@ -9,8 +12,14 @@ from aiotbrdma._api.channel import Channel
 from aiotbrdma._api.region import Registry
 from aiotbrdma._control.channels import Service
 from aiotbrdma._control.peer import Peer
+from aiotbrdma._errors import RdmaError
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails.rail import RailStats
+from aiotbrdma._rails.wire import Fields
+
+_PAGE_BYTES, _MOST_PAGES = 48 << 10, 2048
+
+_by_peer: weakref.WeakValueDictionary[Peer, "Connection"] = weakref.WeakValueDictionary()
 
 
 class Connection(Channel):
@@ -27,6 +36,24 @@ class Connection(Channel):
         if number and number not in self._channels:
             self._channels.setdefault(number, Channel(self._peer, number, self._messenger.registry))
         return self._channels.get(number, self)
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has ended, whichever end or cause ended it."""
+        return self._peer.session.has_ended()
+
+    async def regions(self) -> list[str]:
+        """The names of the peer's regions and dicts that this connection may use, sorted."""
+        names: list[str] = []
+        for _ in range(_MOST_PAGES):
+            answer = await self._peer.ask("regions", start=len(names), after="".join(names[-1:]))
+            page = answer.get("names")
+            if not isinstance(page, list) or not all(isinstance(name, str) for name in page):
+                break
+            names += page
+            if not answer.get("more"):
+                return names
+        raise RdmaError(f"peer {self.peer!r} sent a list of regions that is malformed or endless")
 
     @property
     def rails(self) -> list[RailStats]:
@@ -76,3 +103,20 @@ class Connection(Channel):
 
     def __repr__(self) -> str:
         return f"<Connection to {self.peer!r}{', ended' if self._peer.session.status else ''}>"
+
+
+def connection_of(peer: Peer, registry: Registry) -> Connection:
+    """The same object, for as long as the program holds it."""
+    return _by_peer.get(peer) or _by_peer.setdefault(peer, Connection(peer, registry))
+
+
+def serve_names(registry: Registry, peer: Peer) -> None:
+    async def answer(start: int, after: str) -> Fields:
+        names, page, room = registry.names_for(peer), list[str](), _PAGE_BYTES
+        for name in names[bisect.bisect_right(names, after) if start else 0 :]:
+            if (room := room - len(json.dumps(name)) - 2) < 0:
+                return {"names": page, "more": True}
+            page.append(name)
+        return {"names": page}
+
+    peer.serve("regions", answer, start=int, after=str)

@@ -1,11 +1,17 @@
 """Accepting connections."""
 
+import asyncio
+import functools
+import logging
+from collections.abc import Awaitable, Callable
 from typing import Self
 
-from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.connection import Connection, connection_of
 from aiotbrdma._api.region import Registry
 from aiotbrdma._control.server import Server
-from aiotbrdma._errors import ConnectionClosedError
+from aiotbrdma._errors import ConnectionClosedError, PeerLostError
+
+logger = logging.getLogger("aiotbrdma")
 
 
 class Listener:
@@ -21,7 +27,7 @@ class Listener:
 
     async def accept(self) -> Connection:
         """The next connection. Raises ConnectionClosedError once the listener is closed."""
-        return Connection(await self._server.accept(), self._registry)
+        return connection_of(await self._server.accept(), self._registry)
 
     def __aiter__(self) -> Self:
         return self
@@ -31,6 +37,19 @@ class Listener:
             return await self.accept()
         except ConnectionClosedError:
             raise StopAsyncIteration from None
+
+    async def serve(self, handler: Callable[[Connection], Awaitable[object]]) -> None:
+        """Runs `handler` in a task for each connection, and closes that when the handler returns.
+
+        A handler's exception is logged, and aborts its connection alone. This returns when the
+        listener is closed and all handlers have ended. Cancelling it cancels them.
+        """
+        if not callable(handler):
+            raise TypeError("serve takes an async function of one connection, and not its result")
+        async with asyncio.TaskGroup() as tasks:
+            async for connection in self:
+                task = tasks.create_task(_attend(handler, connection), name="aiotbrdma handler")
+                task.add_done_callback(functools.partial(_abort, connection))
 
     async def close(self) -> None:
         """Stops listening. Connections go on, but their rails can no longer be redialled here."""
@@ -44,6 +63,30 @@ class Listener:
 
     def __repr__(self) -> str:
         return f"<Listener {' '.join(self.urls)}>"
+
+
+async def _attend(
+    handler: Callable[[Connection], Awaitable[object]], connection: Connection
+) -> None:
+    try:
+        await handler(connection)
+        await connection.close()
+    except Exception as error:
+        log_failure(connection.peer, error)
+
+
+def _abort(connection: Connection, _: object) -> None:
+    """Also for a task that was cancelled before it began. It does nothing after a close."""
+    if not connection.closed:
+        connection.abort()
+
+
+def log_failure(peer: str, error: Exception) -> None:
+    """Clients come and go, so that needs no traceback."""
+    if isinstance(error, ConnectionClosedError | PeerLostError):
+        logger.warning("the handler for %r has ended: %s", peer, error)
+    else:
+        logger.error("the handler for %r failed", peer, exc_info=error)
 
 
 def server_of(listener: Listener) -> Server:

@@ -7,11 +7,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsIndex, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 import numpy.typing as npt
 
+from aiotbrdma._api import indexing
 from aiotbrdma._api.buffers import (
     BYTE,
     Array,
@@ -22,6 +23,7 @@ from aiotbrdma._api.buffers import (
     maps_a_file,
     refuse_objects,
 )
+from aiotbrdma._api.indexing import Index, Layout
 from aiotbrdma._api.tokens import Descriptor
 from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.native import (
@@ -33,6 +35,7 @@ from aiotbrdma._engine.native import (
     INTO_A_FILE,
     NOTIFY,
     NULL,
+    OPCODE,
     READ,
     SKIPPED_ROW,
     WRITE,
@@ -41,7 +44,10 @@ from aiotbrdma._engine.native import (
 )
 from aiotbrdma._engine.operation import Operation
 from aiotbrdma._engine.queue import other_fields
+from aiotbrdma._engine.runs import Runs, runs_at
 from aiotbrdma._errors import releasing_frames
+
+Rows: TypeAlias = Sequence[int] | Array
 
 _Out = TypeVar("_Out")
 _ndarray = np.ndarray
@@ -60,20 +66,22 @@ class RemoteRegion:
         "_dtype",
         "_foreign",
         "_key",
+        "_layout",
         "_name",
         "_nbytes",
         "_offset",
-        "_rows",
+        "_runs",
         "_shape",
     )
 
-    def __init__(self, channel: EngineChannel, descriptor: Descriptor) -> None:
+    def __init__(self, channel: EngineChannel, descriptor: Descriptor, offset: int = 0) -> None:
         self._channel = channel
-        self._key, self._name, self._shape, self._dtype, self._foreign = descriptor
+        self._key, self._name, self._shape, self._dtype, self._foreign, _ = descriptor
         self._nbytes = math.prod(self._shape) * self._dtype.itemsize
-        self._offset = 0
-        # Of picked rows, the offset of each.
-        self._rows: Array | None = None
+        self._offset = offset
+        # Of a view whose bytes do not lie together. Its runs are listed when it is first used.
+        self._layout: Layout | None = None
+        self._runs: tuple[Array, int] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -108,53 +116,38 @@ class RemoteRegion:
     # ---- Views ----
 
     def _derive(
-        self, shape: tuple[int, ...], nbytes: int, offset: int, rows: Array | None = None
+        self, shape: tuple[int, ...], nbytes: int, offset: int, layout: Layout | None = None
     ) -> RemoteRegion:
         view = object.__new__(RemoteRegion)
         view._channel, view._key, view._name = self._channel, self._key, self._name
         view._dtype, view._foreign = self._dtype, self._foreign
-        view._shape, view._nbytes, view._offset, view._rows = shape, nbytes, offset, rows
+        view._shape, view._nbytes, view._offset = shape, nbytes, offset
+        view._layout, view._runs = layout, None
         return view
 
-    def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Array) -> RemoteRegion:
-        """A view along the first axis, by an integer, a slice or a 1-D array of integers."""
-        if not self._shape:
-            raise IndexError("a 0-d region cannot be indexed")
-        count = self._shape[0]
-        row_bytes = self._nbytes // count if count else 0
-        if type(index) is slice:
-            try:
-                start, stop, step = index.indices(count)
-            except TypeError:
-                raise IndexError("a slice's bounds must be integers") from None
-            if step != 1 or self._rows is not None:
-                return self._pick(np.arange(start, stop, step), row_bytes)
-            length = max(stop - start, 0)
-            shape = (length, *self._shape[1:])
-            return self._derive(shape, length * row_bytes, self._offset + start * row_bytes)
-        if type(index) is not int:
-            indices = _checked_indices(index, count)
-            if indices.ndim:
-                return self._pick(indices, row_bytes)
-            index = int(indices)
-        if not -count <= index < count:
-            raise IndexError(f"index {index} is out of bounds for {count} rows")
-        if self._rows is not None:
-            return self._derive(self._shape[1:], row_bytes, int(self._rows[index]))
-        return self._derive(self._shape[1:], row_bytes, self._offset + index % count * row_bytes)
-
-    def _pick(self, indices: Array, row_bytes: int) -> RemoteRegion:
-        if self._rows is None:
-            rows = (indices * row_bytes).view(np.uint64)
-            rows += np.uint64(self._offset)
-        else:
-            rows = self._rows[indices]
-        return self._derive((len(rows), *self._shape[1:]), len(rows) * row_bytes, 0, rows)
+    def __getitem__(self, index: Index) -> RemoteRegion:
+        """A view, as numpy would shape it. One axis may be picked by a 1-D array of integers."""
+        shape, itemsize = self._shape, self._dtype.itemsize
+        # Rows that lie together are by far the most usual, and need no layout.
+        if self._layout is None and shape and (count := shape[0]):
+            row_bytes = self._nbytes // count
+            if type(index) is int and -count <= index < count:
+                return self._derive(shape[1:], row_bytes, self._offset + index % count * row_bytes)
+            if type(index) is slice and index.step is None:
+                try:
+                    start, stop, _ = index.indices(count)
+                except TypeError:
+                    raise IndexError("a slice's bounds must be integers") from None
+                length, offset = max(stop - start, 0), self._offset + start * row_bytes
+                return self._derive((length, *shape[1:]), length * row_bytes, offset)
+        layout = (self._layout or indexing.contiguous(self._offset, shape, itemsize)).at(index)
+        nbytes, is_scattered = math.prod(layout.shape) * itemsize, layout.inner_run(itemsize)[0]
+        return self._derive(layout.shape, nbytes, layout.offset, layout if is_scattered else None)
 
     def _stand_in(self) -> Array:
         """An array of our shape that takes no memory, for numpy to apply its rules to."""
-        if self._rows is not None:
-            raise ValueError("picked rows are not contiguous; reshape or view before picking")
+        if self._layout is not None:
+            raise ValueError("this view is not contiguous; reshape or view before indexing")
         return np.broadcast_to(np.empty((), BYTE), self._shape)
 
     def reshape(self, *shape: int | Sequence[int]) -> RemoteRegion:
@@ -177,8 +170,7 @@ class RemoteRegion:
 
     # ---- Operations ----
 
-    @releasing_frames
-    def _matching(self, buffer: Buffer, as_target: bool) -> Array:
+    def _of_same_type(self, buffer: Buffer) -> Array:
         array, foreign = elements_of(buffer)
         is_plain = (array.dtype == BYTE and not foreign) or (
             self._dtype == BYTE and not self._foreign
@@ -189,11 +181,19 @@ class RemoteRegion:
                 f"the buffer holds {foreign or array.dtype} and the region "
                 f"{self._foreign or self._dtype}; convert it, or use .view() to move the bits"
             )
-        if array.nbytes != self._nbytes:
+        return array
+
+    def _check_size(self, nbytes: int, subject: str) -> None:
+        if nbytes != self._nbytes:
             raise ValueError(
-                f"the buffer has {array.nbytes} bytes and the region's view {self._nbytes} "
+                f"{subject} {nbytes} bytes and the region's view {self._nbytes} "
                 f"(shape {self._shape}); slice one of them to fit"
             )
+
+    @releasing_frames
+    def _matching(self, buffer: Buffer, as_target: bool) -> Array:
+        array = self._of_same_type(buffer)
+        self._check_size(array.nbytes, "the buffer has")
         if as_target:
             check_writable(array)
         return array
@@ -207,31 +207,52 @@ class RemoteRegion:
     def _post(
         self,
         command: int,
-        memory: Handle,
+        local: Handle | Runs,
         operand: int,
-        rows: Array | None,
         outcome: object = None,
         finish: Callable[[int], Any] | None = None,
     ) -> Operation:
-        channel, nbytes, more = self._channel, self._nbytes, NULL
-        if rows is not None:
-            more = other_fields(rows=pin("uint64_t[]", rows), row_bytes=nbytes // max(len(rows), 1))
-        key, at, name, queue = self._key, self._offset, self._name, channel.queues.current
-        return queue.post(
-            channel, command, memory, nbytes, key, at, operand, name, outcome, finish, more
+        fields: dict[str, object] = {"runs": local.table} if type(local) is Runs else {}
+        if layout := self._layout:
+            rows, row_bytes = self._runs = self._runs or layout.runs(self._dtype.itemsize)
+            if command & OPCODE == WRITE and layout.is_picked:
+                rows = _last_of_each(rows)
+            fields |= {"rows": pin("uint64_t[]", rows), "row_bytes": row_bytes}
+        more = other_fields(local, **fields) if fields else NULL
+        channel, memory = self._channel, NULL if "runs" in fields else local
+        place = self._nbytes, self._key, self._offset
+        return channel.queues.current.post(
+            channel, command, memory, *place, operand, self._name, outcome, finish, more
         )
 
+    @releasing_frames
+    def _matching_rows(self, buffer: Buffer, rows: Rows, as_target: bool) -> Runs:
+        array = self._of_same_type(buffer)
+        if as_target:
+            check_writable(array)
+        runs = _rows_of(array, rows, to_store=as_target)
+        self._check_size(runs.nbytes, "those rows have")
+        return runs
+
     def write(
-        self, source: Buffer, *, imm: int | None = None, fence: bool = False
+        self,
+        source: Buffer,
+        *,
+        rows: Rows | None = None,
+        imm: int | None = None,
+        fence: bool = False,
     ) -> asyncio.Future[None]:
         """Stores `source` here. Done when every byte is in the peer's memory.
 
         With `imm`, the peer gets a notification once all of it has landed. With `fence`, it takes
-        effect only after all earlier operations of the channel have ended.
+        effect only after all earlier operations of the channel have ended. With `rows`, only
+        those rows of `source` are stored, and are not copied together first.
         """
         command, operand = WRITE | FENCE if fence else WRITE, 0
         if imm is not None:
-            command, operand = command | NOTIFY, _checked_word(imm, 0, "imm")
+            command, operand = command | NOTIFY, checked_word(imm, 0, "imm")
+        if rows is not None:
+            return self._post(command, self._matching_rows(source, rows, False), operand)
         nbytes = self._nbytes
         if type(source) is _ndarray and source.dtype is self._dtype and source.nbytes == nbytes:
             try:
@@ -240,8 +261,8 @@ class RemoteRegion:
                 memory = pin(in_c_order(source))
         else:
             memory = self._pin_source(source)
-        if self._rows is not None:
-            return self._post(command, memory, operand, _last_of_each(self._rows))
+        if self._layout is not None:
+            return self._post(command, memory, operand)
         channel = self._channel  # as `_post` would, but for the cost of a call
         return channel.queues.current.post(
             channel, command, memory, nbytes, self._key, self._offset, operand, self._name
@@ -250,9 +271,17 @@ class RemoteRegion:
     @overload
     def read(self, out: None = None) -> asyncio.Future[Array]: ...
     @overload
-    def read(self, out: _Out) -> asyncio.Future[_Out]: ...
-    def read(self, out: Buffer = None) -> asyncio.Future[Any]:
-        """Fetches this view into `out`, or into a new array, and resolves to that."""
+    def read(self, out: _Out, *, rows: Rows | None = None) -> asyncio.Future[_Out]: ...
+    def read(self, out: Buffer = None, *, rows: Rows | None = None) -> asyncio.Future[Any]:
+        """Fetches this view into `out`, or into a new array, and resolves to that.
+
+        With `rows`, it goes into those rows of `out`, and the others stay as they are.
+        """
+        if rows is not None:
+            runs = self._matching_rows(out, rows, True)
+            return self._post(
+                READ | INTO_A_FILE * maps_a_file(cast(Array, runs.owners)), runs, 0, out
+            )
         if out is None:
             array = out = np.empty(self._shape, self._dtype)
         elif type(out) is _ndarray and out.dtype is self._dtype and out.nbytes == self._nbytes:
@@ -264,11 +293,9 @@ class RemoteRegion:
             check_writable(array)
         if not flags.c_contiguous:
             staged = np.empty(array.shape, array.dtype)
-            return self._post(
-                READ, pin(staged), 0, self._rows, None, _scatterer(staged, array, out)
-            )
+            return self._post(READ, pin(staged), 0, None, _scatterer(staged, array, out))
         command = READ if flags.owndata or not maps_a_file(array) else READ | INTO_A_FILE
-        return self._post(command, pin(array), 0, self._rows, out)
+        return self._post(command, pin(array), 0, out)
 
     def accumulate(
         self, source: Buffer, *, op: str = "sum", imm: int | None = None
@@ -279,10 +306,10 @@ class RemoteRegion:
         """
         command, operand = accumulate_command(op, self._dtype, self._foreign), 0
         if imm is not None:
-            command, operand = command | NOTIFY, _checked_word(imm, 0, "imm")
+            command, operand = command | NOTIFY, checked_word(imm, 0, "imm")
         if type(source) is not _ndarray or source.dtype is not self._dtype:
             self._check_same_numbers(source)
-        return self._post(command, self._pin_source(source), operand, self._rows)
+        return self._post(command, self._pin_source(source), operand)
 
     @releasing_frames
     def _check_same_numbers(self, source: Buffer) -> None:
@@ -298,12 +325,12 @@ class RemoteRegion:
 
     def fetch_add(self, n: int) -> asyncio.Future[int]:
         """Adds to one 64-bit integer, wrapping around, and resolves to its old value."""
-        return self._post_atomic(FETCH_ADD, _checked_word(n, -_WORD // 2, "n"), NULL)
+        return self._post_atomic(FETCH_ADD, checked_word(n, -_WORD // 2, "n"), NULL)
 
     def compare_swap(self, expected: int, new: int) -> asyncio.Future[int]:
         """Stores `new` if one 64-bit integer equals `expected`, and resolves to its old value."""
-        more = other_fields(expected=_checked_word(expected, -_WORD // 2, "expected"))
-        return self._post_atomic(COMPARE_SWAP, _checked_word(new, -_WORD // 2, "new"), more)
+        more = other_fields(expected=checked_word(expected, -_WORD // 2, "expected"))
+        return self._post_atomic(COMPARE_SWAP, checked_word(new, -_WORD // 2, "new"), more)
 
     def _post_atomic(self, command: int, operand: int, more: Handle) -> Operation:
         dtype = self._dtype
@@ -311,7 +338,7 @@ class RemoteRegion:
             raise TypeError(f"atomics need int64 or uint64, not {dtype}; .view(np.int64) may help")
         if self._nbytes != 8:
             raise ValueError(f"atomics work on one integer, not shape {self._shape}; use remote[i]")
-        offset = self._offset if self._rows is None else int(self._rows[0])
+        offset = int(self._layout.runs(8)[0][0]) if self._layout else self._offset
         channel, finish = self._channel, _signed if dtype.kind == "i" else int
         return channel.queues.current.post(
             channel, command, NULL, 0, self._key, offset, operand, self._name, None, finish, more
@@ -330,24 +357,16 @@ def accumulate_command(op: str, dtype: np.dtype[Any], foreign: str | None) -> in
     return ACCUMULATE_BY_OPERATOR[op] | ELEMENTS[foreign or dtype.name]
 
 
-def _checked_indices(index: object, count: int) -> Array:
-    try:
-        indices = np.asarray(index if not isinstance(index, tuple) else None)
-    except ValueError:
-        indices = np.asarray(None)
-    if indices.shape == (0,):
-        return indices.astype(np.int64)
-    if indices.dtype.kind not in "iu" or indices.ndim > 1:
-        raise IndexError(
-            "a region is indexed along its first axis alone, "
-            "by an integer, a slice or a 1-D array of integers"
-        )
-    lowest = int(indices.min())
-    for extreme in (lowest, int(indices.max())):
-        if not -count <= extreme < count:
-            raise IndexError(f"index {extreme} is out of bounds for {count} rows")
-    indices = indices.astype(np.int64, copy=False)
-    return np.asarray(indices % count if lowest < 0 else indices)
+def _rows_of(array: Array, rows: Rows, *, to_store: bool) -> Runs:
+    """Those rows of an array, in place."""
+    whole = indexing.Layout(array.ctypes.data, array.shape, array.strides)
+    picked = whole.at((rows, Ellipsis))
+    if not picked.is_picked:
+        raise TypeError("rows is a list or a 1-D array of integers")
+    addresses, run_bytes = picked.runs(array.itemsize)
+    if to_store and _last_of_each(addresses) is not addresses:
+        raise ValueError("`rows` names a row twice, and which bytes stayed there would be chance")
+    return runs_at(addresses, np.full(len(addresses), run_bytes), array)
 
 
 def _last_of_each(rows: Array) -> Array:
@@ -363,7 +382,7 @@ def _last_of_each(rows: Array) -> Array:
     return thinned
 
 
-def _checked_word(number: int, lowest: int, name: str) -> int:
+def checked_word(number: int, lowest: int, name: str) -> int:
     number = operator.index(number)
     if not lowest <= number < _WORD:
         raise ValueError(f"{name} must lie between {lowest} and 2**64-1, not {number}")
@@ -380,3 +399,8 @@ def _scatterer(staged: Array, target: Array, outcome: Buffer) -> Callable[[int],
         return outcome
 
     return scatter
+
+
+def matching(remote: RemoteRegion, buffer: Buffer, *, as_target: bool) -> Array:
+    """The buffer as an array, if it has the view's type and size."""
+    return remote._matching(buffer, as_target)

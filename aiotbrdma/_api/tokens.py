@@ -5,6 +5,7 @@ import json
 import math
 import re
 import struct
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from aiotbrdma._errors import TokenError, printable
 
 MAX_NAME_BYTES = 1024
 MAX_TOKEN_BYTES = 65536
+MAX_INDEX_BYTES = 64 << 20
 # A name's token is readable as a region of at least this size, so most look-ups are one read.
 LOOKUP_BYTES = 512
 
@@ -21,6 +23,7 @@ _VERSION = 1
 _HEADER = struct.Struct("<4sHIQ")  # magic, version, length of the whole token, key
 _MAX_DIMENSIONS = 32
 _MAX_NESTING = 16
+_DAMAGE = (ValueError, TypeError, LookupError, OverflowError, RecursionError)
 _PLAIN_DTYPE = re.compile(r"[<>|][biufcSUVmM]\d{1,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?", re.ASCII)
 _FOREIGN_NAME = re.compile(r"\w{1,40}", re.ASCII)
 
@@ -28,6 +31,18 @@ _FOREIGN_NAME = re.compile(r"\w{1,40}", re.ASCII)
 class Descriptor(NamedTuple):
     key: int
     name: str | None
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    foreign: str | None
+    # Of a dict, which is a region of bytes: the key and the size of the region with its index.
+    contents: tuple[int, int] | None = None
+
+
+class Entry(NamedTuple):
+    """One tensor in a dict's index."""
+
+    name: str
+    offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     foreign: str | None
@@ -46,6 +61,8 @@ def lookup_key(name: str) -> int:
 def encode(descriptor: Descriptor) -> bytes:
     fields = descriptor._asdict() | {"dtype": _encode_dtype(descriptor.dtype)}
     del fields["key"]
+    if not descriptor.contents:
+        del fields["contents"]
     body = json.dumps(fields, separators=(",", ":")).encode()
     length = _HEADER.size + len(body)
     if length > MAX_TOKEN_BYTES or len(descriptor.shape) > _MAX_DIMENSIONS:
@@ -74,16 +91,54 @@ def decode(token: bytes) -> Descriptor:
         raise TokenError("the token was cut short or added to; pass all of `region.token`")
     try:
         fields = json.loads(token[_HEADER.size :])
-        name, foreign = fields["name"], fields["foreign"]
-        dtype = _decode_dtype(fields["dtype"], _MAX_NESTING)
-        shape = _decode_shape(fields["shape"], dtype.itemsize)
-        if dtype.subdtype or not (name is None or isinstance(name, str)):
-            raise ValueError("impossible dtype or name")
-        if foreign is not None and not (_FOREIGN_NAME.fullmatch(foreign) and dtype.kind == "u"):
-            raise ValueError("impossible type name")
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        name, contents = fields["name"], None
+        array = _decode_array(fields["shape"], fields["dtype"], fields["foreign"])
+        if not (name is None or isinstance(name, str)):
+            raise ValueError("impossible name")
+        if "contents" in fields:
+            contents = _decode_size(fields["contents"][0]), _decode_size(fields["contents"][1])
+            if contents[1] > MAX_INDEX_BYTES:
+                raise ValueError("impossible index")
+    except _DAMAGE as error:
         raise TokenError(f"the token is damaged: {printable(error)}") from None
-    return Descriptor(_HEADER.unpack_from(token)[3], name, shape, dtype, foreign)
+    return Descriptor(_HEADER.unpack_from(token)[3], name, *array, contents)
+
+
+def encode_index(entries: Iterable[Entry]) -> bytes:
+    listed = [entry._replace(dtype=_encode_dtype(entry.dtype)) for entry in entries]
+    index = json.dumps(listed, separators=(",", ":")).encode()
+    if len(index) > MAX_INDEX_BYTES or any(len(entry.shape) > _MAX_DIMENSIONS for entry in listed):
+        raise ValueError(
+            f"a dict's names and shapes take at most {MAX_INDEX_BYTES} bytes, with at most "
+            f"{_MAX_DIMENSIONS} dimensions a tensor; register it as several"
+        )
+    return index
+
+
+def decode_index(index: bytes, nbytes: int) -> list[Entry]:
+    """Each entry lies within the dict's `nbytes`."""
+    try:
+        entries = [
+            Entry(name, _decode_size(offset), *_decode_array(*array))
+            for name, offset, *array in json.loads(index)
+        ]
+        for name, offset, shape, dtype, _ in entries:
+            if type(name) is not str or offset + math.prod(shape) * dtype.itemsize > nbytes:
+                raise ValueError("impossible name or place")
+    except _DAMAGE as error:
+        raise TokenError(f"the dict's index is damaged: {printable(error)}") from None
+    return entries
+
+
+def _decode_array(
+    shape: Any, text: Any, foreign: Any
+) -> tuple[tuple[int, ...], np.dtype[Any], str | None]:
+    dtype = _decode_dtype(text, _MAX_NESTING)
+    if dtype.subdtype:
+        raise ValueError("impossible dtype")
+    if foreign is not None and not (_FOREIGN_NAME.fullmatch(foreign) and dtype.kind == "u"):
+        raise ValueError("impossible type name")
+    return _decode_shape(shape, dtype.itemsize), dtype, foreign
 
 
 def _encode_dtype(dtype: np.dtype[Any]) -> Any:

@@ -84,6 +84,10 @@ class ConnectionTable:
     def acceptors(self) -> list[Acceptor]:
         return [acceptor for server in self.servers for acceptor in server.acceptors]
 
+    def live_peers(self) -> list[Peer]:
+        peers = list(self.peers.values())
+        return [peer for peer in peers if peer.session.native and not peer.session.has_ended()]
+
     def enter_loop(self) -> None:
         self.engine.bind_to_running_loop()
         if self.is_closing:

@@ -6,9 +6,10 @@ import asyncio
 import operator
 from typing import TYPE_CHECKING
 
-from aiotbrdma._engine.native import RECEIVE, RECEIVE_NOTIFICATION, SEND, Handle
+from aiotbrdma._engine.native import NULL, RECEIVE, RECEIVE_NOTIFICATION, SEND, Handle
 from aiotbrdma._engine.operation import Operation
-from aiotbrdma._engine.queue import ThreadQueue
+from aiotbrdma._engine.queue import ThreadQueue, other_fields
+from aiotbrdma._engine.runs import Runs
 from aiotbrdma._engine.turn import Line
 
 if TYPE_CHECKING:
@@ -43,6 +44,10 @@ class EngineChannel:
 
     def send(self, memory: Handle, flags: int = 0) -> Operation:
         return self.queues.current.post(self, SEND | flags, memory, len(memory))
+
+    def send_runs(self, runs: Runs, flags: int = 0) -> Operation:
+        more = other_fields(runs, runs=runs.table)
+        return self.queues.current.post(self, SEND | flags, NULL, runs.nbytes, more=more)
 
     def receive(self, command: int, memory: Handle) -> Operation:
         """Resolves to the message's size. If that exceeds the buffer, the message has stayed."""

@@ -15,6 +15,7 @@ from aiotbrdma._engine.native import NULL, Handle, Library, lib, owned
 from aiotbrdma._engine.operation import Operation
 from aiotbrdma._engine.queue import LoopQueue, Queue, ThreadQueue
 from aiotbrdma._engine.rails import RailMaker
+from aiotbrdma._engine.runs import Runs
 
 if TYPE_CHECKING:
     from aiotbrdma._engine.group import EngineGroup
@@ -113,6 +114,11 @@ class Engine:
         if self.lib.tbr_register(self.native, key, memory, len(memory), 0, rights, only):
             raise MemoryError("out of memory for one more region")
         self._exposed[key] = memory
+
+    def expose_runs(self, key: int, runs: Runs, rights: int, only: Handle = NULL) -> None:
+        if self.lib.tbr_register_runs(self.native, key, runs.table, len(runs.table), rights, only):
+            raise MemoryError("out of memory for one more region")
+        self._exposed[key] = runs
 
     def withdraw(self, key: int) -> None:
         if self.native:

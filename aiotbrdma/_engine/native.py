@@ -38,6 +38,7 @@ RIGHTS = {"r": lib.TBR_MAY_READ, "w": lib.TBR_MAY_WRITE, "a": lib.TBR_MAY_MODIFY
 MAPS_A_FILE = lib.TBR_MAPS_A_FILE
 
 # A command is an opcode, or-ed with flags.
+OPCODE = 0xFF
 WRITE = lib.TBR_WRITE
 READ = lib.TBR_READ
 FETCH_ADD = lib.TBR_FETCH_ADD

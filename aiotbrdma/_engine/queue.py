@@ -251,6 +251,6 @@ class ThreadQueue(Queue):
         release_frames(error)
 
 
-def other_fields(**fields: object) -> Handle:
-    """For `post`: the fields of a request that few operations have. It keeps their values alive."""
-    return ffi.gc(ffi.new("struct tbr_request *", fields), lambda _: fields)
+def other_fields(owner: object = None, **fields: object) -> Handle:
+    """For `post`: the fields of a request that few operations have. It keeps them and `owner`."""
+    return ffi.gc(ffi.new("struct tbr_request *", fields), lambda _: (owner, fields))

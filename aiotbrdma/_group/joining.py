@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from aiotbrdma._api.channel import peer_of
-from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.connection import Connection, connection_of
 from aiotbrdma._api.endpoint import Endpoint, parts_of
 from aiotbrdma._api.listener import Listener
 from aiotbrdma._control.channels import Service
@@ -137,7 +137,7 @@ class Joining:
         else:
             self.awaited = f"rank 0 at {place}"
             table, registry = parts_of(self._endpoint)
-            connection = Connection(await table.reach([place], None), registry)
+            connection = connection_of(await table.reach([place], None), registry)
             await self._introduce(connection, card)
             self.awaited = "the ranks that have not come to rank 0"
             cards = (await _hear(connection))["cards"]

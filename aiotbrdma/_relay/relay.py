@@ -8,7 +8,7 @@ import logging
 import socket
 from collections.abc import Callable
 
-from aiotbrdma._api.connection import Connection
+from aiotbrdma._api.connection import connection_of
 from aiotbrdma._api.endpoint import Endpoint, parts_of
 from aiotbrdma._control.discovery.finder import find_rails
 from aiotbrdma._control.discovery.interfaces import Interface
@@ -179,7 +179,7 @@ class _Relay:
             earlier.peer.abort()
         if len(self._neighbours) >= MAX_HOSTS - 1:
             raise ConnectionError(f"relays know at most {MAX_HOSTS} hosts")
-        neighbour = Neighbour(id, peer, Connection(peer, self._registry), self._hosts)
+        neighbour = Neighbour(id, peer, connection_of(peer, self._registry), self._hosts)
         self._neighbours[id] = neighbour
         opener = functools.partial(self._circuits.open_for_neighbour, neighbour)
         peer.serve("open", opener, order=dict, channel=int)

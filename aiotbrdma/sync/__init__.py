@@ -4,8 +4,18 @@ Transfers wait on the engine directly. Setting up, and large collectives, run on
 each endpoint keeps on a thread of its own. Ctrl-C or a `timeout` cancels the call that it ends.
 """
 
-from aiotbrdma.sync._connection import Channel, Connection, Region, RemoteRegion
+from aiotbrdma.sync._connection import Channel, Connection
 from aiotbrdma.sync._endpoint import Endpoint, Listener
 from aiotbrdma.sync._group import Group
+from aiotbrdma.sync._regions import Region, RemoteDict, RemoteRegion
 
-__all__ = ["Channel", "Connection", "Endpoint", "Group", "Listener", "Region", "RemoteRegion"]
+__all__ = [
+    "Channel",
+    "Connection",
+    "Endpoint",
+    "Group",
+    "Listener",
+    "Region",
+    "RemoteDict",
+    "RemoteRegion",
+]

@@ -1,134 +1,45 @@
-"""Blocking connections, channels and regions. Their async namesakes describe each call."""
+"""Blocking connections and channels. Their async namesakes describe each call."""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, Self, SupportsIndex, TypeVar, cast
-
-import numpy as np
-import numpy.typing as npt
+from typing import Any, Self, cast
 
 import aiotbrdma as rdma
-from aiotbrdma._api.buffers import Array, Buffer
+from aiotbrdma._api.buffers import Buffer
 from aiotbrdma._api.channel import messenger_of
 from aiotbrdma._control.scheduler import RailEvents
 from aiotbrdma._engine.native import DETACHED
-from aiotbrdma._engine.operation import Operation
 from aiotbrdma._engine.receive import Receive
 from aiotbrdma.sync._callbacks import LoopFuture
+from aiotbrdma.sync._regions import Region, RemoteDict, RemoteRegion, Waiter
 from aiotbrdma.sync._thread import LoopThread
-
-_Result = TypeVar("_Result")
-
-
-class Region:
-    def __init__(self, inner: rdma.Region, thread: LoopThread) -> None:
-        self._inner, self._thread = inner, thread
-        self.token, self.name, self.nbytes = inner.token, inner.name, inner.nbytes
-
-    @property
-    def array(self) -> Array:
-        return self._inner.array
-
-    def close(self) -> None:
-        self._thread.finish(self._inner.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Region) and other._inner is self._inner
-
-    def __hash__(self) -> int:
-        return hash(self._inner)
-
-    def __repr__(self) -> str:
-        return repr(self._inner)
-
-
-class RemoteRegion:
-    __slots__ = ("_channel", "_inner")
-
-    def __init__(self, inner: rdma.RemoteRegion, channel: Channel) -> None:
-        self._inner, self._channel = inner, channel
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._inner.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._inner.dtype
-
-    @property
-    def dtype_name(self) -> str:
-        return self._inner.dtype_name
-
-    @property
-    def nbytes(self) -> int:
-        return self._inner.nbytes
-
-    def __len__(self) -> int:
-        return len(self._inner)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __repr__(self) -> str:
-        return repr(self._inner)
-
-    def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Array) -> RemoteRegion:
-        return RemoteRegion(self._inner[index], self._channel)
-
-    def reshape(self, *shape: int | Sequence[int]) -> RemoteRegion:
-        return RemoteRegion(self._inner.reshape(*shape), self._channel)
-
-    def view(self, dtype: npt.DTypeLike) -> RemoteRegion:
-        return RemoteRegion(self._inner.view(dtype), self._channel)
-
-    def write(self, source: Buffer, *, imm: int | None = None, fence: bool = False) -> None:
-        self._channel._wait_for(lambda: self._inner.write(source, imm=imm, fence=fence))
-
-    def read(self, out: Buffer = None) -> Any:
-        return self._channel._wait_for(lambda: self._inner.read(out))
-
-    def accumulate(self, source: Buffer, *, op: str = "sum", imm: int | None = None) -> None:
-        self._channel._wait_for(lambda: self._inner.accumulate(source, op=op, imm=imm))
-
-    def fetch_add(self, n: int) -> int:
-        return self._channel._wait_for(lambda: self._inner.fetch_add(n))
-
-    def compare_swap(self, expected: int, new: int) -> int:
-        return self._channel._wait_for(lambda: self._inner.compare_swap(expected, new))
 
 
 class Channel:
     def __init__(self, inner: rdma.Channel, thread: LoopThread) -> None:
         self._inner, self._thread, self._messenger = inner, thread, messenger_of(inner)
+        self._waiter = Waiter(self._messenger.channel, thread)
 
     @property
     def peer(self) -> str:
         return self._inner.peer
 
     def region(self, name: str, timeout: float | None = 0) -> RemoteRegion:
-        return RemoteRegion(self._thread.call(lambda: self._inner.region(name, timeout)), self)
+        inner = self._thread.call(lambda: self._inner.region(name, timeout))
+        return RemoteRegion(inner, self._waiter)
+
+    def region_dict(self, name: str, timeout: float | None = 0) -> RemoteDict:
+        inner = self._thread.call(lambda: self._inner.region_dict(name, timeout))
+        return RemoteDict(inner, self._waiter)
 
     def attach(self, token: bytes) -> RemoteRegion:
-        return RemoteRegion(self._inner.attach(token), self)
-
-    def _wait_for(
-        self, post: Callable[[], asyncio.Future[_Result]], timeout: float | None = None
-    ) -> _Result:
-        queue = self._messenger.channel.for_blocking()
-        return cast(_Result, queue.call(lambda: cast(Operation, post()).wait(), timeout))
+        return RemoteRegion(self._inner.attach(token), self._waiter)
 
     def send(self, buffer: Buffer, *, timeout: float | None = None) -> None:
-        self._wait_for(lambda: self._messenger.send(buffer), timeout)
+        self._waiter.wait_for(lambda: self._messenger.send(buffer), timeout)
 
     # Nothing may follow `run_blocking` in these three, or Ctrl-C there would lose the message.
 
@@ -144,6 +55,17 @@ class Channel:
         receive = self._messenger.notification(lambda region: Region(region, self._thread))
         notice: rdma.Notification = receive.run_blocking(timeout)
         return notice
+
+    def __iter__(self) -> Iterator[bytearray]:
+        def next_message() -> bytearray | None:
+            try:
+                return self.recv()
+            except rdma.ConnectionClosedError:
+                if not self._messenger.has_closed_in_order():
+                    raise
+            return None
+
+        return iter(next_message, None)  # unlike a generator, it outlives Ctrl-C
 
     def start_send(self, buffer: Buffer) -> Future[None]:
         """These three return at once. They keep their order with all other calls of the channel."""
@@ -189,6 +111,13 @@ class Connection(Channel):
         return self._channels.get(n) or self._channels.setdefault(n, Channel(inner, self._thread))
 
     @property
+    def closed(self) -> bool:
+        return self._inner.closed
+
+    def regions(self) -> list[str]:
+        return self._thread.call(self._inner.regions)
+
+    @property
     def rails(self) -> list[rdma.RailStats]:
         return self._thread.call(lambda: self._inner.rails)
 
@@ -228,3 +157,11 @@ class Connection(Channel):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._thread.finish(lambda: self._inner.__aexit__(kind))
+
+
+_twins: weakref.WeakValueDictionary[rdma.Connection, Connection] = weakref.WeakValueDictionary()
+
+
+def twin_of(inner: rdma.Connection, thread: LoopThread) -> Connection:
+    """The same object, for as long as the program holds it."""
+    return _twins.get(inner) or _twins.setdefault(inner, Connection(inner, thread))

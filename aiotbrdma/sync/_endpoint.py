@@ -1,6 +1,8 @@
 """The blocking endpoint and listener. Their async namesakes describe each call."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy.typing as npt
@@ -9,9 +11,10 @@ import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Array, Buffer
 from aiotbrdma._api.channel import peer_of
 from aiotbrdma._api.endpoint import parts_of
-from aiotbrdma._api.listener import server_of
+from aiotbrdma._api.listener import log_failure, server_of
 from aiotbrdma.sync._callbacks import PolicyOnThread
-from aiotbrdma.sync._connection import Connection, Region
+from aiotbrdma.sync._connection import Connection, twin_of
+from aiotbrdma.sync._regions import Region
 from aiotbrdma.sync._thread import LoopThread
 
 
@@ -25,7 +28,7 @@ class Listener:
 
     def accept(self, *, timeout: float | None = None) -> Connection:
         async def accept() -> Connection:
-            return Connection(await self._inner.accept(), self._thread)
+            return twin_of(await self._inner.accept(), self._thread)
 
         server = server_of(self._inner)
         return self._thread.call(accept, timeout, lambda c: server.put_back(peer_of(c._inner)))
@@ -38,6 +41,32 @@ class Listener:
                 return None
 
         return iter(next_connection, None)  # unlike a generator, it outlives Ctrl-C
+
+    def serve(self, handler: Callable[[Connection], object]) -> None:
+        """Each handler runs on a thread of its own. Ctrl-C aborts their connections."""
+        if not callable(handler) or inspect.iscoroutinefunction(handler):
+            raise TypeError("a blocking listener serves with a plain function of one connection")
+        running: dict[threading.Thread, Connection] = {}
+
+        def attend(connection: Connection) -> None:
+            try:
+                with connection:
+                    handler(connection)
+            except Exception as error:
+                log_failure(connection.peer, error)
+            finally:
+                del running[threading.current_thread()]
+
+        try:
+            for connection in self:
+                thread = threading.Thread(target=attend, args=[connection], daemon=True)
+                running[thread] = connection
+                thread.start()
+            for thread in list(running):
+                thread.join()
+        finally:
+            for connection in list(running.values()):
+                connection.abort()
 
     def close(self) -> None:
         self._thread.finish(self._inner.close)
@@ -83,6 +112,10 @@ class Endpoint:
     def name(self) -> str:
         return self._inner.name
 
+    @property
+    def connections(self) -> list[Connection]:
+        return [twin_of(inner, self._thread) for inner in self._inner.connections]
+
     def register(
         self,
         buffer: Buffer,
@@ -92,11 +125,24 @@ class Endpoint:
         peer: Connection | None = None,
     ) -> Region:
         only: Any = getattr(peer, "_inner", peer)
+        return self._expose(lambda: self._inner.register(buffer, name, access=access, peer=only))
+
+    def register_dict(
+        self,
+        tensors: Mapping[str, Buffer],
+        name: str,
+        *,
+        access: str = "r",
+        peer: Connection | None = None,
+    ) -> Region:
+        only: Any = getattr(peer, "_inner", peer)
+        return self._expose(
+            lambda: self._inner.register_dict(tensors, name, access=access, peer=only)
+        )
+
+    def _expose(self, register: Callable[[], rdma.Region]) -> Region:
         return self._thread.call(
-            lambda: Region(
-                self._inner.register(buffer, name, access=access, peer=only), self._thread
-            ),
-            undo=lambda region: region._inner.close(),
+            lambda: Region(register(), self._thread), undo=lambda region: region._inner.close()
         )
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> Array:
@@ -110,7 +156,7 @@ class Endpoint:
 
     def connect(self, *urls: str, timeout: float | None = 10.0) -> Connection:
         async def connect() -> Connection:
-            return Connection(await self._inner.connect(*urls, timeout=timeout), self._thread)
+            return twin_of(await self._inner.connect(*urls, timeout=timeout), self._thread)
 
         return self._thread.call(connect, undo=lambda connection: connection._inner.abort())
 

@@ -22,7 +22,7 @@ from aiotbrdma._group.schedules import (
     REDUCE_SCATTER,
 )
 from aiotbrdma._group.team import Team
-from aiotbrdma.sync._connection import Connection
+from aiotbrdma.sync._connection import Connection, twin_of
 from aiotbrdma.sync._endpoint import Endpoint
 from aiotbrdma.sync._thread import LoopThread
 
@@ -34,13 +34,11 @@ class Group:
         timeout: after how many seconds a call that waits gives up, and so closes the group.
     """
 
-    def __init__(
-        self, inner: rdma.Group, thread: LoopThread, shared: dict[rdma.Connection, Connection]
-    ) -> None:
+    def __init__(self, inner: rdma.Group, thread: LoopThread) -> None:
         self.timeout: float | None = None
         self.rank, self.size = inner.rank, inner.size
         self._inner, self._team, self._thread = inner, team_of(inner), thread
-        self._connections, self._loop_thread = shared, self._team.engine.queue.thread
+        self._loop_thread = self._team.engine.queue.thread
 
     @classmethod
     def join(
@@ -64,19 +62,16 @@ class Group:
                 peers=peers,
                 timeout=timeout,
             )
-            return cls(inner, endpoint._thread, {})
+            return cls(inner, endpoint._thread)
 
         return endpoint._thread.call(join, undo=lambda group: group._inner.close())
 
     def connection(self, rank: int) -> Connection:
-        inner = self._inner.connection(rank)
-        return self._connections.get(inner) or self._connections.setdefault(
-            inner, Connection(inner, self._thread)
-        )
+        return twin_of(self._inner.connection(rank), self._thread)
 
     def subgroup(self, ranks: Iterable[int]) -> Group | None:
         inner = self._thread.call(lambda: self._inner.subgroup(ranks))
-        return Group(inner, self._thread, self._connections) if inner else None
+        return Group(inner, self._thread) if inner else None
 
     def all_reduce(
         self, array: Buffer, op: str = "sum", *, wait: bool = True

@@ -221,6 +221,34 @@ def _stream(rig, pace, bytes_per_second):
     show("The same with damage", [damaged], GIGABITS, clean)
 
 
+def runs(rig):
+    for rail, more in [("loopback TCP", {}), ("shm", SHM)]:
+        for work, writes in [("read", False), ("write", True)]:
+            whole = Entry(f"one contiguous {work}", ours, {"work": work})
+            entries = [
+                whole,
+                Entry(
+                    "a dict of 2,000 tensors of 16 KiB",
+                    ours,
+                    {"work": "dict_of", "tensors": 2000},
+                    "0.7",
+                ),
+                Entry(
+                    "one head of 8, in runs of 4 KiB", ours, {"work": "head_of", "heads": 8}, "0.7"
+                ),
+            ]
+            with one_host() as stage:
+                job = {"nbytes": 2000 * 16 * KIB, "writes": writes} | more
+                rig.race(
+                    f"A {work} of 31 MiB on {rail}",
+                    stage,
+                    entries,
+                    GIGABYTES,
+                    reference=whole,
+                    **job,
+                )
+
+
 def sizes(rig):
     kinds = {
         "aiotbrdma, shm": (ours, SHM),
@@ -254,5 +282,6 @@ ROWS = [
     idle,
     memory,
     stream,
+    runs,
     sizes,
 ]

@@ -16,7 +16,7 @@ SHARED = ["box0 > box1"]
 
 def has_borrowed(rails):
     lent = [rail for rail in rails if rail["detail"].startswith("borrowed from the relay")]
-    return len(lent) == 2 and working(rails) == ["tb", "tb"]
+    return len(lent) == 2 and working(rails) == ["tb", "tb", "tcp"]
 
 
 def opens(hosts):
@@ -109,7 +109,7 @@ async def test_the_relays_follow_a_replug(tmp_path):
         await until(program, has_borrowed)
         hosts.streams[0].plug(False)
         assert await ask(program, "write") == 8 * MIB
-        await until(program, lambda rails: working(rails) == ["tb"])
+        await until(program, lambda rails: working(rails) == ["tb", "tcp"])
         hosts.streams[0].plug(True)
         await until(program, has_borrowed)
         assert await writes_on_streams(hosts, program)

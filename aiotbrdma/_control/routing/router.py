@@ -249,10 +249,10 @@ class Router:
         }
         rates = [part.rate for part in direct.values()] + [self._wanted[r] for r in working]
         spares = {rail.id for rail, part in direct.items() if part.rate * MUCH_SLOWER < max(rates)}
-        # While this connection has all the streams, the relays have only what it has itself.
+        # A connection that has all the streams runs as it would with no relay.
         borrowed = sum(rail.is_up for rail in self._borrowed.values())
         if 0 < borrowed >= sum(part.is_stream and part.is_up for part in link.parts):
-            spares |= {rail.id for route, rail in working.items() if route.is_direct}
+            spares = {rail.id for route, rail in working.items() if route.is_direct}
         if spares != self._scheduler.spares:
             is_telling = self._told_spares != self._scheduler.spares
             self._scheduler.keep_in_reserve(spares)

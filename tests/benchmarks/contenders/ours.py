@@ -39,6 +39,15 @@ async def serve(job):
         if "rows" in job:
             table = np.ones((2 * job["rows"], job["nbytes"] // job["rows"]), np.uint8)
             endpoint.register(table, "table", access="w")
+        if "tensors" in job:
+            parts = source.reshape(job["tensors"], -1)
+            endpoint.register_dict(
+                {f"t{at}": t.copy() for at, t in enumerate(parts)}, "dict", access="rw"
+            )
+        if "heads" in job:
+            cache = np.ones((job["nbytes"] // 4096, job["heads"], 4096), np.uint8)
+            cache[:, 1] = source.reshape(-1, 4096)
+            endpoint.register(cache, "cache", access="rw")
         slots = target.reshape(job.get("regions", 1), -1)
         for number, slot in enumerate(slots):
             endpoint.register(slot, f"slot {number}", access="w")
@@ -50,7 +59,7 @@ async def serve(job):
         await until_the_end()
         if "rows" in job:
             target = table[picked_rows(job)].reshape(-1)
-        verify(source if job["work"] == "read" else target, job)
+        verify(source if job["work"] in ("read", "dict_of", "head_of") else target, job)
 
 
 async def run(job, address):
@@ -142,6 +151,25 @@ async def beside_bulk(job, endpoint, connection):
 async def scatter(job, endpoint, connection):
     table, rows = await connection.region("table"), picked_rows(job)
     await _time_calls(job, [(lambda source: table[rows].write(source), payload(job))])
+
+
+async def dict_of(job, endpoint, connection):
+    """With `job["writes"]` it writes what is there already, and so can verify in the same way."""
+    remote = await connection.region_dict("dict")
+    parts = (payload if job.get("writes") else room)(job).reshape(len(remote), -1)
+    tensors = {name: part.copy() for name, part in zip(remote, parts, strict=True)}
+    await _time_calls(job, [(remote.write if job.get("writes") else remote.read, tensors)])
+    verify(np.concatenate([*(await remote.read() if job.get("writes") else tensors).values()]), job)
+
+
+async def head_of(job, endpoint, connection):
+    cache, array = await connection.region("cache"), (payload if job.get("writes") else room)(job)
+
+    def move(array):
+        return cache[:, 1].write(array) if job.get("writes") else cache[:, 1].read(array)
+
+    await _time_calls(job, [(move, array)])
+    verify((await cache[:, 1].read()).reshape(-1) if job.get("writes") else array, job)
 
 
 async def spread(job, endpoint, connection):

@@ -9,6 +9,17 @@ static const struct region *find_region(void *context, uint64_t key)
     return key < CHANNELS && !peer->streams[key].closed ? &peer->streams[key].region : NULL;
 }
 
+/* Moves an operation's bytes between the model's copy and the buffer that the core has. */
+static void copy_runs(struct record *record, bool to_buffer)
+{
+    const struct tbr_request *request = &record->request;
+    const struct tbr_run whole = {record->buffer, request->nbytes};
+    const struct tbr_run *run = request->runs ? request->runs : &whole;
+    for (uint64_t start = 0; start < request->nbytes; start = run++->end)
+        memcpy(to_buffer ? run->memory : record->data + start,
+               to_buffer ? record->data + start : run->memory, run->end - start);
+}
+
 /* From this moment the buffer is the application's. */
 static void report(void *context, struct op *op)
 {
@@ -29,8 +40,9 @@ static void report(void *context, struct op *op)
     record->status = op->status;
     record->value = op->value;
     if (op->request.opcode == TBR_READ)
-        memcpy(record->data, record->buffer, record->request.nbytes);
+        copy_runs(record, false);
     memset(record->buffer, POISON, record->request.nbytes);
+    memset(record->runs, POISON, sizeof record->runs);
     model_sight(stream, &record->at_report);
 }
 
@@ -101,6 +113,27 @@ static void choose_range(struct record *record)
     }
 }
 
+/* They lie in the buffer back to front. Returns the request with the runs as its rows, if that
+ * means the same. */
+static struct tbr_request split_into_runs(struct record *record)
+{
+    struct tbr_request *request = &record->request;
+    uint64_t unit = request->opcode == TBR_ACCUMULATE ? 4 : 1, start = 0;
+    bool as_rows = request->rows && one_in(2);
+    for (unsigned at = 0; start < request->nbytes; start = record->runs[at++].end) {
+        uint64_t left = request->nbytes - start;
+        uint64_t nbytes = unit * (1 + below(smaller(left, one_in(2) ? 40 : left) / unit));
+        nbytes = as_rows ? request->row_bytes : at == MAX_ROWS - 1 ? left : nbytes;
+        record->runs[at] = (struct tbr_run){record->buffer + left - nbytes, start + nbytes};
+    }
+    request->runs = record->runs;
+    struct tbr_request posted = *request;
+    for (uint64_t at = 0; as_rows && at < request->nbytes / request->row_bytes; at++)
+        as_rows = request->rows[at] != UINT64_MAX;
+    posted.row_bytes = as_rows ? 0 : posted.row_bytes;
+    return posted;
+}
+
 static struct record *new_record(struct stream *stream, uint8_t opcode)
 {
     struct record *record = &stream->records[stream->posted];
@@ -137,9 +170,11 @@ static void post(struct side *side, struct stream *stream)
     }
     fill_randomly(record->data, request->nbytes);
     record->data[0] = (uint8_t)request->user_data; /* tells messages of one size apart */
-    memcpy(record->buffer, record->data, request->nbytes);
     request->local = record->buffer;
-    CHECK((record->op = op_new(request)));
+    bool is_atomic = request->opcode == TBR_FETCH_ADD || request->opcode == TBR_COMPARE_SWAP;
+    struct tbr_request posted = !is_atomic && one_in(4) ? split_into_runs(record) : *request;
+    copy_runs(record, true);
+    CHECK((record->op = op_new(&posted)));
     session_post(side->session, record->op, world.now);
 }
 

@@ -28,6 +28,7 @@ struct record {
     bool reported, cancelled, delivered, is_refusable;
     int status;
     uint64_t value, rows[MAX_ROWS];
+    struct tbr_run runs[MAX_ROWS];
     uint8_t buffer[MAX_MESSAGE], data[MAX_MESSAGE];
     /* The target's memory when the operation was seen to be done, and how many were posted then. */
     struct sighting {
