@@ -153,7 +153,6 @@ static uint64_t fit_to_runs(struct op *op, uint64_t nbytes)
     uint64_t at = run_at_cursor(op), end = smaller(op->cursor + nbytes, op->request.nbytes);
     if (runs[at].end - op->cursor >= LONG_RUN)
         return smaller(end, runs[at].end) - op->cursor;
-    end = smaller(end, op->cursor + STAGED_STRIPE);
     for (uint64_t last = at + MOST_ROWS - 1; runs[at].end < end; at++)
         if (at == last || runs[at + 1].end - runs[at].end >= STAGED_STRIPE ||
             (rows && rows[at + 1] != rows[at] + runs[at].end - run_start(op, at)))
@@ -181,7 +180,7 @@ static uint32_t count_rows(const struct op *op, const struct link *link, uint64_
 {
     const struct tbr_request *request = &op->request;
     /* Otherwise the peer copies them once more, which a wide row's own stripe would not need. */
-    bool goes_direct = link_scatters(link, request->row_bytes) && request->opcode == TBR_WRITE;
+    bool goes_direct = link_scatters(link, request->row_bytes) && request->opcode != TBR_ACCUMULATE;
     if (op->cursor % request->row_bytes || (!goes_direct && request->row_bytes > INLINE_PAYLOAD))
         return 0;
     nbytes = smaller(goes_direct ? nbytes : smaller(nbytes, STAGED_STRIPE),

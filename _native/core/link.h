@@ -36,11 +36,18 @@ struct backlog {
     size_t first, count, capacity;
 };
 
+struct run_list {
+    struct runs runs;
+    size_t capacity;
+    struct tbr_run entries[];
+};
+
 /* Whose memory a piece is. All NULL for a run of the link_tx's own buffer. */
 struct piece_owner {
     struct op *op;
     const struct region *region;
     struct extent extent;
+    struct run_list *runs; /* if it does not lie together */
     uint8_t *copy;
     uint8_t *unsealed_header;
 };
@@ -152,6 +159,10 @@ void liveness_take_pong(struct link *link, const struct frame *frame);
 void link_acknowledge(struct link *link, const struct frame *frame, int status, uint64_t value);
 void link_answer(struct link *link, const struct frame *frame, int status);
 void link_drop_answers(struct link *link);
+
+/* run_list.c. The list is NULL at first. False if memory ran out. */
+bool run_list_add(struct run_list **list, void *memory, size_t nbytes);
+bool run_list_add_space(struct run_list **list, const struct space *space);
 
 /* link_tx.c */
 bool link_tx_init(struct link_tx *tx);

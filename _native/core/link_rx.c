@@ -167,7 +167,7 @@ void placement_check(struct session *session, const struct frame *frame,
                              : (struct space){.data = placement->target, .nbytes = nbytes};
     bool spans_parts = placement->is_indirect && !placement->rows;
     if (spans_parts
-            ? parts_refuse(session, placement->region, frame->offset, nbytes, true)
+            ? parts_refuse(session, placement->region, frame->offset, nbytes)
             : space.data && space_refuses(session, is_suspect(frame, placement), &space, true))
         refuse_store(placement);
 }

@@ -11,6 +11,9 @@
 #define BUFFER_BYTES (5 * LARGEST_INLINE + LARGEST_ROWS)
 /* Enough for one system call to pay, little enough for a small frame not to wait long. */
 #define BATCH_BYTES (16 * INLINE_PAYLOAD)
+/* A rail gathers narrower runs more slowly than a copy of ours does. */
+#define NARROW_RUN (INLINE_PAYLOAD / 8)
+#define PREFETCHED_BYTES (2 * KIB)
 
 bool link_tx_init(struct link_tx *tx)
 {
@@ -48,12 +51,28 @@ static uint8_t *reserve(struct link_tx *tx, size_t nbytes)
     return start;
 }
 
-static void seal(const struct link *link, uint8_t *header, const uint8_t *payload)
+/* The CPU cannot foresee where the next run begins, so each is fetched during the one before. */
+static uint32_t crc_of(const struct piece *piece)
+{
+    if (!piece->runs)
+        return crc32c(0, piece->data, piece->nbytes);
+    uint32_t crc = 0;
+    const struct tbr_run *run = piece->runs->first;
+    for (uint64_t start = 0; start < piece->nbytes; start = run++->end) {
+        if (run->end < piece->nbytes)
+            for (size_t at = 0; at < smaller(run[1].end - run->end, PREFETCHED_BYTES); at += 64)
+                __builtin_prefetch((const uint8_t *)run[1].memory + at);
+        crc = crc32c(crc, run->memory, run->end - start);
+    }
+    return crc;
+}
+
+static void seal(const struct link *link, uint8_t *header, const struct piece *payload)
 {
     struct frame frame;
     memcpy(&frame, header, sizeof frame);
     if (frame.flags & FLAG_CHECKED)
-        frame.payload_crc = crc32c(0, payload, frame.length);
+        frame.payload_crc = crc_of(payload);
     frame.header_crc = frame_crc(&frame, link->traits.options.salt_out);
     memcpy(header, &frame, sizeof frame);
 }
@@ -63,6 +82,7 @@ static void release_owner(struct link *link, struct piece_owner *owner)
     struct piece_owner former = *owner;
     *owner = (struct piece_owner){.unsealed_header = owner->unsealed_header};
     free(former.copy);
+    free(former.runs);
     if (former.op)
         op_let_go(link->session, former.op);
 }
@@ -73,7 +93,7 @@ static void privatise(struct link *link, unsigned at)
     struct piece *piece = &link->tx.pieces[at];
     uint8_t *copy = malloc(piece->nbytes);
     if (copy)
-        memcpy(copy, piece->data, piece->nbytes);
+        piece_load(piece, copy, piece->nbytes);
     else
         link_fail(link, ENOMEM);
     *piece = (struct piece){.data = copy, .nbytes = piece->nbytes};
@@ -94,18 +114,21 @@ void link_tx_add(struct link *link, struct frame frame, const uint8_t *payload,
 
     uint8_t *header = reserve(tx, sizeof frame + (is_inline ? frame.length : 0));
     memcpy(header, &frame, sizeof frame);
+    struct piece piece = {payload, frame.length, owner.extent,
+                          owner.runs ? &owner.runs->runs : NULL, 0};
     if (is_inline) {
-        if (frame.length)
-            memcpy(header + sizeof frame, payload, frame.length);
-        seal(link, header, header + sizeof frame);
-        free(owner.copy);
+        piece_load(&piece, header + sizeof frame, frame.length);
+        seal(link, header, &(struct piece){.data = header + sizeof frame, .nbytes = frame.length});
+        free(owner.runs);
         return;
     }
     owner.unsealed_header = header;
     if (owner.op)
         owner.op->holds++;
-    add_piece(tx, (struct piece){payload, frame.length, owner.extent}, owner);
-    if (frame.flags & FLAG_CAREFUL)
+    add_piece(tx, piece, owner);
+    bool needs_gathering = piece.runs && !(link->traits.least_row_bytes &&
+                                           frame.length / piece.runs->count >= NARROW_RUN);
+    if (needs_gathering || (frame.flags & FLAG_CAREFUL))
         privatise(link, tx->count - 1);
 }
 
@@ -114,7 +137,7 @@ const struct piece *link_seal(struct link *link, unsigned *count)
     struct link_tx *tx = &link->tx;
     for (unsigned at = tx->first; at < tx->count; at++) {
         if (tx->owners[at].unsealed_header)
-            seal(link, tx->owners[at].unsealed_header, tx->pieces[at].data);
+            seal(link, tx->owners[at].unsealed_header, &tx->pieces[at]);
         tx->owners[at].unsealed_header = NULL;
     }
     *count = tx->count - tx->first;
@@ -131,8 +154,7 @@ bool link_sent(struct link *link, size_t nbytes, uint64_t now)
     while (nbytes) {
         struct piece *piece = &tx->pieces[tx->first];
         size_t taken = smaller(nbytes, piece->nbytes);
-        piece->data += taken;
-        piece->nbytes -= taken;
+        piece_skip(piece, taken);
         nbytes -= taken;
         if (!piece->nbytes)
             release_owner(link, &tx->owners[tx->first++]);

@@ -1,5 +1,5 @@
 /* Regions whose parts lie in different buffers. A stripe within one part is placed like any other.
- * One that spans several goes through private memory. */
+ * A write that spans several goes through private memory. */
 #include <string.h>
 
 #include "session.h"
@@ -49,12 +49,12 @@ static struct space next_run(const struct region *whole, uint64_t address, size_
 }
 
 bool parts_refuse(struct session *session, const struct region *whole, uint64_t address,
-                  size_t nbytes, bool for_storing)
+                  size_t nbytes)
 {
     bool is_suspect = (whole->rights & TBR_MAPS_A_FILE) || session->has_met_fault;
     for (size_t done = 0; is_suspect && done < nbytes;) {
         struct space run = next_run(whole, address + done, nbytes - done);
-        if (memory_refuses(session, true, run.data, run.nbytes, for_storing))
+        if (memory_refuses(session, true, run.data, run.nbytes, true))
             return true;
         done += run.nbytes;
     }
@@ -74,11 +74,13 @@ void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *
     }
 }
 
-void parts_gather(const struct region *whole, uint64_t address, uint8_t *target, size_t nbytes)
+bool parts_list(const struct region *whole, uint64_t address, size_t nbytes, struct run_list **list)
 {
     for (size_t done = 0; done < nbytes;) {
         struct space run = next_run(whole, address + done, nbytes - done);
-        memcpy(target + done, run.data, run.nbytes);
+        if (!run_list_add(list, run.data, run.nbytes))
+            return false;
         done += run.nbytes;
     }
+    return true;
 }

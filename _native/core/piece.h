@@ -23,12 +23,6 @@ struct extent {
     size_t nbytes;
 };
 
-struct piece {
-    const uint8_t *data;
-    size_t nbytes;
-    struct extent extent;
-};
-
 struct rows {
     size_t count, row_bytes;
     uintptr_t base; /* the address of offset 0 */
@@ -40,6 +34,15 @@ struct runs {
     const struct tbr_run *first;
     uint64_t start;
     size_t count;
+};
+
+struct piece {
+    const uint8_t *data;
+    size_t nbytes;
+    struct extent extent;
+    /* Only for a rail that scatters: in place of `data`, these runs from byte `skipped` on. */
+    const struct runs *runs;
+    size_t skipped;
 };
 
 struct space {
@@ -103,10 +106,29 @@ static inline void space_store(const struct space *space, size_t start, const ui
     }
 }
 
-static inline void space_load(const struct space *space, uint8_t *bytes)
+/* For reading only. */
+static inline struct space space_of_piece(const struct piece *piece)
 {
-    for (size_t done = 0; done < space->nbytes;) {
-        struct iovec run = space_run(space, done, space->nbytes - done);
+    return (struct space){.data = (uint8_t *)piece->data,
+                          .nbytes = piece->nbytes,
+                          .runs = piece->runs,
+                          .skipped = piece->skipped};
+}
+
+static inline void piece_skip(struct piece *piece, size_t nbytes)
+{
+    if (piece->runs)
+        piece->skipped += nbytes;
+    else
+        piece->data += nbytes;
+    piece->nbytes -= nbytes;
+}
+
+static inline void piece_load(const struct piece *piece, uint8_t *bytes, size_t nbytes)
+{
+    struct space space = space_of_piece(piece);
+    for (size_t done = 0; done < nbytes;) {
+        struct iovec run = space_run(&space, done, nbytes - done);
         memcpy(bytes + done, run.iov_base, run.iov_len);
         done += run.iov_len;
     }

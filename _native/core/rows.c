@@ -116,24 +116,3 @@ void rows_free_kept(struct link *link, struct rows *rows)
     link->queued_offsets -= rows ? rows->count : 0;
     free(rows);
 }
-
-int rows_gather(struct session *session, uint64_t key, const struct rows *rows, uint8_t *target)
-{
-    for (size_t at = 0; at < rows->count; at++, target += rows->row_bytes) {
-        struct placement row = {0};
-        int status =
-            region_locate(session, key, rows->offsets[at], rows->row_bytes, 0, TBR_MAY_READ, &row);
-        if (status)
-            return status;
-        if (row.target
-                ? memory_refuses(session, row.region->rights & TBR_MAPS_A_FILE, row.target,
-                                 rows->row_bytes, false)
-                : parts_refuse(session, row.region, rows->offsets[at], rows->row_bytes, false))
-            return TBR_FAULT;
-        if (row.target)
-            memcpy(target, row.target, rows->row_bytes);
-        else
-            parts_gather(row.region, rows->offsets[at], target, rows->row_bytes);
-    }
-    return TBR_OK;
-}

@@ -287,10 +287,11 @@ void gate_bar(struct session *session, uint64_t key);
 /* parts.c */
 int parts_locate(uint64_t address, uint64_t nbytes, struct placement *placement);
 bool parts_refuse(struct session *session, const struct region *whole, uint64_t address,
-                  size_t nbytes, bool for_storing);
+                  size_t nbytes);
 void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
                    size_t nbytes);
-void parts_gather(const struct region *whole, uint64_t address, uint8_t *target, size_t nbytes);
+bool parts_list(const struct region *whole, uint64_t address, size_t nbytes,
+                struct run_list **list);
 
 /* holding.c */
 struct held *held_new(struct session *session, const struct frame *frame);
@@ -305,7 +306,6 @@ bool rows_go_direct(struct link *link, const struct frame *frame);
 int rows_place(struct link *link, const struct frame *frame, struct placement *placement);
 int rows_keep(struct link *link, const struct frame *frame, struct rows **kept);
 void rows_free_kept(struct link *link, struct rows *rows);
-int rows_gather(struct session *session, uint64_t key, const struct rows *rows, uint8_t *target);
 
 /* target.c */
 /* Ends the session of a peer that broke the protocol, and returns a status for its stripe. */

@@ -117,33 +117,33 @@ static void send_ping(struct link *link)
     send_plain(link, ping, NULL);
 }
 
-/* Finds a read's bytes. If they do not lie together, the owner is a copy. */
+/* Finds a read's bytes. If they do not lie together, the owner lists them. */
 static int load(struct session *session, const struct answer *answer, const uint8_t **bytes,
                 struct piece_owner *owner)
 {
+    const struct rows *rows = answer->rows;
     struct placement source = {0};
-    int status = answer->rows ? TBR_OK
-                              : region_locate(session, answer->key, answer->offset, answer->nbytes,
-                                              0, TBR_MAY_READ, &source);
-    if (status)
-        return status;
-    if (!answer->rows && !source.is_indirect) {
+    for (size_t at = 0; at < (rows ? rows->count : 1); at++) {
+        uint64_t offset = rows ? rows->offsets[at] : answer->offset;
+        size_t nbytes = rows ? rows->row_bytes : answer->nbytes;
+        int status = region_locate(session, answer->key, offset, nbytes, 0, TBR_MAY_READ, &source);
+        if (status)
+            return status;
+        if (source.is_indirect ? !parts_list(source.region, offset, nbytes, &owner->runs)
+                               : rows && !run_list_add(&owner->runs, source.target, nbytes))
+            return RETRY_BUSY;
+    }
+    struct space space = {.data = source.target, .nbytes = answer->nbytes};
+    if (owner->runs) {
+        space.runs = &owner->runs->runs;
+        owner->region = session->recent_region; /* the whole, if it is in parts */
+    } else {
         *bytes = source.target;
         owner->region = source.region;
         owner->extent = extent_of(NULL, source.region);
-        bool maps_a_file = source.region->rights & TBR_MAPS_A_FILE;
-        return memory_refuses(session, maps_a_file, source.target, answer->nbytes, false)
-                   ? TBR_FAULT
-                   : TBR_OK;
     }
-    if (!(*bytes = owner->copy = malloc(answer->nbytes)))
-        return RETRY_BUSY;
-    if (answer->rows)
-        return rows_gather(session, answer->key, answer->rows, owner->copy);
-    if (parts_refuse(session, source.region, answer->offset, answer->nbytes, false))
-        return TBR_FAULT;
-    parts_gather(source.region, answer->offset, owner->copy, answer->nbytes);
-    return TBR_OK;
+    bool maps_a_file = owner->region->rights & TBR_MAPS_A_FILE;
+    return space_refuses(session, maps_a_file, &space, false) ? TBR_FAULT : TBR_OK;
 }
 
 static bool send_answer(struct link *link)
@@ -177,19 +177,16 @@ static void send_rows(struct link *link, const struct stripe *stripe)
     send_plain(link, frame, stripe->rows);
 }
 
-/* Finds a stripe's payload. If it does not lie together, the owner is a copy. */
+/* Likewise for a stripe of ours. */
 static int load_own(struct session *session, const struct stripe *stripe, struct piece_owner *owner)
 {
     struct space space = space_of(stripe);
+    *owner = (struct piece_owner){.op = stripe->op};
     if (space_refuses(session, false, &space, false))
         return TBR_FAULT;
-    if (!space.runs) {
-        *owner = (struct piece_owner){.op = stripe->op, .extent = space.extent};
-        return TBR_OK;
-    }
-    if (!(owner->copy = malloc(space.nbytes)))
-        return TBR_NO_MEMORY;
-    space_load(&space, owner->copy);
+    if (space.runs)
+        return run_list_add_space(&owner->runs, &space) ? TBR_OK : TBR_NO_MEMORY;
+    owner->extent = space.extent;
     return TBR_OK;
 }
 
@@ -215,7 +212,7 @@ static void send_stripe(struct link *link, struct stripe *stripe)
     }
     if (frame.flags & FLAG_ROWS)
         send_rows(link, stripe);
-    link_tx_add(link, frame, owner.copy ? owner.copy : stripe->data, owner);
+    link_tx_add(link, frame, stripe->data, owner);
 }
 
 static bool send_bulk(struct link *link, enum direction direction)

@@ -81,7 +81,7 @@ static void retire(tbr_engine *engine, struct exposed *exposed, size_t first, si
         if (exposed->only && exposed->only != connection)
             continue;
         connection_lock(connection);
-        if (region->memory || first < end)
+        if (region->memory || region->part_count)
             connection_quiesce(connection);
         if (connection->session) {
             take_back(connection, region);

@@ -23,15 +23,18 @@ static void ring_if(struct shm_rail *shm, flag *wanted)
 
 /* ---- Writing ---- */
 
-static size_t copy_in(struct shm_rail *shm, const uint8_t *data, size_t nbytes)
+static size_t copy_in(struct shm_rail *shm, const struct piece *piece, size_t done)
 {
+    size_t nbytes = piece->nbytes - done;
     struct controls *controls = &shm->out->controls;
     if (shm->written - shm->consumed_by_peer > RING_BYTES - CHUNK)
         shm->consumed_by_peer = atomic_load(&controls->consumed);
     uint64_t used = smaller(shm->written - shm->consumed_by_peer, RING_BYTES);
     size_t start = shm->written % RING_BYTES;
     nbytes = smaller(smaller(nbytes, CHUNK), smaller(RING_BYTES - used, RING_BYTES - start));
-    memcpy(shm->out->ring + start, data, nbytes);
+    struct piece rest = *piece;
+    piece_skip(&rest, done);
+    piece_load(&rest, shm->out->ring + start, nbytes);
     shm->written += nbytes;
     atomic_store(&controls->written, shm->written);
     return nbytes;
@@ -46,9 +49,8 @@ static ssize_t shm_write(tbr_rail *rail, const struct piece *pieces, unsigned co
     atomic_store_explicit(&controls->blocks_freed, blocks_freed(), memory_order_relaxed);
     while (count) {
         struct block block;
-        size_t taken = !done && shm_can_lend(shm, pieces, &block)
-                           ? shm_lend(shm, pieces, &block)
-                           : copy_in(shm, pieces->data + done, pieces->nbytes - done);
+        size_t taken = !done && shm_can_lend(shm, pieces, &block) ? shm_lend(shm, pieces, &block)
+                                                                  : copy_in(shm, pieces, done);
         if (!taken && asked_for_room)
             break;
         asked_for_room = !taken;

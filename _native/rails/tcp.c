@@ -16,13 +16,16 @@ static ssize_t outcome(ssize_t count)
 static ssize_t tcp_write(tbr_rail *rail, const struct piece *pieces, unsigned count)
 {
     const int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
-    if (count == 1)
+    if (count == 1 && !pieces->runs)
         return outcome(send(rail->fd, pieces->data, pieces->nbytes, flags));
-    struct iovec parts[MAX_PIECES];
-    for (unsigned at = 0; at < count; at++)
-        parts[at] = (struct iovec){(void *)pieces[at].data, pieces[at].nbytes};
+    struct iovec parts[MAX_RUNS];
+    size_t used = 0;
+    for (unsigned at = 0; at < count; at++) {
+        struct space space = space_of_piece(&pieces[at]);
+        used += space_runs(&space, 0, &space.nbytes, parts + used, MAX_RUNS - used);
+    }
     return outcome(
-        sendmsg(rail->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count}, flags));
+        sendmsg(rail->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = used}, flags));
 }
 
 static ssize_t tcp_read(tbr_rail *rail, const struct space *spaces, unsigned count, bool *spoiled)

@@ -38,9 +38,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
         if (choice < 4)
             halves[choice % 2][number % CONTROL_WORDS] = take_number(&input);
         else if (choice < 6)
-            CHECK(rail->kind->write(
-                      rail, &(struct piece){buffer, size, {.owner = choice % 2 ? buffer : NULL}},
-                      1) <= (ssize_t)size);
+            CHECK(rail->kind->write(rail,
+                                    &(struct piece){.data = buffer,
+                                                    .nbytes = size,
+                                                    .extent.owner = choice % 2 ? buffer : NULL},
+                                    1) <= (ssize_t)size);
         else if (choice == 6)
             CHECK(rail->kind->read(rail, &(struct space){.data = buffer, .nbytes = size}, 1,
                                    &spoiled) <= (ssize_t)size);

@@ -77,7 +77,7 @@ static void finish_write(struct rail *rail, struct end *end)
     room = one_in(8) ? below(room + 1) : room;
     for (unsigned at = 0; at < count && room; at++) {
         size_t nbytes = smaller(pieces[at].nbytes, room);
-        memcpy(pipe->bytes + pipe->count, pieces[at].data, nbytes);
+        piece_load(&pieces[at], pipe->bytes + pipe->count, nbytes);
         pipe->count += nbytes;
         room -= nbytes;
     }
