@@ -7,11 +7,12 @@ import click
 
 from aiotbrdma._cli.bench import bench
 from aiotbrdma._cli.doctor import doctor
-from aiotbrdma._cli.files import cp, serve
+from aiotbrdma._cli.files import cp, ls, serve
 from aiotbrdma._cli.relay import relay
 from aiotbrdma._cli.run import run
 from aiotbrdma._cli.secret import secret
 from aiotbrdma._cli.setup import setup
+from aiotbrdma._cli.status import status
 from aiotbrdma._errors import RdmaError, explain, printable
 
 
@@ -23,7 +24,7 @@ def command(verbose: bool) -> None:
     logging.basicConfig(format="%(message)s", level=logging.INFO if verbose else logging.WARNING)
 
 
-for subcommand in (bench, cp, doctor, relay, run, secret, serve, setup):
+for subcommand in (bench, cp, doctor, ls, relay, run, secret, serve, setup, status):
     command.add_command(subcommand)
 
 

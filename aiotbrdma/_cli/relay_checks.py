@@ -10,7 +10,7 @@ from aiotbrdma._cli.finding import Finding
 from aiotbrdma._control.routing.client import read_map
 from aiotbrdma._control.routing.map import MUCH_SLOWER, Map
 from aiotbrdma._errors import explain
-from aiotbrdma._rails.relay_sockets import is_relay_running
+from aiotbrdma._rails.local_sockets import is_relay_running
 from aiotbrdma._rails.stream_device import check_unused
 
 _START = "aiotbrdma relay, on every host"

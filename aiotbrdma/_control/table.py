@@ -28,6 +28,7 @@ from aiotbrdma._control.peer import Peer
 from aiotbrdma._control.policy import DefaultPolicy, Policy
 from aiotbrdma._control.routing.client import RelayClient
 from aiotbrdma._control.secret import Secret
+from aiotbrdma._control.status import Reporter
 from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.native import Library
 from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
@@ -71,6 +72,7 @@ class ConnectionTable:
         self.peer_timeout, self.interfaces = min(peer_timeout, 1e9), InterfaceFilter(interfaces)
         self.policy = DefaultPolicy() if scheduler is None else scheduler
         self.engine, self.streams, self.is_closing = Engine(library), Streams(), False
+        self._reporter: Reporter | None = None
         self.relays = RelayClient(self.identity)
         # By id and by role, since an endpoint may connect to itself.
         self.peers: dict[tuple[str, bool], Peer] = {}
@@ -92,6 +94,8 @@ class ConnectionTable:
         self.engine.bind_to_running_loop()
         if self.is_closing:
             raise RuntimeError("the endpoint is closed")
+        if not self._reporter:
+            self._reporter = Reporter(self)
 
     def _new_peer(self, id: str, *, founder: bool) -> Peer:
         peer = self.peers[id, founder] = Peer(self, id, founder=founder)
@@ -212,7 +216,7 @@ class ConnectionTable:
                 tasks += server.shut()
             for peer in peers:
                 peer.abort()
-            tasks += self.relays.close()
+            tasks += self.relays.close() + (self._reporter.close() if self._reporter else [])
             try:
                 # Or else the peer's goodbye would be written to an end that has closed.
                 await self.streams.until_returned(_GOODBYE_SECONDS)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._errors import printable
-from aiotbrdma._rails import relay_sockets, sockets
+from aiotbrdma._rails import local_sockets, sockets
 from aiotbrdma._rails.rail import DialAttempt
 from aiotbrdma._rails.stream_wires import smaller_ring
 from aiotbrdma._rails.tcp import TcpAcceptor
@@ -36,7 +36,7 @@ class RelayedWire(sockets.SocketWire):
 
     async def hear_relay(self) -> None:
         """The relay's one message comes before all that the peer sends."""
-        match await relay_sockets.receive(self.socket, self._descriptors), self._descriptors:
+        match await local_sockets.receive(self.socket, self._descriptors), self._descriptors:
             case {"trouble": trouble}, _:
                 text = printable(trouble, 1024)
                 raise (ConnectionRefusedError if text.startswith(NOBODY) else ConnectionError)(text)
@@ -84,7 +84,7 @@ class LocalAcceptor(sockets.SocketAcceptor):
 
     def __init__(self, sock: socket.socket, url: RailUrl, owner: Greeter) -> None:
         def make_wire(accepted: socket.socket) -> Wire:
-            relay_sockets.check_user(accepted)
+            local_sockets.check_user(accepted)
             return RelayedWire(accepted, url)
 
         super().__init__(sock, url, owner, make_wire)
@@ -96,7 +96,7 @@ class Door(LocalAcceptor):
     def __init__(self, acceptor: TcpAcceptor, owner: Greeter) -> None:
         is_everywhere = ipaddress.ip_address(acceptor.host).is_unspecified
         self.address, self.port = "" if is_everywhere else acceptor.host, acceptor.url.port or 0
-        sock = relay_sockets.bind(relay_sockets.door(SERVICE, self.address, self.port))
+        sock = local_sockets.bind(local_sockets.door(SERVICE, self.address, self.port))
         super().__init__(sock, replace(acceptor.url, kind="relay", options=()), owner)
 
 
@@ -105,7 +105,7 @@ class AnsweringDoor(LocalAcceptor):
 
     def __init__(self, service: str, address: str, port: int, answer: bytes) -> None:
         self._answer, self._tasks = answer, set[asyncio.Task[None]]()
-        sock = relay_sockets.bind(relay_sockets.door(service, address, port))
+        sock = local_sockets.bind(local_sockets.door(service, address, port))
         super().__init__(sock, RailUrl("relay", address, port), self)
 
     def greet(self, wire: Wire) -> None:

@@ -17,7 +17,7 @@ from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.forwarder import Forwarder, Leg
 from aiotbrdma._errors import AuthenticationError, RdmaError, explain, printable
-from aiotbrdma._rails import relay, relay_sockets, tcp
+from aiotbrdma._rails import local_sockets, relay, tcp
 from aiotbrdma._rails.wire import Code, Fields, Refusal
 from aiotbrdma._relay.hosts import Hosts
 from aiotbrdma._relay.loans import Loan
@@ -64,7 +64,7 @@ class Circuits:
         try:
             await self._open(read_order(given), sock, None, 0)
         except OSError as error:
-            await relay_sockets.send(sock, {"trouble": explain(error)})
+            await local_sockets.send(sock, {"trouble": explain(error)})
 
     async def open_for_neighbour(self, neighbour: Neighbour, order: Fields, channel: int) -> None:
         """It goes on if the neighbour is lost, since the rest of the path must be closed again."""
@@ -156,7 +156,7 @@ class Circuits:
             return await self._reach_across(order)
         for address in [order.address, ""] if order.address else ["", *own.addresses]:
             with contextlib.suppress(ConnectionRefusedError):
-                return relay_sockets.connect(relay_sockets.door(order.service, address, order.port))
+                return local_sockets.connect(local_sockets.door(order.service, address, order.port))
         raise ConnectionError(f"{relay.NOBODY} on port {order.port} of {own.name}")
 
     async def _reach_across(self, order: Order) -> socket.socket:
@@ -179,4 +179,4 @@ class Circuits:
 
 
 async def _greet(sock: socket.socket, loan: Loan | None) -> None:
-    await relay_sockets.send(sock, loan.terms if loan else {}, loan.descriptors if loan else ())
+    await local_sockets.send(sock, loan.terms if loan else {}, loan.descriptors if loan else ())

@@ -11,7 +11,7 @@ from aiotbrdma._control.routing.client import FORWARD
 from aiotbrdma._control.server import Server
 from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._errors import RdmaError
-from aiotbrdma._rails import relay_sockets, sockets
+from aiotbrdma._rails import local_sockets, sockets
 from aiotbrdma._rails.relay import LocalAcceptor
 from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Fields, Wire
@@ -24,7 +24,7 @@ _ORDER_SECONDS, _ORDER_BYTES = 10.0, 4096
 
 def claim_socket() -> socket.socket:
     try:
-        return relay_sockets.bind(relay_sockets.RELAY)
+        return local_sockets.bind(local_sockets.RELAY)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise RdmaError("a relay already runs for this user; one serves all programs") from None
@@ -62,7 +62,7 @@ class Programs:
     async def _serve(self, sock: socket.socket) -> None:
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_ORDER_SECONDS):
-                wish = await relay_sockets.receive(sock, limit=_ORDER_BYTES)
+                wish = await local_sockets.receive(sock, limit=_ORDER_BYTES)
             if "watch" not in wish:
                 await self._circuits.open_for_program(sock, wish)
                 return
@@ -85,7 +85,7 @@ class Programs:
                     {} if map is self._hosts.map else {"hosts": [*self._hosts.map.hosts.values()]}
                 )
                 map, offers = self._hosts.map, self._offers()
-                await relay_sockets.send(sock, {**news, "lend": offers})
+                await local_sockets.send(sock, {**news, "lend": offers})
 
 
 class RelayServer(Server):

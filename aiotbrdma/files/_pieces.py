@@ -1,25 +1,72 @@
-"""The unit of a copy: a piece of a file, or a directory."""
+"""The unit of a copy: a directory, a link, or a piece of a file."""
 
+import enum
+import errno
 import os
-from pathlib import Path
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from aiotbrdma._errors import printable
 
+PIECE_BYTES = 1 << 20
 BATCH_BYTES = 4 << 20
 BATCH_PIECES = 256
 STAGING_PREFIX = ".aiotbrdma-partial-"
 
 
+class Kind(enum.StrEnum):
+    DIRECTORY = enum.auto()
+    LINK = enum.auto()
+    DATA = enum.auto()
+    HOLE = enum.auto()
+    # The file could not be read after all, and what has come of it is void.
+    FAILED = enum.auto()
+
+
 class Piece(NamedTuple):
     # Within the tree. Empty for the tree, or the lone file, itself.
-    parts: list[str]
-    is_directory: bool
-    mode: int
-    mtime_ns: int
-    size: int
-    offset: int
-    nbytes: int
+    parts: tuple[str, ...]
+    kind: Kind
+    mode: int = 0
+    mtime_ns: int = 0
+    size: int = 0
+    offset: int = 0
+    length: int = 0
+    # The digest of data, or where a link leads.
+    text: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        """What travels."""
+        return self.length if self.kind is Kind.DATA else 0
+
+
+def signature_of(status: os.stat_result) -> tuple[int, ...]:
+    """It changes whenever the file is written or replaced, even if its time is set back."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def data_extents(fd: int, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """What lies between them is holes."""
+    while start < end:
+        try:
+            start = os.lseek(fd, start, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            return
+        hole = min(os.lseek(fd, start, os.SEEK_HOLE), end)
+        if start < hole:
+            yield start, hole
+        start = max(hole, start + 1)
+
+
+def stays_inside(link: str, depth: int) -> bool:
+    """Whether a link so many directories deep leads into the tree, whatever other links do."""
+    parts = [part for part in link.split("/") if part not in ("", ".")]
+    ups = parts.count("..")
+    is_plain = link and not link.startswith("/") and "\0" not in link
+    return bool(is_plain) and ups <= depth and parts[:ups] == [".."] * ups
 
 
 def checked_batch(entries: object) -> list[Piece]:
@@ -32,22 +79,28 @@ def checked_batch(entries: object) -> list[Piece]:
     return batch
 
 
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or name in ("", ".", "..") or {"/", "\0"} & set(name):
+        raise ValueError(f"the peer sent the forbidden name {printable(repr(name))}")
+    if name.startswith(STAGING_PREFIX):
+        raise ValueError(f"names that begin with {STAGING_PREFIX} are kept for half-done copies")
+
+
 def _checked_piece(entry: object) -> Piece:
     match entry:
-        case [list(parts), bool(), int(), int(mtime), int(size), int(offset), int(nbytes)] if (
-            abs(mtime) < 2**63 and 0 <= offset <= offset + nbytes <= size < 2**63
-        ):
+        case [
+            list(parts),
+            str(kind),
+            int(),
+            int(time),
+            int(size),
+            int(at),
+            int(length),
+            str(text),
+        ] if abs(time) < 2**63 and 0 <= at <= at + length <= size < 2**63:
             for part in parts:
-                if not isinstance(part, str) or part in ("", ".", "..") or {"/", "\0"} & set(part):
-                    raise ValueError(f"the peer sent the forbidden name {printable(repr(part))}")
-            return Piece._make(entry)
+                check_name(part)
+            if kind == Kind.LINK and not stays_inside(text, len(parts) - 1):
+                raise ValueError(f"the peer sent the forbidden link {printable(repr(text))}")
+            return Piece(tuple(parts), Kind(kind), *entry[2:])
     raise ValueError("the peer's list of files is malformed")
-
-
-def confined(root: Path, path: Path) -> Path:
-    """The path with its links resolved. `root` has none."""
-    resolved = Path(os.path.realpath(path))
-    if not resolved.is_relative_to(root):
-        shown = os.path.relpath(path, root)
-        raise PermissionError(f"{shown!r} leads outside the directory that is served")
-    return resolved

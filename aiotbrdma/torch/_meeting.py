@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from aiotbrdma import ConnectError, MismatchError, sync
 from aiotbrdma._control.discovery.interfaces import Address, InterfaceFilter, read_interfaces
 from aiotbrdma._control.discovery.offers import this_place
-from aiotbrdma._rails.relay_sockets import is_relay_running
+from aiotbrdma._rails.local_sockets import is_relay_running
 from aiotbrdma._rails.tcp import any_address
 from aiotbrdma._rails.url import RailUrl
 

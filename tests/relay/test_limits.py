@@ -10,7 +10,7 @@ import pytest
 
 import aiotbrdma as rdma
 from aiotbrdma._control.routing.client import Order, read_map
-from aiotbrdma._rails import relay_sockets
+from aiotbrdma._rails import local_sockets
 from aiotbrdma._relay.circuits import MAX_CIRCUITS
 
 from support import MIB
@@ -29,9 +29,9 @@ async def line():
 
 async def order(fields):
     """Returns the socket, and the relay's trouble with it."""
-    sock = relay_sockets.connect(relay_sockets.RELAY)
-    await relay_sockets.send(sock, fields)
-    return sock, (await relay_sockets.receive(sock)).get("trouble")
+    sock = local_sockets.connect(local_sockets.RELAY)
+    await local_sockets.send(sock, fields)
+    return sock, (await local_sockets.receive(sock)).get("trouble")
 
 
 async def ids_by_name():
@@ -96,7 +96,7 @@ async def test_it_leads_only_to_our_listeners_and_never_in_a_loop(line):
 def order_as_another_user():
     os.seteuid(65534)
     with socket.socket(socket.AF_UNIX) as sock:
-        sock.connect("\0aiotbrdma-relay/0/relay")
+        sock.connect("\0aiotbrdma-local/0/relay")
         return len(sock.recv(1))
 
 
@@ -121,7 +121,7 @@ async def order_until_refused():
 
 def hold_a_door():
     """It takes any number of rails, and reads none."""
-    with relay_sockets.bind(relay_sockets.door("rails", "", 7000)) as door:
+    with local_sockets.bind(local_sockets.door("rails", "", 7000)) as door:
         door.listen(4096)
         tell("listening")
         input()

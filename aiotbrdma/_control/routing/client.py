@@ -11,7 +11,7 @@ from aiotbrdma._control.handshake import Identity
 from aiotbrdma._control.routing.map import Map, read_host, this_host
 from aiotbrdma._control.routing.routes import Route, choose
 from aiotbrdma._errors import AuthenticationError
-from aiotbrdma._rails import relay, relay_sockets, sockets, tcp
+from aiotbrdma._rails import local_sockets, relay, sockets, tcp
 from aiotbrdma._rails.relay import RelayedWire
 from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Fields, Refusal
@@ -83,10 +83,10 @@ class RelayClient:
     async def _run(self) -> None:
         pause = _LOOK_EVERY
         while self._watchers:
-            with contextlib.suppress(OSError), relay_sockets.connect(relay_sockets.RELAY) as sock:
-                await relay_sockets.send(sock, {"watch": True})
+            with contextlib.suppress(OSError), local_sockets.connect(local_sockets.RELAY) as sock:
+                await local_sockets.send(sock, {"watch": True})
                 while True:
-                    self._take(await relay_sockets.receive(sock))
+                    self._take(await local_sockets.receive(sock))
                     pause = _LOOK_AFTER_LOSS
             if self.map and self.map.is_live:
                 self._change(Map(self.map.here, self.map.hosts.values(), is_live=False), {})
@@ -114,7 +114,7 @@ class RelayClient:
         async with asyncio.timeout(_OPENING_SECONDS):
             wire = RelayedWire(await self._reach(map, route.relays[0]), url, map.own_address())
             try:
-                await relay_sockets.send(wire.socket, order._asdict())
+                await local_sockets.send(wire.socket, order._asdict())
                 await wire.hear_relay()
             except BaseException:
                 wire.close()
@@ -137,7 +137,7 @@ class RelayClient:
 
     async def _reach(self, map: Map, first: str) -> socket.socket:
         if first == map.here:
-            return relay_sockets.connect(relay_sockets.RELAY)
+            return local_sockets.connect(local_sockets.RELAY)
         url = address_across(map, first, map.hosts[first].port if first in map.hosts else 0)
         with contextlib.closing(await tcp.open_wire(url)) as wire:
             try:
@@ -158,8 +158,8 @@ def _map_of(news: Fields) -> Map:
 
 async def read_map() -> Map | None:
     """Once. None if no relay runs on this host, or it does not answer."""
-    with contextlib.suppress(OSError), relay_sockets.connect(relay_sockets.RELAY) as sock:
+    with contextlib.suppress(OSError), local_sockets.connect(local_sockets.RELAY) as sock:
         async with asyncio.timeout(_OPENING_SECONDS):
-            await relay_sockets.send(sock, {"watch": True})
-            return _map_of(await relay_sockets.receive(sock))
+            await local_sockets.send(sock, {"watch": True})
+            return _map_of(await local_sockets.receive(sock))
     return None

@@ -14,7 +14,7 @@ import struct
 
 from aiotbrdma._control.discovery.interfaces import InterfaceFilter, read_interfaces
 from aiotbrdma._control.routing.client import RelayClient
-from aiotbrdma._rails import relay, relay_sockets, sockets
+from aiotbrdma._rails import local_sockets, relay, sockets
 from aiotbrdma._rails.url import DEFAULT_PORT, is_loopback
 from aiotbrdma.verbs._setup.packets import Address
 
@@ -87,7 +87,7 @@ class Port:
 def source_by_relay(remote: Address, wanted: InterfaceFilter) -> Address:
     """Whether relays do lead there shows when the id connects."""
     usable = [
-        i for i in read_interfaces(wanted) if i.is_usable and relay_sockets.is_relay_running()
+        i for i in read_interfaces(wanted) if i.is_usable and local_sockets.is_relay_running()
     ]
     for address in (address for interface in usable for address in interface.addresses):
         is_ipv4 = address.version == 4

@@ -13,7 +13,7 @@ import atheris
 from aiotbrdma._cli import relay_checks
 from aiotbrdma._control.routing import map as maps
 from aiotbrdma._control.routing import routes
-from aiotbrdma._rails import relay_sockets
+from aiotbrdma._rails import local_sockets
 from aiotbrdma._relay import announcer, circuits
 from aiotbrdma._relay.hosts import Hosts
 from aiotbrdma.thunderbolt import Topology
@@ -83,7 +83,7 @@ async def take_bytes(data):
         with ours, theirs, contextlib.suppress(ConnectionError):
             theirs.sendall(stream)
             theirs.shutdown(socket.SHUT_WR)
-            circuits.read_order(await relay_sockets.receive(ours, limit=4096))
+            circuits.read_order(await local_sockets.receive(ours, limit=4096))
     listening = announcer.Announcer(None, "00" * 16, 1, None, lambda id, url: str(url))
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
         sock.bind(("127.0.0.1", 0))
@@ -99,7 +99,7 @@ def fuzz(data):
 
 
 if __name__ == "__main__":
-    for holder in (maps, maps.Map, routes, circuits, Hosts, relay_sockets):
+    for holder in (maps, maps.Map, routes, circuits, Hosts, local_sockets):
         for _, function in inspect.getmembers(holder, inspect.isfunction):
             if function.__module__.startswith("aiotbrdma"):
                 atheris.instrument_func(function)

@@ -1,4 +1,4 @@
-"""The Unix sockets between a relay and its user's programs, and the messages on them.
+"""The Unix sockets among one user's programs and relay, and the messages on them.
 
 The relay has one. A listener has a *door* for each TCP port, by which the relay brings it rails.
 A relay connects only to doors, so that it leads to nothing else on its host.
@@ -24,8 +24,12 @@ def door(service: str, address: str, port: int) -> str:
     return f"{service}/{address}/{port}"
 
 
+def prefix() -> str:
+    return f"aiotbrdma-local/{os.geteuid()}/"
+
+
 def _address(name: str) -> str:
-    return f"\0aiotbrdma-relay/{os.geteuid()}/{name}"
+    return f"\0{prefix()}{name}"
 
 
 def check_user(sock: socket.socket) -> None:
