@@ -90,18 +90,13 @@ class Server:
         """A gradient goes to its worker's own slot, so half of one never reaches the weights."""
         slot = np.zeros(PARAMETERS, np.float32)
         with contextlib.suppress(rdma.RdmaError):
-            async with self.ep.register(slot, access="a", peer=conn) as region:
-                await conn.send(b"" if self.asynchronous else region.token)
-                self.slots[conn] = slot
-                print(f"{conn.peer} has joined", flush=True)
-                await conn.wait_closed()
-                del self.slots[conn]
-                print(f"{conn.peer} is gone", flush=True)
-
-    async def admit(self, listener: rdma.Listener) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            async for conn in listener:
-                tasks.create_task(self.look_after(conn))
+            region = self.ep.register(slot, access="a", peer=conn)  # it ends with the connection
+            await conn.send(b"" if self.asynchronous else region.token)
+            self.slots[conn] = slot
+            print(f"{conn.peer} has joined", flush=True)
+            await conn.wait_closed()
+            del self.slots[conn]
+            print(f"{conn.peer} is gone", flush=True)
 
     async def collect(self, conn: rdma.Connection, slot: Floats) -> Floats | None:
         slot[:] = 0
@@ -149,7 +144,7 @@ async def serve(urls: list[str], args: argparse.Namespace) -> None:
         ep.register(server.steps, "steps", access="a")
         listener = await ep.listen(*urls)
         print("listening on", *listener.urls, flush=True)
-        admitting = asyncio.create_task(server.admit(listener))
+        admitting = asyncio.create_task(listener.serve(server.look_after))
         while len(server.slots) < args.workers:
             await asyncio.sleep(0.01)
         while server.steps[0] < args.steps:

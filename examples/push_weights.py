@@ -1,12 +1,12 @@
-"""Push a .safetensors model to another process by one-sided writes, and check its hash.
+"""Push a .safetensors model of one file or many to another process by one write, and check its hash.
 
 On one machine:
     python push_weights.py                          # a made-up model, over shared memory
-    python push_weights.py distilbert/distilgpt2    # a file, or a name on the Hugging Face hub
+    python push_weights.py distilbert/distilgpt2    # a file, a model's folder, or a name on the hub
 
 On two:
-    receiver:  python push_weights.py --listen tcp://10.0.0.1:7471 tcp://10.0.1.1:7471
-    sender:    python push_weights.py MODEL --connect tcp://10.0.0.1:7471 tcp://10.0.1.1:7471
+    receiver:  python push_weights.py --listen
+    sender:    python push_weights.py MODEL --connect HOST
 """
 
 import argparse
@@ -19,7 +19,9 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import aiofiles
 import numpy as np
@@ -29,84 +31,94 @@ import aiotbrdma as rdma
 MAX_HEADER_BYTES = 100 << 20  # the limit of the safetensors format
 
 
-def tensor_spans(header: bytes) -> list[tuple[int, int]]:
+def tensor_spans(shard: str, header: bytes) -> dict[str, slice]:
     """Where each tensor lies in the data that follows the header, in the file's order."""
     try:
         entries = json.loads(header[8:])
         entries.pop("__metadata__", None)
-        spans = sorted(
-            (int(e["data_offsets"][0]), int(e["data_offsets"][1])) for e in entries.values()
-        )
+        spans = sorted((*map(int, entry["data_offsets"]), name) for name, entry in entries.items())
+        has_gaps = [start for start, _, _ in spans] != [0, *(end for _, end, _ in spans)][:-1]
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise ValueError("this is not a .safetensors model: its header is unreadable") from None
-    if [start for start, _ in spans] != [0, *(end for _, end in spans)][: len(spans)]:
-        raise ValueError("this is not a .safetensors model: its tensors leave gaps")
-    return spans
+        raise ValueError(f"{shard} is no .safetensors file: its header is unreadable") from None
+    if has_gaps:
+        raise ValueError(f"{shard} is no .safetensors file: its tensors leave gaps")
+    return {f"{shard}/{name}": slice(start, end) for start, end, name in spans}
+
+
+def digest_of(headers: dict[str, bytes], tensors: Mapping[str, Any]) -> str:
+    """That of the files, one after the other."""
+    digest = hashlib.sha256()
+    for shard, header in headers.items():
+        for part in (header, *(tensors[name] for name in tensor_spans(shard, header))):
+            digest.update(part)
+    return digest.hexdigest()
 
 
 async def receive(urls: list[str], output: Path | None) -> None:
-    async with rdma.Endpoint() as ep:
-        conn = await (await ep.listen(*urls)).accept()
-        header = bytes(await conn.recv(MAX_HEADER_BYTES))
-        tensors = [ep.empty(end - start, np.uint8) for start, end in tensor_spans(header)]
-        for tensor in tensors:
-            tensor[::4096] = 0  # takes the page faults before the clock starts
-        for tensor in tensors:
-            conn.send(ep.register(tensor, access="w", peer=conn).token)
+    async with rdma.Endpoint() as ep, ep.listen(*urls) as listener:
+        conn = await listener.accept()
+        shards = [Path(shard).name for shard in json.loads(await conn.recv())]
+        headers = {shard: bytes(await conn.recv(MAX_HEADER_BYTES)) for shard in shards}
+        spans = [tensor_spans(shard, header) for shard, header in headers.items()]
+        tensors = {
+            n: np.ones(s.stop - s.start, np.uint8) for some in spans for n, s in some.items()
+        }
+        ep.register_dict(tensors, "model", access="w", peer=conn)
 
         # A message arrives only after all earlier writes, so the tensors are whole by now.
         expected = await conn.recv()
-        digest = hashlib.sha256(header)
-        for tensor in tensors:
-            digest.update(tensor.data)
-        await conn.send(digest.digest())
-        if digest.digest() != expected:
-            raise ValueError("the hash is wrong; did the file change while it was sent?")
-        print(f"received {len(tensors)} tensors, sha256 {digest.hexdigest()}")
-    if output:
-        async with aiofiles.open(output, "wb") as file:
-            await file.writelines([header, *(tensor.data for tensor in tensors)])
+        await conn.send((digest := digest_of(headers, tensors)).encode())
+        if digest.encode() != expected:
+            raise ValueError("the hash is wrong; did a file change while it was sent?")
+        print(f"received {len(tensors)} tensors, sha256 {digest}")
+    if not output:
+        return
+    for (shard, header), names in zip(headers.items(), spans, strict=True):
+        path = output if len(shards) == 1 else output / shard
+        path.parent.mkdir(exist_ok=True)
+        async with aiofiles.open(path, "wb") as file:
+            await file.writelines([header, *(tensors[name].data for name in names)])
 
 
-async def push(path: Path, urls: list[str]) -> None:
-    with path.open("rb") as file:
-        model = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    header = bytes(model[: 8 + min(int.from_bytes(model[:8], "little"), MAX_HEADER_BYTES)])
-    data, spans = model[len(header) :], tensor_spans(header)
-    if len(data) != (spans[-1][1] if spans else 0):
-        raise ValueError(f"{path} is not as long as its header says; download it again")
-    digest = hashlib.sha256(model).digest()
+async def push(paths: list[Path], urls: list[str]) -> None:
+    headers, tensors = dict[str, bytes](), dict[str, memoryview]()
+    for path in paths:
+        with path.open("rb") as file:
+            whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        end = 8 + min(int.from_bytes(whole[:8], "little"), MAX_HEADER_BYTES)
+        headers[path.name], data = bytes(whole[:end]), whole[end:]
+        spans = tensor_spans(path.name, headers[path.name])
+        if len(data) != max((span.stop for span in spans.values()), default=0):
+            raise ValueError(f"{path} is not as long as its header says; download it again")
+        tensors |= {name: data[span] for name, span in spans.items()}
+    digest, nbytes = digest_of(headers, tensors), sum(map(len, tensors.values()))
 
-    async with rdma.Endpoint() as ep:
-        conn = await ep.connect(*urls, timeout=60)
-        await conn.send(header)
-        remotes = [conn.attach(bytes(await conn.recv())) for _ in spans]
+    async with rdma.Endpoint() as ep, ep.connect(*urls, timeout=60) as conn:
+        for message in (json.dumps(list(headers)).encode(), *headers.values()):
+            await conn.send(message)
+        model = await conn.region_dict("model", timeout=None)
         began = time.perf_counter()
-        for remote, (start, end) in zip(remotes, spans, strict=True):
-            remote.write(data[start:end])
-        await conn.flush()
+        await model.write(tensors)
         seconds = time.perf_counter() - began
-
-        await conn.send(digest)
-        if await conn.recv() != digest:
-            raise ValueError("the receiver's hash is wrong; did the file change while it was sent?")
-        gigabits = len(data) * 8 / 1e9
         print(
-            f"pushed {len(data) / 1e6:.1f} MB in {seconds:.3f} s, {gigabits / seconds:.2f} Gbit/s"
+            f"pushed {nbytes / 1e6:.1f} MB in {seconds:.3f} s, {nbytes * 8e-9 / seconds:.2f} Gbit/s"
         )
-        total = sum(rail.bytes_sent for rail in conn.rails)
         for rail in conn.rails:
-            print(f"  {rail.url}: {rail.state}, {rail.bytes_sent / total:.1%}")
-        print(f"the hash is right: sha256 {digest.hex()}")
+            print(f"  {rail.url}: {rail.state}, {rail.bytes_sent / 1e6:.1f} MB")
+
+        await conn.send(digest.encode())
+        if await conn.recv() != digest.encode():
+            raise ValueError("the receiver's hash is wrong; did a file change while it was sent?")
+        print(f"the hash is right: sha256 {digest}")
 
 
-async def push_to_own_receiver(path: Path, urls: list[str], output: Path | None) -> None:
+async def push_to_own_receiver(paths: list[Path], urls: list[str], output: Path | None) -> None:
     saving = ["--output", str(output)] if output else []
     receiver = await asyncio.create_subprocess_exec(
         sys.executable, __file__, *saving, "--listen", *urls
     )
     try:
-        await push(path, urls)
+        await push(paths, urls)
         if await receiver.wait():
             raise OSError("the receiver failed")
     finally:
@@ -131,51 +143,54 @@ def make_up_model(path: Path) -> Path:
     return path
 
 
-def find_model(name: str) -> Path:
+def find_shards(name: str) -> list[Path]:
     path = Path(name).expanduser()
-    if path.is_dir():
-        return path / "model.safetensors"
-    if (
-        path.exists()
-        or path.suffix == ".safetensors"
-        or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
-    ):
-        return path
-    try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise OSError(
-            f"no file {name}; to fetch it from the hub: pip install huggingface_hub"
-        ) from None
-    try:
-        return Path(hf_hub_download(name, "model.safetensors"))
-    except Exception as error:
-        raise OSError(f"no file {name}, and the hub did not deliver it: {error}") from None
+    is_on_hub = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and path.suffix != ".safetensors"
+    if is_on_hub and not path.exists():
+        try:
+            from huggingface_hub import snapshot_download
+
+            path = Path(snapshot_download(name, allow_patterns="model*.safetensors*"))
+        except Exception as error:
+            raise OSError(f"no file {name}, and huggingface_hub cannot fetch it: {error}") from None
+    index = path if path.suffix == ".json" else path / "model.safetensors.index.json"
+    if path.is_dir() and (path / "model.safetensors").exists():
+        return [path / "model.safetensors"]
+    if not index.exists() and not path.is_dir():
+        return [path]
+    shards = json.loads(index.read_bytes()).get("weight_map", {}).values()
+    return [index.with_name(shard) for shard in sorted(set(shards))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", nargs="?", help="a .safetensors file, or a name on the hub")
+    parser.add_argument(
+        "model", nargs="?", help="a .safetensors file, a folder, or a name on the hub"
+    )
     role = parser.add_mutually_exclusive_group()
-    role.add_argument("--listen", nargs="+", metavar="URL", help="receive on these rails")
-    role.add_argument("--connect", nargs="+", metavar="URL", help="push over these rails")
+    role.add_argument("--listen", nargs="*", metavar="URL", help="receive, on all rails or these")
+    role.add_argument(
+        "--connect", nargs="+", metavar="URL", help="push to this host, or over these rails"
+    )
     role.add_argument(
         "--rails", nargs="+", metavar="URL", help="run both ends here, on these rails"
     )
-    parser.add_argument("--output", type=Path, help="where the receiver saves the model")
+    parser.add_argument(
+        "--output", type=Path, help="the file, or for shards the folder, to save in"
+    )
     args = parser.parse_args()
-    if args.listen:
+    if args.listen is not None:
         rdma.run(receive(args.listen, args.output))
         return
     with tempfile.TemporaryDirectory() as scratch:
-        path = find_model(args.model) if args.model else make_up_model(Path(scratch, "model"))
+        paths = find_shards(args.model) if args.model else [make_up_model(Path(scratch, "model"))]
         if args.connect:
-            rdma.run(push(path, args.connect))
+            rdma.run(push(paths, args.connect))
         else:
             rails = args.rails or [f"shm://weights-{os.getpid()}"]
-            rdma.run(push_to_own_receiver(path, rails, args.output))
+            rdma.run(push_to_own_receiver(paths, rails, args.output))
 
 
 if __name__ == "__main__":

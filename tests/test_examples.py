@@ -1,6 +1,8 @@
 import contextlib
 import hashlib
+import json
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -53,6 +55,15 @@ def test_push_weights_delivers_the_very_file(tmp_path):
     )
     assert sha256_of(tmp_path / "copy") == sha256_of(tmp_path / "a model.safetensors")
     assert sha256_of(tmp_path / "copy") in result.stdout
+
+
+def test_push_weights_delivers_every_shard(tmp_path):
+    shards = {f"layer{n}": f"model-0000{n}-of-00002.safetensors" for n in (1, 2)}
+    for tensor, shard in shards.items():
+        save_file({tensor: np.random.default_rng().random(999)}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert "received 2" in run_python(PUSH_WEIGHTS, tmp_path, "--output", tmp_path / "copy").stdout
+    assert all(sha256_of(tmp_path / "copy" / s) == sha256_of(tmp_path / s) for s in shards.values())
 
 
 @pytest.mark.parametrize("content", [None, b"", b"not a model", b"\x02" + bytes(7) + b"{}trailing"])
@@ -119,6 +130,12 @@ def test_the_kv_cache_arrives():
     result = run_python(EXAMPLES / "kv_cache.py")
     assert (result.returncode, result.stderr) == (0, "")
     assert "all 2048 pages are in their places" in result.stdout
+
+
+def test_the_kv_caches_own_tests_pass_as_a_user_would_run_them(tmp_path):
+    for name in ("kv_cache.py", "test_kv_cache.py"):
+        shutil.copy(EXAMPLES / name, tmp_path)
+    assert "3 passed" in run_python("-m", "pytest", cwd=tmp_path).stdout
 
 
 @pytest.fixture

@@ -146,8 +146,8 @@ def cp(
     far, near = [_remote(source) for source in sources], _remote(destination)
     if {end and end.host for end in far} != ({None} if near else {far[0].host if far[0] else ""}):
         raise click.UsageError(
-            "exactly one of SOURCE and DEST is HOST:PATH, such as box2:models/gpt2, and all sources "
-            "are on one host. Write ./ before a local name that has a colon."
+            "exactly one of SOURCE and DEST is HOST:PATH, such as box2:models/gpt2, and all "
+            "sources are on one host. Write ./ before a local name that has a colon."
         )
     if near and len(sources) == 1:
         os.stat(sources[0])  # fails now, and not after the wait for the host

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from aiotbrdma import thunderbolt
 from aiotbrdma._cli import display
 from aiotbrdma._cli.finding import Finding
-from aiotbrdma._control.routing.client import read_map
+from aiotbrdma._control.routing.client import read_map, why_silent
 from aiotbrdma._control.routing.map import MUCH_SLOWER, Map
 from aiotbrdma._errors import explain
 from aiotbrdma._rails.local_sockets import is_relay_running
@@ -21,7 +21,7 @@ def check_relay(topology: thunderbolt.Topology) -> Iterator[Finding]:
     if map := asyncio.run(read_map()):
         yield from _with_relay(map, topology)
     elif is_relay_running():
-        yield Finding("relay", "problem", "this host's relay does not answer", "restart it")
+        yield Finding("relay", "problem", why_silent(), "end that process, and start it again")
     else:
         yield from _without_relay(topology)
 
@@ -53,7 +53,12 @@ def _with_relay(map: Map, topology: thunderbolt.Topology) -> Iterator[Finding]:
     )
     yield Finding("relay", "note" if is_alone else "ok", text, advice * is_alone)
     for name in sorted({map.hosts[id].name for id in map.reached if map.label(id) == id}):
-        text = f"several hosts are named {name}, so only an address finds one of them"
+        twins = [
+            f"{id} at {map.hosts[id].addresses[0]}"
+            for id in sorted(map.find(name))
+            if map.hosts[id].addresses
+        ]
+        text = f"several hosts are named {name}, so only an address finds one: {', '.join(twins)}"
         yield Finding("relay", "note", text, "aiotbrdma relay --name NAME, on each")
 
     rates = {
@@ -103,5 +108,9 @@ def _link(map: Map, near: str, far: str) -> Finding:
         return Finding(
             "link", "ok", f"{f' {_UP} '.join(ends)}, {display.rate_text(map.rate(near, far))}"
         )
-    fix = "replug the cable, or start the relay at its end; a relay forgets a link when it restarts"
-    return Finding("link", "problem", f"{f' {_DOWN} '.join(ends)} is down", fix)
+    state = "only the slow part of this link works" if map.rate(near, far) else "this link is down"
+    fix = (
+        "see that the cable is in, and that the relays at both ends run, with one secret; "
+        "if it is gone for good, restart them"
+    )
+    return Finding("link", "problem", f"{f' {_DOWN} '.join(ends)}: {state}", fix)

@@ -41,6 +41,7 @@ WantedBy=multi-user.target
 _RELAY_UNIT = """\
 # Save as ~/.config/systemd/user/aiotbrdma-relay.service, then:
 #   systemctl --user enable --now aiotbrdma-relay && loginctl enable-linger
+# It uses the secret file, and not your shell's variables. Options go at the end of ExecStart.
 [Unit]
 Description=Relay of aiotbrdma, which shares the cables and forwards between hosts
 

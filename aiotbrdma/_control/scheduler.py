@@ -10,6 +10,7 @@ import contextlib
 import errno
 import inspect
 import logging
+import socket
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -117,6 +118,7 @@ class Scheduler:
         rail.reported_up = rail.is_up
         stats = rail.stats()
         is_meant = rail.is_up or rail.is_paused or rail not in self.rails
+        is_meant |= rail.url.kind == "relay" and rail.is_reserve
         level = logging.INFO if is_meant else logging.WARNING
         detail = f": {stats.detail}" if stats.detail else ""
         logger.log(
@@ -228,13 +230,17 @@ class Scheduler:
         for rail in rails:
             if isinstance(rail.failure, AuthenticationError):
                 return AuthenticationError(f"{rail.url}: {rail.failure}")
-        causes = "; ".join(f"{rail.url}: {rail.stats().detail}" for rail in rails)
-        advice = "" if any(rail.is_refused for rail in rails) else ". Is the peer listening there?"
-        if cut := self._peer.router.why_no_path():
-            advice = f"; {cut}"
-        elif any(getattr(rail.failure, "errno", 0) == errno.ENETUNREACH for rail in rails):
-            advice += " A host beyond the neighbours needs a route, or `aiotbrdma relay` on each"
-        return ConnectError(f"no rail came up ({causes}){advice}")
+        is_refused, cut = any(rail.is_refused for rail in rails), self._peer.router.why_no_path()
+        # Where relays are the way, it is no news that there is no other.
+        is_relayed = cut or any(rail.opener for rail in rails)
+        telling = [rail for rail in rails if not (is_relayed and _has_no_route(rail))]
+        if cut and not is_refused:
+            telling = [rail for rail in telling if not rail.opener]
+        causes = "; ".join(f"{rail.url}: {rail.stats().detail}" for rail in telling)
+        advice = "" if is_refused else f": {cut}" if cut else ". Is the peer listening there?"
+        if not is_relayed and any(map(_has_no_route, rails)):
+            advice += " A relay's name, or a host with no route, needs `aiotbrdma relay` here too"
+        return ConnectError(f"no rail came up{f' ({causes})' * bool(causes)}{advice}")
 
     def refusal(self, rail_id: str) -> Refusal | None:
         """Why the peer's rail cannot join, if it cannot."""
@@ -280,6 +286,11 @@ class Scheduler:
             rail.dialling.cancel()
         rail.detach(farewell=True)
         self._peer.streams.release()
+
+
+def _has_no_route(rail: Rail) -> bool:
+    number = getattr(rail.failure, "errno", 0)
+    return isinstance(rail.failure, socket.gaierror) or number == errno.ENETUNREACH
 
 
 def _proves_peer_gone(rail: Rail) -> bool:

@@ -1,4 +1,4 @@
-"""Telling `aiotbrdma status` of an endpoint's connections. Until it asks, this is one idle socket."""
+"""Telling `aiotbrdma status` of an endpoint's connections. Until then it is an idle socket."""
 
 from __future__ import annotations
 

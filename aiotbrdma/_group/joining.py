@@ -135,9 +135,15 @@ class Joining:
                 *(_say(connection, {"cards": cards}) for connection, _ in guests.values())
             )
         else:
-            self.awaited = f"rank 0 at {place}"
+            self.awaited = f"rank 0 at {rendezvous.strip()}"
             table, registry = parts_of(self._endpoint)
-            connection = connection_of(await table.reach([place], None), registry)
+            try:
+                connection = connection_of(await table.reach([place], None), registry)
+            except asyncio.CancelledError:
+                is_far = place.kind == "tcp" and not rail_url.is_loopback(place.place)
+                if cut := is_far and table.relays.why_not_reached(place.place):
+                    self.awaited += f" ({cut})"
+                raise
             await self._introduce(connection, card)
             self.awaited = "the ranks that have not come to rank 0"
             cards = (await _hear(connection))["cards"]

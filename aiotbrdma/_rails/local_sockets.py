@@ -54,10 +54,15 @@ def connect(name: str) -> socket.socket:
     return sock
 
 
+def relay_pid() -> int | None:
+    """None if no relay runs."""
+    with contextlib.suppress(OSError), connect(RELAY) as sock:
+        return sockets.peer_of(sock)[0]
+    return None
+
+
 def is_relay_running() -> bool:
-    with contextlib.suppress(OSError), connect(RELAY):
-        return True
-    return False
+    return relay_pid() is not None
 
 
 async def send(sock: socket.socket, fields: Fields, descriptors: Sequence[int] = ()) -> None:

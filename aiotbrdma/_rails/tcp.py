@@ -17,9 +17,14 @@ from aiotbrdma._rails.wire import Acceptor, AcceptorOwner, Wire
 _CONNECT_SECONDS = 0.75
 
 
+def plain_host(host: str) -> str:
+    """An IPv4 address as such, also on a socket of IPv6."""
+    return host.removeprefix("::ffff:") if "." in host else host
+
+
 class TcpWire(sockets.SocketWire):
     def local_host(self) -> str:
-        return str(self.socket.getsockname()[0])
+        return plain_host(self.socket.getsockname()[0])
 
     def make_rail(self, maker: RailMaker) -> Handle:
         return maker.tcp(self.socket.fileno())
@@ -86,7 +91,7 @@ def _local_url(sock: socket.socket, url: RailUrl) -> RailUrl:
     host, port, *rest = sock.getsockname()
     if rest and rest[1] and "%" not in host:
         host = f"{host}%{socket.if_indextoname(rest[1])}"
-    return url.at(host.removeprefix("::ffff:") if "." in host else host, port)
+    return url.at(plain_host(host), port)
 
 
 def any_address() -> str:

@@ -16,6 +16,7 @@ class Hosts:
         self.records = {self.here: Host(self.here, _new_version(0), name, port, (), {})}
         self.map = Map(self.here, self.records.values())
         self._changed, self._has_warned = asyncio.Event(), False
+        self._name_was_taken = False
 
     @property
     def own(self) -> Host:
@@ -60,6 +61,10 @@ class Hosts:
         self.records[host.id] = host
         self.map = Map(self.here, self.records.values())
         self.note_change()
+        name = self.own.name
+        if (is_taken := len(self.map.find(name)) > 1) and not self._name_was_taken:
+            logger.warning("another host is named %s too; give each relay its own --name", name)
+        self._name_was_taken = is_taken
 
 
 def _new_version(last: int) -> int:

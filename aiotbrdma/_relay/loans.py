@@ -97,6 +97,7 @@ class Loans:
         stream, self._lent[rail], rail.is_paused = self._stream(rail), user, True
         try:
             rail.detach()
+            rail.note_failure(ConnectionAbortedError(), "lent to a program")
             await stream.returned(_RETURN_SECONDS)
             if self._lent[rail] != user:
                 raise ConnectionError("another connection wants the stream too")

@@ -27,7 +27,10 @@ def claim_socket() -> socket.socket:
         return local_sockets.bind(local_sockets.RELAY)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise RdmaError("a relay already runs for this user; one serves all programs") from None
+            where = f"process {local_sockets.relay_pid()}"
+            raise RdmaError(
+                f"a relay already runs for this user, as {where}; one is enough"
+            ) from None
         raise
 
 

@@ -91,7 +91,7 @@ def _checked_piece(entry: object) -> Piece:
         case [
             list(parts),
             str(kind),
-            int(),
+            int(mode),
             int(time),
             int(size),
             int(at),
@@ -102,5 +102,5 @@ def _checked_piece(entry: object) -> Piece:
                 check_name(part)
             if kind == Kind.LINK and not stays_inside(text, len(parts) - 1):
                 raise ValueError(f"the peer sent the forbidden link {printable(repr(text))}")
-            return Piece(tuple(parts), Kind(kind), *entry[2:])
+            return Piece(tuple(parts), Kind(kind), mode, time, size, at, length, text)
     raise ValueError("the peer's list of files is malformed")

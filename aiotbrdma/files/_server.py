@@ -70,7 +70,9 @@ class _Server:
                 await self._take(connection, path)
             case {"list": str(path)}:
                 entries = entries_at(path, self._scope)
-                while page := await on_thread(list)(itertools.islice(entries, BATCH_PIECES)):
+                while page := await on_thread(
+                    lambda: list(itertools.islice(entries, BATCH_PIECES))
+                )():
                     await say(connection, entries=page)
                 await say(connection)
             case _:

@@ -165,7 +165,7 @@ async def send(connection: rdma.Connection, source: Source, progress: Progress) 
     batches, walking = source.batches(keeps_holes=not is_in_order), asyncio.Lock()
 
     async def worker(channel: rdma.Channel) -> None:
-        buffer = memoryview(np.empty(BATCH_BYTES, np.uint8))
+        buffer = np.empty(BATCH_BYTES, np.uint8).data
         while True:
             async with walking:
                 batch = await on_thread(next)(batches, None)
@@ -216,7 +216,7 @@ async def receive(
     links: bool = True,
     check: Callable[[str], object] = str,
 ) -> OSError | None:
-    """Returns why the sender left some of it out. `check` sees the name of each of several sources."""
+    """Returns why the sender left some out. `check` sees the name of each of several sources."""
     sink = await on_thread(sink_for)(target, offer)
 
     def checked(entries: object) -> list[Piece]:
@@ -228,7 +228,7 @@ async def receive(
         return batch
 
     async def worker(channel: rdma.Channel) -> None:
-        buffer = memoryview(np.empty(BATCH_BYTES, np.uint8))
+        buffer = np.empty(BATCH_BYTES, np.uint8).data
         while notice := await hear(channel):
             missing = batch = checked(notice.get("pieces"))
             if compares:
@@ -252,13 +252,13 @@ async def receive(
         match totals:
             case {"files": int(files), "bytes": int(nbytes)} if 0 <= files | nbytes < 2**63:
                 progress.files, progress.total_bytes = files, nbytes
-        await _unless_closed(connection, opening := asyncio.create_task(on_thread(sink.open)()))
+        await _unless_closed(connection, opening := asyncio.ensure_future(on_thread(sink.open)()))
         await say(connection, compares=(compares := opening.result()))
         outcome = await _run_channels(connection, sink.is_in_order, worker, conclude)
     return _take_outcome(progress, outcome, f"at {connection.peer}: ")
 
 
-async def _unless_closed(connection: rdma.Connection, work: asyncio.Task[Any]) -> None:
+async def _unless_closed(connection: rdma.Connection, work: asyncio.Future[Any]) -> None:
     """A pipe may wait for its reader long after the sender has given up."""
     closing = asyncio.create_task(connection.wait_closed())
     try:

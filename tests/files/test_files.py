@@ -10,12 +10,11 @@ import time
 
 import pytest
 
-import aiotbrdma as rdma
 from aiotbrdma import files
 from aiotbrdma.files import _talk
 from aiotbrdma.testing import Cable
 
-from support import MIB, pattern, shm_url
+from support import MIB, pattern
 from support.processes import python, run_command
 
 pytestmark = pytest.mark.one_loop
@@ -27,27 +26,6 @@ def contents(root):
         or (path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns)
         for path in root.rglob("*")
     }
-
-
-@pytest.fixture
-def served(tmp_path):
-    (tmp_path / "served").mkdir()
-    (tmp_path / "private").write_text("private")
-    return tmp_path / "served"
-
-
-@pytest.fixture
-async def connect(served):
-    async with rdma.Endpoint(name="server") as server, rdma.Endpoint() as client:
-        tasks = []
-
-        async def connect(writable=True):
-            listener = await server.listen(shm_url())
-            tasks.append(asyncio.create_task(files.serve(listener, served, writable=writable)))
-            return await client.connect(*listener.urls)
-
-        yield connect
-    await asyncio.gather(*tasks)
 
 
 def plant(tree, small_files):
@@ -110,14 +88,16 @@ async def test_the_destination_means_what_it_does_to_cp(connect, served, tmp_pat
 
 
 @pytest.mark.parametrize(
-    "path", ["../private", "{outside}/private", "link", "up/private", "tree", "tree/../.."]
+    "path", ["../private", "{outside}/private", "link", "up/private", "up/*", "tree/../.."]
 )
 async def test_nothing_outside_the_directory_is_read_or_written(connect, served, tmp_path, path):
     (served / "tree").mkdir()
-    for link in (served / "link", served / "tree" / "source"):
-        link.symlink_to(tmp_path / "private")
+    (served / "link").symlink_to(tmp_path / "private")
     (served / "up").symlink_to(tmp_path)
     (source := tmp_path / "source").write_text("intruder")
+    (served / "tree" / "source").symlink_to(tmp_path / "private")
+    with pytest.raises(files.PeerFileError, match="leads outside"):
+        await files.push(await connect(follow_links=True), source, "tree")
     path, before = path.format(outside=tmp_path), sorted(os.listdir(tmp_path))
     with pytest.raises(files.PeerFileError, match=r"leads outside|is relative to"):
         await files.pull(await connect(), path, tmp_path / "copy")
@@ -153,29 +133,27 @@ async def test_what_cannot_be_copied_is_named(connect, served, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("parts", "digest"),
+    ("parts", "kind", "text"),
     [
-        ([".."], None),
-        (["..", "..", "x"], None),
-        (["a/../../../x"], None),
-        (["/x"], None),
-        ([7], None),
-        (["x"], "wrong"),
+        *((parts, "data", "") for parts in ([".."], ["a/../../../x"], ["/x"], [7], ["x"])),
+        *((["a", "x"], "link", text) for text in ("/etc", "../..", "b/../..", "")),
     ],
 )
 async def test_a_server_cannot_lead_the_client_astray_or_slip_it_damaged_data(
-    pair, tmp_path, parts, digest
+    pair, tmp_path, parts, kind, text
 ):
     (into := tmp_path / "into").mkdir()
-    pulling = asyncio.create_task(files.pull(pair.to_server, "tree", into))
+    pulling = asyncio.create_task(files.pull(pair.to_server, "tree", into, links=True))
     await _talk.hear(server := pair.to_client)
     await _talk.say(server)
+    await _talk.say(server, name="tree", is_directory=True, several="")
     await _talk.say(server, files=1, bytes=1)
-    await _talk.say(server.channel(1), pieces=[[parts, False, 0o644, 0, 1, 0, 1]], digest=digest)
+    await _talk.say(server.channel(1), pieces=[[parts, kind, 0o644, 0, 1, 0, 1, text]])
     server.channel(1).send(b"x").add_done_callback(asyncio.Future.exception)
-    with pytest.raises((ValueError, OSError), match=r"forbidden name|arrived damaged"):
+    with pytest.raises((ValueError, OSError), match=r"forbidden|arrived damaged"):
         await pulling
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["version"]
+    assert {path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} <= {b"1\n", b"\0"}
+    assert [path.name[0] for path in into.iterdir()] == ["."]
 
 
 async def test_what_an_earlier_attempt_left_is_used_only_where_it_is_right(
@@ -189,7 +167,7 @@ async def test_what_an_earlier_attempt_left_is_used_only_where_it_is_right(
     (staging / "file").write_bytes(data[: 5 * MIB] + bytes(MIB) + data[6 * MIB :] + b"and more")
     (staging / "no longer there").touch()
     progress = await files.pull(await connect(), "tree", tmp_path / "copy")
-    assert (progress.sent_bytes, progress.done_bytes) == (4 * MIB, 12 * MIB)
+    assert (progress.sent_bytes, progress.done_bytes) == (MIB, 12 * MIB)
     assert contents(tmp_path / "copy") == contents(served / "tree")
     assert not staging.parent.exists()
 
@@ -272,6 +250,7 @@ def test_a_terminal_shows_each_rail_and_a_pipe_gets_plain_lines(served, tmp_path
         plain = run_command(*command[2:]).stderr
         assert re.match(rf"0 B of 3 MiB; {cable.url} up \S+ Gbit/s\n", plain)
         cable.slow(5e6)
+        (tmp_path / "copy").unlink()
         screen, terminal = os.openpty()
         with python(*command, stderr=terminal, env={"TERM": "xterm", "COLUMNS": "100"}) as client:
             assert client.wait() == 0
@@ -288,6 +267,11 @@ def test_a_terminal_shows_each_rail_and_a_pipe_gets_plain_lines(served, tmp_path
         (["cp", "a", "b"], "exactly one of"),
         (["cp", "a:x", "b:y"], "exactly one of"),
         (["cp", "tcp://a/x", "b"], "--rail"),
+        (["cp", "a:x", "b:y", "."], "all sources are on one host"),
+        (["cp", "me@a:x", "."], "write a:x"),
+        (["cp", "a:~/x", "."], "write a:x"),
+        (["cp", "a:7000:x", "."], "--port 7000 a:x"),
+        (["ls", "a"], "such as a:"),
         (["cp", "missing", "localhost:"], "missing: No such file"),
         (["cp", "a b:x", "b"], "write HOST"),
         (["cp", "a:x", "b", "--rail", "tpc://a"], "tcp://HOST:PORT"),

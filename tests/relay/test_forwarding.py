@@ -62,13 +62,23 @@ async def test_each_cable_and_each_relay_may_fail_in_turn(ring):
     await until(neighbour, lambda rails: working(rails) == ["tcp"] and in_reserve(rails))
 
 
+async def test_a_relay_that_is_frozen_counts_as_dead_until_it_goes_on(ring):
+    program = await connected(ring, 0, 2)
+    ring.relays[0].send_signal(signal.SIGSTOP)
+    assert await ask(program, "write") == 8 * MIB
+    assert f"process {ring.relays[0].pid}, does not answer" in await refusal(ring, "box2")
+    ring.relays[0].send_signal(signal.SIGCONT)
+    await until(program, lambda rails: all("via=box0" in rail["url"] for rail in rails))
+    assert working(await ask(await connected(ring, 0, 0), "rails")) == ["shm"]
+
+
 async def test_with_no_path_left_the_error_names_the_link():
     with hosts_in_line(3) as line:
         await line.start_relays()
         assert await line.spawn(2, server).hear() == "listening"
         program = line.spawn(0, client, "box2", 3)
         assert await program.hear() == "connected"
-        assert "no host box9 (there is: box0, box1, box2)" in await refusal(line, "box9")
+        assert "no host box9, only box0, box1, box2" in await refusal(line, "box9")
         assert "no aiotbrdma program listens on port 9 of box2" in await refusal(line, "box2:9")
         line.links[1].cut()
         assert "the link between box1 and box2 is down" in await ask(program, "write")

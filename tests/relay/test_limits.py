@@ -144,7 +144,7 @@ async def test_doctor_draws_the_ring_and_a_cable_that_is_out():
         assert not await until_drawn("box0 ===== box1 ===== box2 ===== box0")
         ring.links[1].cut()
         assert await until_drawn("box0 ===== box1 ==/== box2 ===== box0") == [
-            "box1 [rail1 (down)] ==/== [rail1 (down)] box2 is down"
+            "box1 [rail1 (down)] ==/== [rail1 (down)] box2: this link is down"
         ]
 
 

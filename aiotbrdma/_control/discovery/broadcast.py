@@ -4,7 +4,7 @@ import contextlib
 import socket
 from typing import Any
 
-from aiotbrdma._rails import sockets
+from aiotbrdma._rails import sockets, tcp
 from aiotbrdma._rails.url import RailUrl
 
 EVERYONE = {socket.AF_INET: "255.255.255.255", socket.AF_INET6: "ff02::1"}
@@ -25,8 +25,7 @@ def link_socket(family: int, interface: str, port: int = 0) -> socket.socket:
 
 
 def plain_host(address: Any) -> str:
-    host = str(address[0]).partition("%")[0]
-    return host.removeprefix("::ffff:") if "." in host else host
+    return tcp.plain_host(str(address[0]).partition("%")[0])
 
 
 def url_of_sender(address: Any, interface: str, port: int) -> RailUrl:

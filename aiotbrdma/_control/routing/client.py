@@ -19,7 +19,7 @@ from aiotbrdma._rails.wire import Fields, Refusal
 # How a program of another host says, in its handshake, that it wants a rail forwarded.
 FORWARD = "forward"
 _LOOK_EVERY, _LOOK_AFTER_LOSS = 0.5, 0.05
-_FIRST_SECONDS, _OPENING_SECONDS = 0.5, 3.0
+_FIRST_SECONDS, _PATIENCE_SECONDS, _OPENING_SECONDS = 0.5, 1.0, 3.0
 
 
 class Order(NamedTuple):
@@ -55,6 +55,7 @@ class RelayClient:
         self._identity = identity
         self._watchers: set[Callable[[], object]] = set()
         self._task: asyncio.Task[None] | None = None
+        self._watch_socket: socket.socket | None = None
         self._has_looked = asyncio.Event()
 
     # ---- The map ----
@@ -84,6 +85,7 @@ class RelayClient:
         pause = _LOOK_EVERY
         while self._watchers:
             with contextlib.suppress(OSError), local_sockets.connect(local_sockets.RELAY) as sock:
+                self._watch_socket = sock
                 await local_sockets.send(sock, {"watch": True})
                 while True:
                     self._take(await local_sockets.receive(sock))
@@ -108,6 +110,16 @@ class RelayClient:
         for on_change in list(self._watchers):
             on_change()
 
+    def why_not_reached(self, place: str) -> str:
+        """Empty unless relays should lead to the host of this name or address, and do not."""
+        if not (map := self.map) or not map.is_live:
+            return why_silent() if map or local_sockets.is_relay_running() else ""
+        if len(found := map.find(place)) == 1:
+            return map.why_unreached(min(found))
+        if found:
+            return f"several hosts answer to {place}; give each relay its own --name"
+        return f"the relays know no host {place}, only {', '.join(sorted(map.label(id) for id in map.reached))}"
+
     # ---- Rails ----
 
     async def open(self, map: Map, route: Route, order: Order, url: RailUrl) -> RelayedWire:
@@ -115,6 +127,8 @@ class RelayClient:
             wire = RelayedWire(await self._reach(map, route.relays[0]), url, map.own_address())
             try:
                 await local_sockets.send(wire.socket, order._asdict())
+                if route.relays[0] == map.here:
+                    await self._check_if_slow(wire.socket)
                 await wire.hear_relay()
             except BaseException:
                 wire.close()
@@ -122,6 +136,18 @@ class RelayClient:
         if not order.stream:
             wire.path = " > ".join(map.label(id) for id in route.hosts)
         return wire
+
+    async def _check_if_slow(self, sock: socket.socket) -> None:
+        """A relay that is frozen counts as dead, until it sends a map again."""
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(sockets.ready(sock), _PATIENCE_SECONDS)
+        watch_socket = self._watch_socket
+        if not await read_map(_PATIENCE_SECONDS):
+            if watch_socket and self.map and self.map.is_live:
+                with contextlib.suppress(OSError):
+                    watch_socket.shutdown(socket.SHUT_RDWR)
+            raise ConnectionError(why_silent())
+        return None
 
     async def ask_door(self, service: str, address: str, port: int, nbytes: int) -> bytes | None:
         """What an AnsweringDoor says, or None if relays do not lead to that address."""
@@ -156,10 +182,17 @@ def _map_of(news: Fields) -> Map:
         raise ConnectionError("the relay's map is malformed") from None
 
 
-async def read_map() -> Map | None:
+def why_silent() -> str:
+    """Of this host's relay."""
+    if (pid := local_sockets.relay_pid()) is None:
+        return "no relay runs on this host"
+    return f"the relay of this host, process {pid}, does not answer"
+
+
+async def read_map(seconds: float = _OPENING_SECONDS) -> Map | None:
     """Once. None if no relay runs on this host, or it does not answer."""
     with contextlib.suppress(OSError), local_sockets.connect(local_sockets.RELAY) as sock:
-        async with asyncio.timeout(_OPENING_SECONDS):
+        async with asyncio.timeout(seconds):
             await local_sockets.send(sock, {"watch": True})
             return _map_of(await local_sockets.receive(sock))
     return None

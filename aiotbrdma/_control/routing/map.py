@@ -173,8 +173,6 @@ class Map:
 
     def why_unreached(self, id: str) -> str:
         """Empty if relays lead there."""
-        if not self.is_live:
-            return "the relay of this host has stopped"
         if id in self.reached:
             return ""
         beyond = {id}

@@ -9,11 +9,12 @@ import asyncio
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+import socket
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from aiotbrdma._control.routing import routes
-from aiotbrdma._control.routing.client import Order
+from aiotbrdma._control.routing.client import Order, why_silent
 from aiotbrdma._control.routing.map import MUCH_SLOWER, Link, Map, Part, this_host
 from aiotbrdma._control.routing.routes import Route
 from aiotbrdma._engine.native import MAX_RAILS
@@ -40,7 +41,7 @@ class Router:
         self._peer, self._scheduler, self._client = peer, peer.scheduler, peer.table.relays
         # The peer's host, once the peer has said it, and the address and port of its listener.
         self.far_host, self._door = "", ("", 0)
-        self._seeds: Sequence[Rail] = ()
+        self._seeds: list[Rail] = []
         self._places: dict[str, RailUrl] = {}
         self._relayed: dict[Route, Rail] = {}
         self._borrowed: dict[str, Rail] = {}
@@ -88,7 +89,7 @@ class Router:
 
     # ---- The task ----
 
-    def start(self, seeds: Sequence[Rail]) -> None:
+    def start(self, seeds: list[Rail]) -> None:
         """Without seeds the user has named the rails, and only their streams are shared."""
         self._seeds, self._places = seeds, {seed.url.place: seed.url for seed in seeds}
         self._named_streams = [rail for rail in self._peer.rails if rail.url.kind == "tb"]
@@ -161,6 +162,8 @@ class Router:
             link = map.link(map.here, far)
             self._review_routes(map, far, link)
             self._review_spares(link)
+        elif far == map.here and not self.far_host:
+            self._reach_own_name(port)
         self._review_streams(map, far if port else "")
         awaited = [self._relayed.get(route) for route in self._wanted] + [*self._borrowed.values()]
         self._is_settled = (
@@ -168,6 +171,13 @@ class Router:
             and self._told_spares == self._scheduler.spares
             and all(not rail or rail.is_up or rail.failure for rail in awaited)
         )
+
+    def _reach_own_name(self, port: int) -> None:
+        """The name of this host's relay is one that no resolver knows."""
+        for at, seed in enumerate(self._seeds):
+            if isinstance(seed.failure, socket.gaierror):
+                (self._seeds[at],) = self._scheduler.add([RailUrl("tcp", "127.0.0.1", port)])
+                self._scheduler.remove(seed)
 
     def _add(self, url: RailUrl, route: Route, stream: str = "") -> Rail:
         (rail,) = self._scheduler.add([url])
@@ -295,13 +305,10 @@ class Router:
 
     def why_no_path(self) -> str:
         """Empty if the relays know of no cut on the way to the peer. Any thread may call it."""
-        if not (map := self._client.map):
-            return ""
-        if (far := self._destination(map)[0]) in map.hosts:
-            return map.why_unreached(far)
-        if self.far_host or not self._seeds:
-            return ""
-        place, known = self._seeds[0].url.place, sorted(map.label(id) for id in map.reached)
-        if map.find(place):
-            return f"several hosts are {place}; give each relay a --name, and connect to that"
-        return f"the relays know no host {place} (there is: {', '.join(known)})"
+        if (map := self._client.map) and (far := self._destination(map)[0]) in map.hosts:
+            return map.why_unreached(far) if map.is_live else why_silent()
+        places = [
+            seed.url.place for seed in self._seeds if not rail_url.is_loopback(seed.url.place)
+        ]
+        is_met = self.far_host or self._peer.endpoint_id
+        return self._client.why_not_reached(places[0]) if places and not is_met else ""
