@@ -1,4 +1,4 @@
-"""Push a .safetensors model of one file or many to another process by one write, and check its hash.
+"""Push a .safetensors model, whole or sharded, to another process by one write, and check it.
 
 On one machine:
     python push_weights.py                          # a made-up model, over shared memory

@@ -24,7 +24,8 @@ def relay(name: str | None, encrypt: bool) -> None:
         name = re.sub(r"[^\w.-]", "-", socket.gethostname(), flags=re.ASCII).strip(".-")[:63]
     if not NAME.fullmatch(name) or re.fullmatch(r"[0-9]+(\.[0-9]+){3}", name):
         raise click.BadParameter(
-            f"{name!r} is no host name; write up to 63 letters, digits, dots, - and _, and no address",
+            f"{name!r} is no host name; write up to 63 letters, digits, dots, - and _, "
+            "and no address",
             param_hint="--name",
         )
     # Each rail that begins or ends here takes a descriptor.

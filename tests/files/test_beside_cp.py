@@ -38,10 +38,10 @@ def spell(chance, root, *, missing):
     path = chance.choice([".", *snapshot(root), *os.listdir(root)])
     if chance.random() < missing:
         path = chance.choice(["new", "new", "new/deeper", f"{path}/new"])
-    start = chance.choice(["", "", "./", f"{chance.choice(NAMES)}/../"])
-    return (
-        start + path.replace("/", chance.choice(["/", "//"])) + chance.choice(["", "", "/", "/."])
-    )
+    start = chance.choice(["", "", "", "./", f"{chance.choice([*os.listdir(root), 'a'])}/../"])
+    is_odd = (root / path).is_dir() or chance.random() < 0.25
+    end = chance.choice(["", "/", "/."]) if is_odd else ""
+    return start + path.replace("/", chance.choice(["/", "//"])) + end
 
 
 def gnu_cp(source_root, sources, destination, *, links):

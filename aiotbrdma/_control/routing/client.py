@@ -118,7 +118,8 @@ class RelayClient:
             return map.why_unreached(min(found))
         if found:
             return f"several hosts answer to {place}; give each relay its own --name"
-        return f"the relays know no host {place}, only {', '.join(sorted(map.label(id) for id in map.reached))}"
+        known = ", ".join(sorted(map.label(id) for id in map.reached))
+        return f"the relays know no host {place}, only {known}"
 
     # ---- Rails ----
 
