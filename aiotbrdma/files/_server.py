@@ -58,7 +58,10 @@ class _Server:
 
     async def _answer(self, connection: rdma.Connection, request: Message) -> None:
         if request.get("version") != VERSION:
-            raise ValueError("`aiotbrdma serve` has another version here; install the same on both")
+            raise ValueError(
+                f"`aiotbrdma serve` speaks version {VERSION} here, and was asked in version "
+                f"{printable(request.get('version'), 20)}; install the same on both"
+            )
         await say(connection)
         match request:
             case {"get": list(paths), "links": bool(links)} if all(type(p) is str for p in paths):

@@ -72,7 +72,7 @@ def cp(rig):
     with tempfile.TemporaryDirectory() as scratch, shaped_rails(*FOUR) as stage:
         folder = shutil.copytree(_fetch_model(), f"{scratch}/model")
         entries = [Entry("**aiotbrdma cp**", copy_command, {"folder": folder}, "85%")]
-        title = "distilgpt2's folder on four rails of 2 Gbit/s"
+        title = "distilgpt2's folder into a tmpfs, on four rails of 2 Gbit/s"
         rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=1)
 
 

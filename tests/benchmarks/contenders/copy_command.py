@@ -25,7 +25,7 @@ def serve(job):
 
 def run(job, _):
     tell("warm")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:  # a disk would set the pace
         for _ in range(2):  # a virtual machine's host gives it fresh pages slowly
             shutil.rmtree(copy := f"{scratch}/copy", ignore_errors=True)
             output = subprocess.check_output(
