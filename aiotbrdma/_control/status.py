@@ -8,6 +8,7 @@ import dataclasses
 import os
 import re
 import socket
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,10 @@ class Reporter:
         self._table, self._tasks = table, set[asyncio.Task[None]]()
         # Under `aiotbrdma run`, the program is what its user knows.
         name = f"{_SERVICE}/{table.engine.rails.pid or os.getpid()}/{table.identity.id}"
-        self._acceptor = LocalAcceptor(local_sockets.bind(name), RailUrl("shm", name), self)
+        sock = local_sockets.bind(name)
+        self._acceptor = LocalAcceptor(sock, RailUrl("shm", name), self)
+        # The program did not ask for this socket, so it need not close it.
+        weakref.finalize(self, sock.close)
 
     def close(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that have yet to end."""

@@ -1,6 +1,7 @@
 """The rows with a model, or with torch.distributed on two ranks."""
 
 import importlib.util
+import os
 import shutil
 import tempfile
 
@@ -72,8 +73,12 @@ def cp(rig):
     with tempfile.TemporaryDirectory() as scratch, shaped_rails(*FOUR) as stage:
         folder = shutil.copytree(_fetch_model(), f"{scratch}/model")
         entries = [Entry("**aiotbrdma cp**", copy_command, {"folder": folder}, "85%")]
+        entries.append(
+            Entry("GNU cp within one host", copy_command, {"folder": folder, "local": 1})
+        )
+        nbytes = sum(entry.stat().st_size for entry in os.scandir(folder))
         title = "distilgpt2's folder into a tmpfs, on four rails of 2 Gbit/s"
-        rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=1)
+        rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=nbytes)
 
 
 def ddp(rig):

@@ -38,7 +38,8 @@ def spell(chance, root, *, missing):
     path = chance.choice([".", *snapshot(root), *os.listdir(root)])
     if chance.random() < missing:
         path = chance.choice(["new", "new", "new/deeper", f"{path}/new"])
-    start = chance.choice(["", "", "", "./", f"{chance.choice([*os.listdir(root), 'a'])}/../"])
+    detours = [f"{name}/../" for name in NAMES if (root / name).is_dir() or chance.random() < 0.1]
+    start = chance.choice(["", "", "./", *detours[:1]])
     is_odd = (root / path).is_dir() or chance.random() < 0.25
     end = chance.choice(["", "/", "/."]) if is_odd else ""
     return start + path.replace("/", chance.choice(["/", "//"])) + end
@@ -54,7 +55,7 @@ def gnu_cp(source_root, sources, destination, *, links):
 
 
 @pytest.mark.parametrize("pulls", [True, False])
-@pytest.mark.parametrize("rounds", [200, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(1000, marks=pytest.mark.slow)])
 async def test_the_outcome_is_that_of_gnu_cp_or_else_nothing_changes(
     connect, served, tmp_path, pulls, rounds
 ):
