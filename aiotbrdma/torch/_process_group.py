@@ -25,11 +25,14 @@ from aiotbrdma._group.schedules import (
     REDUCE_SCATTER,
     Kind,
 )
-from aiotbrdma.sync._group import parts_of, run_collective
+from aiotbrdma.sync._group import run_collective
 from aiotbrdma.torch._call import Call, Tensors, common_dtype, flattened, listed, readable
 from aiotbrdma.torch._errors import translated, translating
-from aiotbrdma.torch._pairwise import ByRank, Limit, Pairwise, are_all_to_alls
+from aiotbrdma.torch._messages import Messages
+from aiotbrdma.torch._monitored_barrier import MonitoredBarrier
+from aiotbrdma.torch._pairwise import ByRank, Pairwise, are_all_to_alls
 from aiotbrdma.torch._plugin import NAME
+from aiotbrdma.torch._send_receive import Limit, SendReceive
 from aiotbrdma.torch._work import EndedWork, Work, seconds_of
 from aiotbrdma.torch._world import World
 
@@ -94,14 +97,11 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> None:
         super().__init__(group.rank, group.size)  # type: ignore[call-arg]
         self.world, self.backend_name, self.operations = world, NAME, 0
-        self._group, self._team, self._store, self._timeout = (
-            group,
-            parts_of(group)[0],
-            store,
-            timeout,
-        )
+        self._group, self._store, self._timeout = group, store, timeout
         number = int.from_bytes(hashlib.sha256(f"{id} {ranks}".encode()).digest()[:8], "little")
-        self._pairwise = Pairwise(group, world.point_to_point, ranks, number)
+        messages = Messages(group, world.point_to_point, ranks, number)
+        self._team, self._pairwise = messages.team, Pairwise(messages)
+        self._send_receive, self._monitored = SendReceive(messages), MonitoredBarrier(messages)
         self._name = self._description = ""
         self._ended = EndedWork()
 
@@ -314,19 +314,19 @@ class ProcessGroup(dist.ProcessGroup):
     def _message(self, tensors: Tensors, start: Callable[[Call, torch.Tensor, Limit], Any]) -> Work:
         call, limits = Call(None, self._timeout), [Limit(self._timeout) for _ in tensors]
         call.steps += map(functools.partial(start, call), tensors, limits)
-        return call.work(tensors, functools.partial(self._pairwise.start_clocks, limits))
+        return call.work(tensors, functools.partial(self._send_receive.start_clocks, limits))
 
     @_operation("send")
     def send(self, tensors: Tensors, rank: int, tag: int) -> Work:
         self._group.connection(rank)  # refuses our own rank
         return self._message(
-            tensors, lambda _, t, limit: self._pairwise.send(readable(t), rank, tag, limit)
+            tensors, lambda _, t, limit: self._send_receive.send(readable(t), rank, tag, limit)
         )
 
     def _receive(self, tensors: Tensors, ranks: Sequence[int], tag: int) -> Work:
         return self._message(
             tensors,
-            lambda call, t, limit: self._pairwise.receive(call.writable(t), ranks, tag, limit),
+            lambda call, t, limit: self._send_receive.receive(call.writable(t), ranks, tag, limit),
         )
 
     @_operation("recv")
@@ -350,7 +350,7 @@ class ProcessGroup(dist.ProcessGroup):
     @translating
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         seconds = seconds_of(timeout) or self._timeout
-        self._pairwise.monitored_barrier(seconds, self._timeout, wait_all_ranks).result()
+        self._monitored.start(seconds, self._timeout, wait_all_ranks).result()
 
     def split_group(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(f'the backend "{NAME}" does not have split_group; use new_group')
@@ -381,7 +381,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         """Like gloo, it finishes the collectives that were started."""
-        self._pairwise.start_clocks(None)
+        self._send_receive.start_clocks(None)
         for step in self._pairwise.unfinished():
             step.result()
         self._group.close()
