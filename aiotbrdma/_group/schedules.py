@@ -1,16 +1,16 @@
 """From a collective's arguments to its schedule. All that depends on their types and sizes is
 checked here, once."""
 
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from aiotbrdma._api.buffers import elements_of
-from aiotbrdma._engine.group import LABEL_BYTES, PIECE_BYTES, schedule_of
+from aiotbrdma._engine.group import PIECE_BYTES, schedule_of
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._group import routes
+from aiotbrdma._group.labels import label_of
 from aiotbrdma._group.numbers import reduction_of
 from aiotbrdma._group.steps import Steps
 from aiotbrdma._group.team import Team
@@ -44,12 +44,6 @@ LABEL = Kind("label")
 
 # A dtype, and the name of the type that it stands in for.
 ElementType = tuple[np.dtype[Any], str | None]
-
-
-def _label_of(call: str, members: tuple[int, ...]) -> bytes:
-    text = call.encode()
-    checks = b"%08x%08x" % (zlib.crc32(text), zlib.crc32(repr(members).encode()))
-    return text[: LABEL_BYTES - len(checks)].ljust(LABEL_BYTES - len(checks)) + checks
 
 
 def _checked_type(dtype: np.dtype[Any], foreign: str | None) -> ElementType:
@@ -116,7 +110,7 @@ def schedule_for(
     return schedule_of(
         steps.sends,
         steps.stores,
-        label=_label_of(detail if kind is LABEL else call, team.members),
+        label=label_of(detail if kind is LABEL else call, team.members),
         reduction=reduction,
         teller=root,
         is_eager=team.layout.is_mesh,

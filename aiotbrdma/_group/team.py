@@ -15,6 +15,7 @@ from aiotbrdma._engine.native import Handle, pin
 from aiotbrdma._engine.operation import Operation
 from aiotbrdma._engine.turn import Line
 from aiotbrdma._errors import ConnectionClosedError, MismatchError, PeerLostError, printable
+from aiotbrdma._group.labels import are_of_one_group, call_of
 from aiotbrdma._group.layout import Layout, relays_at
 
 _LOST, _LEFT = b"!", b"-"
@@ -100,8 +101,8 @@ class Team:
     def _mismatch(self, labels: list[bytes]) -> MismatchError:
         usual = max(labels, key=labels.count)
         odd = next(rank for rank, other in enumerate(labels) if other != usual)
-        calls = [printable(text[:-16].decode(errors="replace").rstrip()) for text in labels]
-        where = " on another subgroup" * (labels[odd][-8:] != usual[-8:])
+        calls = [call_of(label) for label in labels]
+        where = " on another subgroup" * (not are_of_one_group(labels[odd], usual))
         error = MismatchError(
             f"{self.name(odd)} called {calls[odd]}{where}, but {self.name(labels.index(usual))} "
             f"called {calls[labels.index(usual)]}; all ranks must make the same calls in the same "
