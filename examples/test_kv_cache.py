@@ -1,6 +1,6 @@
 """Tests of kv_cache.py, to start your own from. They need no root, no hardware and no network.
 
-pip install pytest pytest-asyncio
+pip install pytest pytest-asyncio pytest-timeout
 pytest test_kv_cache.py
 """
 

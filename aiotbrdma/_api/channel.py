@@ -152,6 +152,8 @@ class Channel:
 
     def attach(self, token: bytes) -> RemoteRegion:
         """The peer's region with this token. The peer checks it at the first operation."""
+        if isinstance(token, str):
+            raise TypeError("a token is bytes; to find a region by its name, use `region`")
         descriptor = tokens.decode(bytes(memoryview(token)))
         if descriptor.contents:
             raise TypeError(f"{descriptor.name!r} is a dict of tensors; use `region_dict` for it")

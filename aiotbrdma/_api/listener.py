@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Self
@@ -69,7 +70,9 @@ async def _attend(
     handler: Callable[[Connection], Awaitable[object]], connection: Connection
 ) -> None:
     try:
-        await handler(connection)
+        if not inspect.isawaitable(work := handler(connection)):
+            raise TypeError("the handler must be an `async def`; aiotbrdma.sync takes plain ones")
+        await work
         await connection.close()
     except Exception as error:
         log_failure(connection.peer, error)

@@ -140,6 +140,8 @@ class Registry:
     @releasing_frames
     def register(self, buffer: Buffer, name: str | None, access: str, peer: Peer | None) -> Region:
         rights, only = self._check(name, access, peer)
+        if isinstance(buffer, dict):
+            raise TypeError("`register` takes one buffer; use `register_dict` for a dict of them")
         array, foreign = _exposable(buffer, access)
         key = secrets.randbits(63)
         token = tokens.encode(Descriptor(key, name, array.shape, array.dtype, foreign))

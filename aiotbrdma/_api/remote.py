@@ -232,6 +232,14 @@ class RemoteRegion:
             check_writable(array)
         runs = _rows_of(array, rows, to_store=as_target)
         self._check_size(runs.nbytes, "those rows have")
+        shape = (len(rows), *array.shape[1:])
+        # With axes in another order, pages or heads would be mixed up silently.
+        is_alike = array.dtype == self._dtype != BYTE and len(shape) == len(self._shape)
+        if is_alike and shape != self._shape:
+            raise ValueError(
+                f"those rows have shape {shape} and the region's view {self._shape}; "
+                "`rows` picks along the first axis, so index both down to that axis"
+            )
         return runs
 
     def write(
@@ -278,6 +286,8 @@ class RemoteRegion:
         With `rows`, it goes into those rows of `out`, and the others stay as they are.
         """
         if rows is not None:
+            if out is None:
+                raise TypeError("`rows` are rows of `out`; to pick the peer's, use remote[rows]")
             runs = self._matching_rows(out, rows, True)
             return self._post(
                 READ | INTO_A_FILE * maps_a_file(cast(Array, runs.owners)), runs, 0, out
@@ -376,6 +386,8 @@ def _last_of_each(rows: Array) -> Array:
     if (ordered[1:] != ordered[:-1]).all():
         return rows
     _, first_from_end = np.unique(rows[::-1], return_index=True)
+    if len(first_from_end) == len(rows):
+        return rows
     kept = len(rows) - 1 - first_from_end
     thinned = np.full(len(rows), SKIPPED_ROW, np.uint64)
     thinned[kept] = rows[kept]

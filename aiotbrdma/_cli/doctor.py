@@ -102,7 +102,8 @@ async def _check_peer(urls: Sequence[str]) -> list[Finding]:
                     )
                 )
             for policy.position in range(len(connection.rails)):
-                findings.append(await _check_rail(connection, policy, work))
+                if policy.position < len(connection.rails):  # the search may have dropped one
+                    findings.append(await _check_rail(connection, policy, work))
         except rdma.RdmaError as error:
             fix = "aiotbrdma doctor --listen, there; and let TCP port 7471 through its firewall"
             findings.append(

@@ -97,7 +97,10 @@ def _remote(text: str) -> _Remote | None:
     elif port := re.match(r"([0-9]+):(.*)", path, re.DOTALL):
         advice = f"write --port {port[1]} {host}:{port[2]}; or if that is a name, {host}:./{path}"
     elif path.partition("/")[0] == "~":
-        advice = f"PATH is relative to the directory that is served, so write {host}:{path[2:]}"
+        advice = (
+            f"PATH is relative to the directory that is served. If that is ~, write "
+            f"{host}:{path[2:]}; `aiotbrdma ls {host}:` shows what is there"
+        )
     else:
         return _Remote(host, path)
     raise click.UsageError(f"{printable(text)}: {advice}")
@@ -118,7 +121,7 @@ async def _connected(
 
 
 @click.command()
-@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument("sources", metavar="SOURCE...", nargs=-1)
 @click.argument("destination", metavar="DEST")
 @click.option("--links", is_flag=True, help="Links that stay inside a tree arrive as links.")
 @click.option("-r", "-R", "--recursive", is_flag=True, expose_value=False, help="Always so.")
@@ -143,6 +146,8 @@ def cp(
     aiotbrdma cp 'box2:run/*.pt' checkpoints/
     aiotbrdma cp checkpoint.pt config.json box2:
     """
+    if not sources:
+        raise click.UsageError("a destination is missing; write . for the current directory")
     far, near = [_remote(source) for source in sources], _remote(destination)
     if {end and end.host for end in far} != ({None} if near else {far[0].host if far[0] else ""}):
         raise click.UsageError(

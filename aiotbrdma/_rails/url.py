@@ -115,7 +115,11 @@ def parse_either(text: str) -> RailUrl:
 
 def parse(url: str) -> RailUrl:
     if not isinstance(url, str):
-        raise TypeError(f"a rail's URL is a str, not {type(url).__name__}; pass several as *urls")
+        is_port = isinstance(url, int)
+        advice = (
+            'use connect("HOST:PORT") or listen(port=N)' if is_port else "pass several as *urls"
+        )
+        raise TypeError(f"a rail's URL is a str, not {type(url).__name__}; {advice}")
     kind, separator, rest = url.strip().partition("://")
     kind = kind.lower()
     if not separator or kind not in _OPTIONS:

@@ -42,7 +42,9 @@ class Scope(NamedTuple):
             and not Path(os.path.realpath(path)).is_relative_to(root)
         ):
             by_link = Path(os.path.normpath(shown or path)).is_relative_to(root)
-            advice = "; to read through such links, serve it with --follow-links" * by_link
+            advice = (
+                "; --follow-links lets peers read through such links, but never write" * by_link
+            )
             cause = f"it leads outside the directory that is served{advice}"
             raise PermissionError(errno.EACCES, cause, str(shown or path))
 

@@ -94,7 +94,7 @@ class _Server:
         self, copy: tuple[Path, str], connection: rdma.Connection
     ) -> AsyncIterator[None]:
         """A client that was killed would otherwise stand in its own way until `peer_timeout`."""
-        if copy in self._writers:
+        while copy in self._writers:
             earlier, ended = self._writers[copy]
             if any(rail.state == "up" for rail in earlier.rails):
                 raise BlockingIOError(errno.EBUSY, "another copy to it is running", str(copy[0]))

@@ -61,8 +61,13 @@ class Pairwise:
                 except rdma.MismatchError as mismatch:
                     if not are_all_to_alls(mismatch):
                         raise
-                async with within(timeout, "the other ranks"):
-                    await then()
+                try:
+                    async with within(timeout, "the other ranks"):
+                        await then()
+                except TimeoutError as error:
+                    # A late message would be taken for the next collective's.
+                    await self._team.fail_and_say_so(error)
+                    raise
 
         self._last = step = self._thread.start(run)
         if first:

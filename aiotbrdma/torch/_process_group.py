@@ -130,7 +130,8 @@ class ProcessGroup(dist.ProcessGroup):
         if waits and len(tensors) == 1 and (copy := copy_of_small(tensors[0], torch)):
             elements = Elements(*copy)
             collective = Collective(self._team, ALL_REDUCE, elements, elements, name)
-            run_collective(self._group, collective, True, self._timeout)
+            timeout = seconds_of(getattr(opts, "timeout", None)) or self._timeout
+            run_collective(self._group, collective, True, timeout)
             copy_back(tensors[0], copy[0])
             return self._ended
         call = Call(opts, self._timeout)

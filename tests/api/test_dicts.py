@@ -124,8 +124,10 @@ async def test_local_rows_are_checked(pair):
     ]:
         with pytest.raises(error, match=words):
             remote.read(pool, rows=rows)
-    with pytest.raises(TypeError, match="not NoneType"):
+    with pytest.raises(TypeError, match="rows of `out`"):
         remote.read(rows=[0, 1])
+    with pytest.raises(ValueError, match=r"shape \(4, 2\) and the region's view \(2, 4\)"):
+        remote.read(np.zeros((5, 2)), rows=[0, 1, 2, 3])
     await remote.write(np.arange(20.0).reshape(5, 4), rows=[3, 3], imm=1)
     assert (await remote.read()).tolist() == [[12, 13, 14, 15]] * 2
     assert (await pair.to_client.notification()).offset == 0
@@ -140,3 +142,10 @@ async def test_cancelling_gives_scattered_buffers_back(pair):
         array[:] = 7
     assert np.array_equal((await remote.read())["t99"], pattern(300_000, 99))
     assert all((array == 7).all() for array in out.values())
+
+
+async def test_rows_that_lie_4_gib_apart_are_not_taken_for_one(pair):
+    pool = np.frombuffer(mmap.mmap(-1, (2**20 + 1) * 4096), np.uint8).reshape(-1, 4096)
+    remote = expose(pair, np.repeat(np.uint8([1, 2]), 4096))
+    await remote.read(pool, rows=[2**20, 0])
+    assert (pool[2**20, -1], pool[0, -1]) == (1, 2)

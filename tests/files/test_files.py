@@ -270,6 +270,7 @@ def test_a_terminal_shows_each_rail_and_a_pipe_gets_plain_lines(served, tmp_path
         (["cp", "a:x", "b:y", "."], "all sources are on one host"),
         (["cp", "me@a:x", "."], "write a:x"),
         (["cp", "a:~/x", "."], "write a:x"),
+        (["cp", "a:x"], "a destination is missing"),
         (["cp", "a:7000:x", "."], "--port 7000 a:x"),
         (["ls", "a"], "such as a:"),
         (["cp", "missing", "localhost:"], "missing: No such file"),

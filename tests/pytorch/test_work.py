@@ -111,6 +111,12 @@ def change_timeouts(torch, dist, rank):
     for group, options in [(one, {}), (two, {}), (three, {"timeout": SHORT})] if rank else ():
         with pytest.raises(TimeoutError):
             dist.barrier(group, **options)
+    options = dist.AllreduceOptions()
+    options.timeout, options.asyncOp = SHORT, False
+    for group, size in [(dist.new_group(), 4), (dist.new_group(), LARGE)]:
+        if rank:
+            with pytest.raises(TimeoutError):
+                group.allreduce([torch.ones(size)], options).wait()
 
 
 def test_timeouts_can_be_changed():
