@@ -237,7 +237,8 @@ async def receive(
                     piece for piece, is_there in zip(batch, has, strict=True) if not is_there
                 ]
             data = buffer[: sum(piece.nbytes for piece in missing)]
-            progress.sent_bytes += await channel.recv_into(data)
+            nbytes = await channel.recv_into(data)  # others add meanwhile
+            progress.sent_bytes += nbytes
             await on_thread(sink.write)(missing, data)
             progress.done_bytes += sum(piece.length for piece in batch)
 

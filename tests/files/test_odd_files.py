@@ -212,3 +212,9 @@ def test_what_is_renamed_into_place_has_been_synced(command, served, tmp_path):
     before, after = re.split(r'rename.*/copy"', (tmp_path / "trace").read_text())
     assert set(re.findall(r"fsync\(.*/1(\S*)>", before)) == {"", "/a", "/deeper", "/deeper/b"}
     assert f"<{tmp_path}>" in after
+
+
+async def test_every_byte_is_counted_though_batches_arrive_side_by_side(connect, served, tmp_path):
+    (served / "large").write_bytes(b"x" * (nbytes := 40 << 20))
+    progress = await files.pull(await connect(), "large", tmp_path / "copy")
+    assert (progress.sent_bytes, progress.done_bytes, progress.total_bytes) == (nbytes,) * 3

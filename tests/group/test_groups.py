@@ -328,11 +328,14 @@ async def test_a_cut_rail_changes_nothing():
                 rdma.Group.join(second, rank=1, size=2, peers={0: [cable.url, *probe.urls]}),
             )
             cable.slow(20e6)
-            checks = asyncio.gather(*(check_all(group, 1_000_000) for group in groups))
-            while groups[1].connection(0).rails[0].bytes_sent < 100_000:
-                await asyncio.sleep(0)
-            cable.cut()
-            await checks
+            is_cut = False
+            while not is_cut:  # beside the faster rail, the cable may get little of one round
+                checks = asyncio.gather(*(check_all(group, 1_000_000) for group in groups))
+                while not is_cut and not checks.done():
+                    await asyncio.sleep(0)
+                    if is_cut := groups[1].connection(0).rails[0].bytes_sent >= 100_000:
+                        cable.cut()
+                await checks
 
 
 async def test_joining_explains_what_is_wrong():
