@@ -100,6 +100,7 @@ async def test_on_one_host_shared_memory_takes_over(hosts, address):
 
 
 @pytest.mark.parametrize("kind", ["Wi-Fi", "VPN", "excluded here", "not allowed there"])
+@pytest.mark.slow
 async def test_an_unfit_link_that_reached_the_peer_is_only_kept_in_reserve(hosts, tmp_path, kind):
     hosts.join(500, 500, 500)
     (sysfs := tmp_path / "class" / "net" / "rail0").mkdir(parents=True)

@@ -53,6 +53,7 @@ def plant(tree, small_files):
     return tree
 
 
+@pytest.mark.slow
 async def test_a_tree_of_many_small_and_oddly_named_files_arrives_the_same(
     connect, served, tmp_path
 ):

@@ -82,6 +82,7 @@ async def test_sizes_on_both_sides_of_each_change_of_method(size, way):
 
 
 @pytest.mark.parametrize("layout", ["line of 5", "ring of 4"])
+@pytest.mark.slow
 async def test_what_passes_through_a_rank_needs_little_memory(layout):
     async with joined(*LAYOUTS[layout]) as groups:
         team = team_of(groups[0])

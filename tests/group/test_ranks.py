@@ -29,6 +29,7 @@ async def check_as(rank, size, way):
 
 
 @pytest.mark.parametrize("is_ring", [True, False])
+@pytest.mark.slow
 async def test_four_hosts_that_reach_only_their_neighbours(is_ring):
     if reason := network.why_unavailable():
         pytest.skip(reason)

@@ -7,6 +7,8 @@ import re
 import warnings
 from datetime import timedelta
 
+import pytest
+
 from support.torch_ranks import needs_torch, on_ranks
 
 pytestmark = needs_torch
@@ -279,6 +281,7 @@ def compare_programs(torch, dist, rank, first, count):
     return differences
 
 
+@pytest.mark.slow
 def test_random_programs_end_as_on_gloo():
     count = int(os.environ.get("AIOTBRDMA_TEST_PROGRAMS", 300))
     assert on_ranks(compare_programs, SIZE, 0, count) == [[]] * SIZE

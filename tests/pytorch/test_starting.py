@@ -51,6 +51,7 @@ def describe_groups(torch, dist, rank, backends):
 
 
 @pytest.mark.parametrize("world", ["gloo", "aiotbrdma"])
+@pytest.mark.slow
 def test_groups_of_both_kinds_live_under_either_world(world):
     backends = ["gloo", "aiotbrdma", "cpu:aiotbrdma", "cpu:gloo,cuda:aiotbrdma"]
     *working, mixed = on_ranks(describe_groups, 3, backends, backend=world)[1]
@@ -63,6 +64,7 @@ def test_groups_of_both_kinds_live_under_either_world(world):
 
 
 @pytest.mark.parametrize("world", ["gloo", None])
+@pytest.mark.slow
 def test_a_replaced_group_keeps_the_name_that_was_asked_for(world):
     backends = [None, "gloo", "cpu:gloo", "cpu:gloo,cuda:nccl"]
     *working, mixed = on_ranks(describe_groups, 3, backends, backend=world, env=REPLACING)[1]

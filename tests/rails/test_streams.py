@@ -127,6 +127,7 @@ async def visit(urls, number):
 
 
 @every_generation
+@pytest.mark.slow
 async def test_peers_come_and_go_and_die_and_leave_their_bytes_behind(generation):
     memory = np.zeros(4 * MIB, np.uint8)
     with stand_in(generation=generation, stale=True, close_ms=500) as (stream,):

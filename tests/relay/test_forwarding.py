@@ -40,6 +40,7 @@ async def test_the_opposite_host_is_reached_both_ways_round_and_a_neighbour_dire
         assert await other.hear() == "connected"
 
 
+@pytest.mark.slow
 async def test_each_cable_and_each_relay_may_fail_in_turn(ring):
     opposite, neighbour = await connected(ring, 0, 2), await connected(ring, 0, 1)
 
@@ -62,6 +63,7 @@ async def test_each_cable_and_each_relay_may_fail_in_turn(ring):
     await until(neighbour, lambda rails: working(rails) == ["tcp"] and in_reserve(rails))
 
 
+@pytest.mark.slow
 async def test_a_relay_that_is_frozen_counts_as_dead_until_it_goes_on(ring):
     program = await connected(ring, 0, 2)
     ring.relays[0].send_signal(signal.SIGSTOP)
@@ -72,6 +74,7 @@ async def test_a_relay_that_is_frozen_counts_as_dead_until_it_goes_on(ring):
     assert working(await ask(await connected(ring, 0, 0), "rails")) == ["shm"]
 
 
+@pytest.mark.slow
 async def test_with_no_path_left_the_error_names_the_link():
     with hosts_in_line(3) as line:
         await line.start_relays()
@@ -99,6 +102,7 @@ async def test_with_no_relay_the_errors_name_the_link_and_the_relay():
         assert "the link rail0 is down" in await ask(program, "write")
 
 
+@pytest.mark.slow
 async def test_relays_may_start_and_stop_under_a_program_and_outrank_slow_ethernet():
     with hosts_in_line(4, ring=True) as ring:
         addresses = ring.net.add_switch(20)
@@ -128,6 +132,7 @@ async def test_cp_and_encryption_go_through_encrypting_relays(tmp_path):
         assert await ask(program, "write") == 8 * MIB
 
 
+@pytest.mark.slow
 async def test_a_program_that_is_stopped_holds_up_no_other():
     with hosts_in_line(3, 0) as line:
         await line.start_relays()

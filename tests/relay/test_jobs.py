@@ -63,6 +63,7 @@ async def test_a_group_goes_on_through_the_loss_of_each_cable_and_each_relay(tmp
         assert min(await hear_all(ranks)) > 20
 
 
+@pytest.mark.slow
 async def test_a_group_joins_with_a_cable_out_and_names_the_link_when_a_second_goes(tmp_path):
     with hosts_in_line(4, ring=True) as ring:
         ring.links[0].cut()

@@ -127,6 +127,7 @@ def hold_a_door():
         input()
 
 
+@pytest.mark.slow
 async def test_rails_beyond_the_limit_are_refused_and_all_are_freed_afterwards(line):
     assert await line.spawn(2, hold_a_door).hear() == "listening"
     count, trouble = await line.spawn(0, order_until_refused).hear()

@@ -62,6 +62,7 @@ async def test_one_connection_borrows_the_streams_and_two_share_them(tmp_path, g
         assert opens(hosts) == [2, 2]
 
 
+@pytest.mark.slow
 async def test_a_borrower_that_is_stopped_keeps_its_streams_and_delays_no_one(tmp_path):
     with hosts_on_streams(tmp_path) as hosts:
         hosts.links[0].shape(500)
@@ -79,6 +80,7 @@ async def test_a_borrower_that_is_stopped_keeps_its_streams_and_delays_no_one(tm
 
 
 @pytest.mark.parametrize("urls", ["10.77.0.2", "tcp://10.77.0.2:7471 tb://s0 tb://s1"])
+@pytest.mark.slow
 async def test_a_relay_takes_streams_over_from_a_program_and_hands_them_back(tmp_path, urls):
     def has_its_own(rails):
         return [(r["state"], r["detail"]) for r in rails if r["kind"] == "tb"] == [("up", "")] * 2
@@ -102,6 +104,7 @@ async def test_a_relay_takes_streams_over_from_a_program_and_hands_them_back(tmp
         assert await program.exit_status() == 0
 
 
+@pytest.mark.slow
 async def test_the_relays_follow_a_replug(tmp_path):
     with hosts_on_streams(tmp_path, lone_closes=6) as hosts:
         await hosts.start_relays()

@@ -114,12 +114,14 @@ def test_a_program_in_the_background_outlives_the_command():
     ("command", "words"),
     [("true", "had never opened the device"), ("ibv_devinfo", "never connected through it")],
 )
+@pytest.mark.slow
 def test_it_can_tell_that_the_device_was_not_used(command, words):
     need(command)
     assert words in run_command("-v", "run", *SHM, "--", command).stderr
     assert not run(command).stderr
 
 
+@pytest.mark.slow
 def test_it_sets_what_programs_need_unless_the_user_has():
     script = "echo $GGML_RDMA_GID $NCCL_NET $NCCL_PROTO; echo $LD_PRELOAD"
     result = run("sh", "-c", script, env={"NCCL_PROTO": "Simple", "LD_PRELOAD": "libm.so.6"})
@@ -200,6 +202,7 @@ print(find(b"ibv_get_device_name", c.c_char_p, c.c_void_p)(device).decode())
 
 
 @pytest.mark.parametrize("name", ["libibverbs.so", "libibverbs.so.1"])
+@pytest.mark.slow
 def test_a_program_may_dlopen_it_and_ask_for_versions(name):
     result = run(sys.executable, "-c", DLOPEN, name)
     assert (result.returncode, result.stdout, result.stderr) == (0, "aiotbrdma0\n", "")
@@ -207,6 +210,7 @@ def test_a_program_may_dlopen_it_and_ask_for_versions(name):
 
 @pytest.mark.parametrize("check", ["order", "loss"])
 @pytest.mark.parametrize("kind", ["shm", "tcp", "encrypted"])
+@pytest.mark.slow
 def test_a_c_program_sees_a_cards_order_and_a_killed_peer(kind, check):
     options = SHM if kind == "shm" else as_options(loopback_rails(3))
     options = [*options, "--peer-timeout", "3" if check == "loss" else "30"] + ["--encrypt"] * (
@@ -217,6 +221,7 @@ def test_a_c_program_sees_a_cards_order_and_a_killed_peer(kind, check):
 
 
 @pytest.mark.parametrize("kind", ["shm", "tcp", "damaged stream"])
+@pytest.mark.slow
 async def test_a_write_shows_in_ascending_whole_words_and_only_once_verified(kind):
     with contextlib.ExitStack() as stack:
         rails = [["shm://any"] if kind == "shm" else loopback_rails(3)] * 2
@@ -251,6 +256,7 @@ def test_what_is_not_supported_fails_cleanly():
     assert "both ends must use one" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_scenarios_pass_through_pyverbs():
     if subprocess.run([SYSTEM_PYTHON, "-c", "import pyverbs"], capture_output=True).returncode:
         pytest.skip("needs the system's pyverbs")
@@ -272,6 +278,7 @@ def test_ibv_devinfo_shows_one_roce_device():
 
 
 @pytest.mark.parametrize(("named", "gigabits"), [(0, 30), (1, 10), (2, 20)])
+@pytest.mark.slow
 def test_the_ports_speed_follows_the_rails(hosts, named, gigabits):
     """A virtual link claims 10 Gbit/s."""
     need("ibv_devinfo")
@@ -392,6 +399,7 @@ async def test_a_gid_is_found_though_its_hint_leads_nowhere(hosts):
 
 
 @pytest.mark.parametrize("whose", ["each its own", "both the server's"])
+@pytest.mark.slow
 async def test_only_the_named_rails_are_used(hosts, whose):
     hosts.join(500, 500, 500)
     rails = [
@@ -404,6 +412,7 @@ async def test_only_the_named_rails_are_used(hosts, whose):
 
 
 @pytest.mark.parametrize("helped", [False, True], ids=["alone", "beside tcp"])
+@pytest.mark.slow
 async def test_a_program_runs_on_a_stream(hosts, helped):
     hosts.join(100)
     with stand_in() as (stream,):
