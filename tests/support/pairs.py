@@ -31,6 +31,7 @@ async def pair_on(*urls, dial=None, **options):
             await eventually(lambda: all(rail.state == "up" for rail in to_server.rails), 60)
             yield Pair(client, server, to_server, to_client, [])
         finally:
+            await listener.close()  # or it may open a stream again, for a client that never comes
             to_server.abort()
             to_client.abort()
 
