@@ -135,6 +135,7 @@ async def test_a_link_that_is_plugged_in_later_joins(hosts):
 
 
 @pytest.mark.parametrize("addresses", ["10.77.0.{}/24", "fe80::{}/64 nodad"])
+@pytest.mark.slow
 async def test_a_lone_cable_may_return_under_another_name(hosts, addresses):
     def plug(name):
         a, b = hosts.hosts
@@ -228,6 +229,7 @@ async def write_beside_a_card_that_never_works():
         return [(rail.kind, rail.state, rail.bytes_sent > 2 * MIB) for rail in connection.rails]
 
 
+@pytest.mark.slow
 async def test_a_verbs_rail_that_never_comes_up_leaves_its_link_to_tcp(hosts):
     hosts.join(500, 500)
     with spawn(offer_a_card_that_never_works, namespace=hosts.hosts[1]) as server:
@@ -277,6 +279,7 @@ async def rails_of_group(rank):
 
 
 @pytest.mark.parametrize("one_subnet", [False, True])
+@pytest.mark.slow
 async def test_a_group_finds_all_rails(hosts, one_subnet):
     hosts.join(500, 500, 500, 500, one_subnet=one_subnet)
     with (

@@ -71,6 +71,7 @@ async def test_an_unusable_file_is_named_and_kept(path):
 
 
 @pytest.mark.one_loop
+@pytest.mark.slow
 async def test_processes_that_race_to_make_the_file_agree(path):
     results = await asyncio.gather(*(asyncio.to_thread(run_command, "secret") for _ in range(4)))
     assert len({result.stdout for result in results}) == 1

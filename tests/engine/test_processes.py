@@ -283,6 +283,7 @@ async def churn(url):
 
 
 @pytest.mark.one_loop
+@pytest.mark.slow
 async def test_1000_connections_leave_nothing_behind(url):
     with spawn(churn, url) as program:
         before, after, growth = await program.hear()

@@ -201,6 +201,7 @@ def serving(directory):
 
 @pytest.mark.parametrize("victim", ["client", "server"])
 @pytest.mark.parametrize("pulls", [True, False])
+@pytest.mark.slow
 def test_a_copy_that_is_killed_halfway_resumes_and_sends_only_the_rest(
     served, tmp_path, victim, pulls
 ):
@@ -243,6 +244,7 @@ def test_cp_needs_only_the_hosts_address(hosts, served, tmp_path):
     assert all(link.bytes_sent(1) > MIB for link in hosts.links)
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_each_rail_and_a_pipe_gets_plain_lines(served, tmp_path):
     (served / "file").write_bytes(pattern(3 * MIB))
     with serving(served) as (_, url), Cable(url) as cable:

@@ -64,6 +64,7 @@ async def reduce_until_it_fails(rank, urls, length):
 
 @pytest.mark.parametrize("length", [4, 4_000_000])
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 async def test_every_survivor_names_the_rank_that_is_gone(length, fate):
     urls = [shm_url() for _ in range(4)]
     with contextlib.ExitStack() as stack:

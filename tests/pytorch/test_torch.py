@@ -129,6 +129,7 @@ def call_everything(rank, size, place):
     return "done"
 
 
+@pytest.mark.slow
 def test_every_call_of_torch_distributed(tmp_path):
     assert outcomes(call_everything, 3, tmp_path) == [("done", 0)] * 3
 

@@ -62,6 +62,7 @@ def time_out(torch, dist, rank):
             dist.destroy_process_group(group)
 
 
+@pytest.mark.slow
 def test_every_operation_ends_by_the_timeout_and_leaves_its_tensors_alone():
     on_ranks(time_out, 2)
 

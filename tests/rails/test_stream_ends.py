@@ -178,6 +178,7 @@ async def test_a_copy_that_holds_the_drivers_mutex_stalls_no_other_rail():
 
 @pytest.mark.parametrize("stopped", ["serve", "cp"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
+@pytest.mark.slow
 async def test_a_command_that_is_stopped_says_goodbye_before_it_closes(tmp_path, stopped, number):
     (tmp_path / "served").mkdir()
     (tmp_path / "served" / "file").write_bytes(pattern(32 * MIB).tobytes())

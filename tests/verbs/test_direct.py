@@ -347,6 +347,7 @@ def prompt(*processes):
 
 
 @pytest.mark.one_loop
+@pytest.mark.slow
 async def test_c_programs_play_on_two_hosts_through_a_cut_while_both_loops_are_blocked(
     hosts, tmp_path
 ):

@@ -59,6 +59,7 @@ async def test_a_device_reaches_itself(pair):
         (None, "different secret"),
     ],
 )
+@pytest.mark.slow
 async def test_an_unreachable_gid_fails_its_requests_and_is_explained(gid, cause, caplog):
     rails = ["tcp://127.0.0.1:0"]
     with (
@@ -98,6 +99,7 @@ async def hold_a_queue_pair(rails, gid, qp_num):
 
 
 @pytest.mark.parametrize("kind", ["shm", "tcp"])
+@pytest.mark.slow
 async def test_a_killed_peer_fails_what_is_posted(kind):
     rails = SHM if kind == "shm" else ["tcp://127.0.0.1:0"]
     with verbs.Context(rails=rails, peer_timeout=2) as context:

@@ -290,6 +290,7 @@ def test_the_ports_speed_follows_the_rails(hosts, named, gigabits):
 
 
 @pytest.mark.parametrize("options", ["-g 0 -c", "-g 1 -e -c", "-g 1 -c -s 100000"])
+@pytest.mark.slow
 async def test_ibv_rc_pingpong(hosts, options):
     hosts.join(0, 0)
     async with server_and_client(hosts, ["ibv_rc_pingpong", "-n", "200", *options.split()]) as ends:
@@ -342,9 +343,8 @@ async def test_a_program_that_names_no_gid_is_told_to(hosts):
 def perftests():
     for kind in ("write", "read", "send", "atomic"):
         yield f"ib_{kind}_bw"
-        yield f"ib_{kind}_bw -q 8 -b"
-        yield f"ib_{kind}_lat"
-        for options in ("-q 8", "-b"):
+        yield pytest.param(f"ib_{kind}_lat", marks=pytest.mark.slow)
+        for options in ("-q 8", "-b", "-q 8 -b"):
             yield pytest.param(f"ib_{kind}_bw {options}", marks=pytest.mark.slow)
     yield from ("ib_send_bw --use-srq -q 8", "ib_send_bw -c UD -s 4096", "ib_write_bw -R")
     for command in (
@@ -369,6 +369,7 @@ async def test_perftest(hosts, command):
 ENDLESS = ["ib_write_bw", "-F", "-s", str(MIB), "--run_infinitely", "-D", "1"]
 
 
+@pytest.mark.slow
 async def test_one_queue_pair_uses_every_rail_outlives_a_cut_and_fails_with_its_peer(hosts):
     hosts.join(500, 500, 500)
     async with server_and_client(hosts, ENDLESS, [("--peer-timeout", "3")] * 2) as (server, client):
