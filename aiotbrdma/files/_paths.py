@@ -107,6 +107,8 @@ class Selection(NamedTuple):
     # By their names in the tree. A lone source is the tree, and has the empty name.
     paths: dict[str, str]
     failures: list[OSError]
+    # The names that a source such as `dir/.` has brought, and that nobody has typed.
+    contents: frozenset[str] = frozenset()
 
 
 def select(texts: Sequence[str], scope: Scope) -> Selection:
@@ -118,7 +120,7 @@ def select(texts: Sequence[str], scope: Scope) -> Selection:
         status = stat_source(path := scope.locate(texts[0]))
         return Selection(Offer(name_of(texts[0]), stat.S_ISDIR(status.st_mode)), {"": path}, [])
     paths: dict[str, str] = {}
-    failures = []
+    failures, contents = [], set[str]()
     for text in texts:
         try:
             stat_source(path := scope.locate(text))
@@ -126,6 +128,7 @@ def select(texts: Sequence[str], scope: Scope) -> Selection:
         except OSError as error:
             failures.append(error)
             continue
+        contents.update(() if name_of(text) else named)
         for name, path in named.items():
             if os.path.realpath(paths.setdefault(name, path)) != os.path.realpath(path):
                 raise FileExistsError(
@@ -134,7 +137,7 @@ def select(texts: Sequence[str], scope: Scope) -> Selection:
     if len(failures) == len(texts):
         raise failures[0]
     several = hashlib.sha256(os.fsencode("/".join(sorted(paths)))).hexdigest()
-    return Selection(Offer("", True, several), paths, failures)
+    return Selection(Offer("", True, several), paths, failures, frozenset(contents))
 
 
 def _by_name(text: str, path: str) -> dict[str, str]:

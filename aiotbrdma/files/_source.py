@@ -50,7 +50,11 @@ class Source:
     """What cannot be read is noted as a problem, and the rest goes on."""
 
     def __init__(self, selection: Selection, scope: Scope, *, keeps_links: bool) -> None:
-        self.offer, self._paths = selection.offer, selection.paths
+        self.offer, self._paths, self._contents = (
+            selection.offer,
+            selection.paths,
+            selection.contents,
+        )
         self._scope, self._keeps_links = scope, keeps_links
         self.problems: list[tuple[int, str]] = []
         self.problem_count = self.lost_files = 0
@@ -77,7 +81,10 @@ class Source:
     def walk(self, *, notes_problems: bool = False) -> Iterator[Entry]:
         if self.offer.several:
             yield Entry(Piece((), Kind.DIRECTORY))
-        steps = [_Step((name,) if name else (), path) for name, path in self._paths.items()][::-1]
+        steps = [
+            _Step((name,) if name else (), path, depth=0 if name in self._contents else -1)
+            for name, path in reversed(self._paths.items())
+        ]
         while steps:
             step = steps.pop()
             if step.parts and step.parts[-1].startswith(STAGING_PREFIX):
