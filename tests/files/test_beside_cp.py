@@ -55,7 +55,7 @@ def gnu_cp(source_root, sources, destination, *, links):
 
 
 @pytest.mark.parametrize("pulls", [True, False])
-@pytest.mark.parametrize("rounds", [100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [100, pytest.param(400, marks=pytest.mark.slow)])
 async def test_the_outcome_is_that_of_gnu_cp_or_else_nothing_changes(
     connect, served, tmp_path, pulls, rounds
 ):

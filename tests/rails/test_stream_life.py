@@ -114,9 +114,11 @@ def play(seed):
     assert not any(process.loop.tasks for process in world.processes), f"seed {seed}"
 
 
-@pytest.mark.parametrize("seeds", [300, pytest.param(10_000, marks=pytest.mark.slow)])
-def test_no_order_of_events_breaks_an_invariant(seeds):
-    for seed in range(seeds):
+@pytest.mark.parametrize(
+    "first", [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in range(0, 10_000, 250)]
+)
+def test_no_order_of_events_breaks_an_invariant(first):
+    for seed in range(first, first + 250):
         play(seed)
 
 
