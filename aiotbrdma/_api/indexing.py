@@ -91,6 +91,12 @@ def contiguous(offset: int, shape: tuple[int, ...], itemsize: int) -> Layout:
     return Layout(offset, shape, tuple(strides))
 
 
+def last_positions(offsets: Array) -> Array:
+    """Where each distinct offset stands last. Of repeated writes, that one wins."""
+    _, first_from_end = np.unique(offsets[::-1], return_index=True)
+    return len(offsets) - 1 - first_from_end
+
+
 def _normal(item: object) -> int | slice | Array | EllipsisType | None:
     if item is None or isinstance(item, slice | EllipsisType):
         return item

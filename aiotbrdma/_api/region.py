@@ -120,6 +120,11 @@ def _exposable(buffer: Buffer, access: str) -> Elements:
     return elements
 
 
+def _only(peer: Peer | None) -> Handle:
+    """The one connection that may use a region, or NULL for all."""
+    return peer.session.native if peer else NULL
+
+
 def _file_flag(arrays: list[Array]) -> int:
     """Checking costs a system call, and a file that we only read was written before."""
     return MAPS_A_FILE * any(array.flags.writeable and maps_a_file(array) for array in arrays)
@@ -139,7 +144,7 @@ class Registry:
 
     @releasing_frames
     def register(self, buffer: Buffer, name: str | None, access: str, peer: Peer | None) -> Region:
-        rights, only = self._check(name, access, peer)
+        rights, only = self._check(name, access), _only(peer)
         if isinstance(buffer, dict):
             raise TypeError("`register` takes one buffer; use `register_dict` for a dict of them")
         array, foreign = _exposable(buffer, access)
@@ -153,7 +158,7 @@ class Registry:
         self, tensors: Mapping[str, Buffer], name: str, access: str, peer: Peer | None
     ) -> Region:
         """Peers see the tensors end to end, as one region of bytes, and an index to them."""
-        rights, only = self._check(name, access, peer)
+        rights, only = self._check(name, access), _only(peer)
         if name is None or not isinstance(tensors, Mapping):
             raise TypeError("register_dict takes a mapping of names to buffers, and then a name")
         entries, nbytes = [], 0
@@ -176,8 +181,8 @@ class Registry:
         self._engine.expose(index_key, pin(index), RIGHTS["r"], only)
         return self._add(_DictRegion(self, key, name, token, nbytes, index_key), peer)
 
-    def _check(self, name: str | None, access: str, peer: Peer | None) -> tuple[int, Handle]:
-        """Returns the rights, and the one connection that has them."""
+    def _check(self, name: str | None, access: str) -> int:
+        """Returns the rights."""
         if not isinstance(access, str) or not access or not set(access) <= RIGHTS.keys():
             raise ValueError(
                 f"access holds the letters 'r', 'w' and 'a', as in 'rw'; not {access!r}"
@@ -189,15 +194,14 @@ class Registry:
             self.withdraw(earlier)  # as it would be in the loop's next turn
         elif earlier:
             raise ValueError(f"a region is already named {name!r}; close it or use another name")
-        return sum(RIGHTS[letter] for letter in set(access)), peer.session.native if peer else NULL
+        return sum(RIGHTS[letter] for letter in set(access))
 
     def _add(self, region: Region, peer: Peer | None) -> Region:
         self._open[region._key], region._peer = region, peer
         if region.name is not None:
             self._names[region.name] = region
             padded = pin(region._token.ljust(tokens.LOOKUP_BYTES, b"\0"))
-            only = peer.session.native if peer else NULL
-            self._engine.expose(tokens.lookup_key(region.name), padded, RIGHTS["r"], only)
+            self._engine.expose(tokens.lookup_key(region.name), padded, RIGHTS["r"], _only(peer))
         if peer:
             if peer not in self._granted:
                 self._granted[peer] = set()

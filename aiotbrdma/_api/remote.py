@@ -385,10 +385,8 @@ def _last_of_each(rows: Array) -> Array:
     ordered.sort()
     if (ordered[1:] != ordered[:-1]).all():
         return rows
-    _, first_from_end = np.unique(rows[::-1], return_index=True)
-    if len(first_from_end) == len(rows):
+    if len(kept := indexing.last_positions(rows)) == len(rows):
         return rows
-    kept = len(rows) - 1 - first_from_end
     thinned = np.full(len(rows), SKIPPED_ROW, np.uint64)
     thinned[kept] = rows[kept]
     return thinned

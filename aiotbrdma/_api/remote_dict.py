@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 import numpy as np
 
 from aiotbrdma._api.buffers import BYTE, Array, Buffer, in_c_order, maps_a_file
+from aiotbrdma._api.indexing import last_positions
 from aiotbrdma._api.remote import RemoteRegion, checked_word, matching
 from aiotbrdma._api.tokens import Descriptor, Entry
 from aiotbrdma._engine.channel import EngineChannel
@@ -183,8 +184,7 @@ def _distinct_owners(arrays: list[Array]) -> list[Array]:
 def _without_repeats(choice: _Choice) -> Array:
     """The sizes, with 0 for a tied tensor that a later name overwrites."""
     (places,) = np.nonzero(choice.sizes)
-    _, first_from_end = np.unique(choice.offsets[places][::-1], return_index=True)
-    sizes, kept = np.zeros_like(choice.sizes), places[len(places) - 1 - first_from_end]
+    sizes, kept = np.zeros_like(choice.sizes), places[last_positions(choice.offsets[places])]
     sizes[kept] = choice.sizes[kept]
     return sizes
 

@@ -56,7 +56,8 @@ class Source:
             selection.contents,
         )
         self._scope, self._keeps_links = scope, keeps_links
-        self.problems: list[tuple[int, str]] = []
+        # Each is an errno and a text, as it is sent.
+        self.problems: list[list[int | str]] = []
         self.problem_count = self.lost_files = 0
         self._failed: set[tuple[str, ...]] = set()
         self._lock = threading.Lock()
@@ -66,7 +67,7 @@ class Source:
     def _note(self, error: OSError) -> None:
         self.problem_count += 1
         if len(self.problems) < MAX_PROBLEMS:
-            self.problems.append((error.errno or errno.EIO, self._scope.describe(error)))
+            self.problems.append([error.errno or errno.EIO, self._scope.describe(error)])
 
     def _fail(self, entry: Entry, error: OSError) -> Piece:
         with self._lock:

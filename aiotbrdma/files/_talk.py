@@ -175,14 +175,12 @@ async def send(connection: rdma.Connection, source: Source, progress: Progress) 
             pieces = await on_thread(source.read)(batch, buffer)
             announcement = channel.send(json.dumps({"pieces": pieces}).encode())
             has = (await hear(channel)).get("has") if compares else None
-            ends = itertools.accumulate(piece.nbytes for piece in pieces)
-            data = [
-                buffer[end - piece.nbytes : end] for piece, end in zip(pieces, ends, strict=True)
-            ]
+            ends = [0, *itertools.accumulate(piece.nbytes for piece in pieces)]
             if isinstance(has, list) and any(has):
-                data = [part for part, is_there in zip(data, has, strict=True) if not is_there]
+                spans = zip(itertools.pairwise(ends), has, strict=True)
+                data = [buffer[start:end] for (start, end), is_there in spans if not is_there]
             else:
-                data = [buffer[: sum(map(len, data))]]
+                data = [buffer[: ends[-1]]]
             await asyncio.gather(announcement, channel.send(data))
             progress.sent_bytes += sum(map(len, data))
             progress.done_bytes += sum(piece.length for piece in pieces)
@@ -195,7 +193,7 @@ async def send(connection: rdma.Connection, source: Source, progress: Progress) 
         }
 
     await _run_channels(connection, is_in_order, worker, conclude)
-    return _take_outcome(progress, json.loads(json.dumps(await conclude())), "")
+    return _take_outcome(progress, await conclude(), "")
 
 
 async def hear_offer(connection: rdma.Connection) -> Offer:
