@@ -120,7 +120,8 @@ async def _own_peer(urls: Sequence[str], secret: str) -> AsyncIterator[list[str]
     finally:
         with contextlib.suppress(ProcessLookupError, TimeoutError):
             process.terminate()
-            await asyncio.wait_for(process.wait(), _PEERS_ENDING_SECONDS)
+            async with asyncio.timeout(_PEERS_ENDING_SECONDS):
+                await process.wait()
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.communicate()

@@ -88,9 +88,8 @@ async def _check_peer(urls: Sequence[str]) -> list[Finding]:
             connection = await endpoint.connect(*urls, timeout=5)
             findings.append(Finding("peer", "ok", f"{connection.peer} has the same secret"))
             try:
-                work = await asyncio.wait_for(
-                    Workload.start(endpoint, connection), _GREETING_SECONDS
-                )
+                async with asyncio.timeout(_GREETING_SECONDS):
+                    work = await Workload.start(endpoint, connection)
             except (TimeoutError, rdma.RdmaError):
                 work = None
                 findings.append(

@@ -75,7 +75,8 @@ class Workload:
     async def start(cls, endpoint: Endpoint, connection: Connection) -> "Workload":
         greeting = bytearray()
         with contextlib.suppress(TimeoutError):
-            greeting = await asyncio.wait_for(connection.recv(1 << 16), _PEER_SECONDS)
+            async with asyncio.timeout(_PEER_SECONDS):
+                greeting = await connection.recv(1 << 16)
         if not greeting.startswith(_GREETING):
             raise RdmaError(f"peer {connection.peer!r} is not running `aiotbrdma bench --listen`")
         return cls(endpoint, connection, connection.attach(bytes(greeting[len(_GREETING) :])))

@@ -48,7 +48,8 @@ async def dial(attempt: DialAttempt) -> Wire:
 
 async def _can_ask(attempt: DialAttempt) -> bool:
     try:
-        await asyncio.wait_for(attempt.ask("ping"), _ASKING_SECONDS)
+        async with asyncio.timeout(_ASKING_SECONDS):
+            await attempt.ask("ping")
     except TimeoutError:
         return False
     return True

@@ -191,4 +191,5 @@ async def answer(
     if not (wire := acceptor.tunnels.get(tunnel)):
         acceptor.greet(wire := _AcceptedTunnel(acceptor.url, acceptor.tunnels, tunnel))
     wire.inbound.put_nowait(data)
-    return {"data": await asyncio.wait_for(wire.outbound.get(), _HANDSHAKE_SECONDS)}
+    async with asyncio.timeout(_HANDSHAKE_SECONDS):
+        return {"data": await wire.outbound.get()}

@@ -50,7 +50,8 @@ class Announcer:
                         self._announce(read_interfaces(self._wanted))
                     await asyncio.sleep(_LEAST_PAUSE)
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._is_due.wait(), _SECONDS_BETWEEN)
+                        async with asyncio.timeout(_SECONDS_BETWEEN):
+                            await self._is_due.wait()
             finally:
                 self._loop.remove_reader(news.fileno())
                 self._close(set(self._sockets))

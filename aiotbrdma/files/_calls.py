@@ -24,7 +24,8 @@ _ANSWER_SECONDS = 10.0
 async def _ask(connection: rdma.Connection, **request: object) -> None:
     await say(connection, version=VERSION, **request)
     try:
-        await asyncio.wait_for(hear(connection), _ANSWER_SECONDS)
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            await hear(connection)
     except TimeoutError:
         raise _talk.PeerFileError(
             errno.EPROTO, f"{connection.peer} is not running `aiotbrdma serve`"

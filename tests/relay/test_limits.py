@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma._control.routing.client import Order, read_map
+from aiotbrdma._control.routing.client import Order, RelayClient, read_map
 from aiotbrdma._rails import local_sockets
 from aiotbrdma._relay.circuits import MAX_CIRCUITS
 
@@ -155,3 +155,22 @@ async def test_a_relayed_rail_cannot_be_named():
             await endpoint.connect("relay://box2:7471")
         with pytest.raises(OSError, match="listen with no URL"):
             await endpoint.listen("relay://box2:7471")
+
+
+@pytest.mark.parametrize("turns", range(1, 8))
+async def test_a_dial_is_cancelled_even_as_the_relay_answers(turns):
+    """A dialler that went on would keep its connection from ever closing."""
+
+    async def dial(sock):
+        await RelayClient(None)._check_if_slow(sock)
+        await asyncio.sleep(1)
+
+    ours, relays = socket.socketpair()
+    with ours, relays:
+        relays.send(b"!")
+        task = asyncio.create_task(dial(ours))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+    assert task.cancelled()

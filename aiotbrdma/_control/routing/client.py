@@ -79,7 +79,8 @@ class RelayClient:
     async def first_look(self) -> None:
         if self._task and not self._has_looked.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_looked.wait(), _FIRST_SECONDS)
+                async with asyncio.timeout(_FIRST_SECONDS):
+                    await self._has_looked.wait()
 
     async def _run(self) -> None:
         pause = _LOOK_EVERY
@@ -141,7 +142,8 @@ class RelayClient:
     async def _check_if_slow(self, sock: socket.socket) -> None:
         """A relay that is frozen counts as dead, until it sends a map again."""
         with contextlib.suppress(TimeoutError):
-            return await asyncio.wait_for(sockets.ready(sock), _PATIENCE_SECONDS)
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                return await sockets.ready(sock)
         watch_socket = self._watch_socket
         if not await read_map(_PATIENCE_SECONDS):
             if watch_socket and self.map and self.map.is_live:

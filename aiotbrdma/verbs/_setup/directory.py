@@ -85,7 +85,8 @@ class Directory:
                 looking.add_done_callback(lambda _: arrival.set())
                 try:
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(arrival.wait(), self._table.peer_timeout)
+                        async with asyncio.timeout(self._table.peer_timeout):
+                            await arrival.wait()
                 finally:
                     looking.cancel()
             if self._is_attached(gid):
