@@ -4,6 +4,7 @@
 #define UNMEASURED_RATE 1.0 /* bytes a nanosecond: about one DMA ring */
 /* A smaller stripe shows the speed of the CPUs, and not that of its rail. */
 #define LEAST_MEASURED (LEAST_SHARE / 4)
+#define FIRST_WINDOW (4 * LEAST_SHARE)
 #define RATE_MEMORY (20 * MILLISECOND)
 #define TWO_WAY_QUEUE (3 * MILLISECOND)
 #define REMEASURE_AFTER (100 * MILLISECOND)
@@ -57,8 +58,7 @@ static uint64_t window_of(const struct link *link, enum direction direction)
         double rate = flow->oncoming_rate > flow->rate ? flow->oncoming_rate : flow->rate;
         planned = clamp((uint64_t)(rate * (double)TWO_WAY_QUEUE), planned, 8 * planned);
     }
-    return smaller(smaller(planned, pacing_ring_bytes(link)),
-                   4 * LEAST_SHARE + flow->lifetime_bytes);
+    return smaller(smaller(planned, pacing_ring_bytes(link)), FIRST_WINDOW + flow->lifetime_bytes);
 }
 
 /* Small stripes have a window of their own, so that they pass between the large ones. */
@@ -108,12 +108,19 @@ static uint64_t fair_share(const struct link *link, enum direction direction)
     return share <= 0 ? 0 : share >= TBR_MAX_STRIPE ? TBR_MAX_STRIPE : (uint64_t)share;
 }
 
+/* One stall of a busy host makes a stripe look slow, so no link is judged by its first alone. */
+static bool is_untried(const struct flow *flow)
+{
+    return flow->lifetime_bytes <= FIRST_WINDOW;
+}
+
 /* A link that looks slow gets no stripes, and so could never show that it has recovered. */
 static bool deserves_a_trial(const struct link *link, enum direction direction)
 {
     const struct flow *flow = &link->flows[direction];
     uint64_t pause = larger(REMEASURE_AFTER, 200 * pacing_finish_ns(link, direction, LEAST_SHARE));
-    return !flow->bytes && link->session->now - flow->delivered_at > smaller(pause, 5 * SECOND);
+    bool is_due = link->session->now - flow->delivered_at > smaller(pause, 5 * SECOND);
+    return !flow->bytes && (is_due || is_untried(flow));
 }
 
 /* The link for a stripe that follows `last`, or NULL if none has room. On the same link it need not
@@ -162,21 +169,23 @@ uint64_t pacing_share(const struct link *link, enum direction direction)
     return pacing_fits_ring(link, smaller(share + LEAST_SHARE / 2, backlog)) ? share : 0;
 }
 
+static void fade(struct flow *flow, unsigned divisor)
+{
+    flow->delivered /= divisor;
+    flow->busy_ns /= divisor;
+}
+
 /* The rate counts only the time when the link had work, so pauses do not lower it. */
 static void measure(struct link *link, struct flow *flow, uint64_t nbytes, uint64_t busy_ns)
 {
-    if (link->session->now - flow->delivered_at > REMEASURE_AFTER) {
-        flow->delivered /= 4;
-        flow->busy_ns /= 4;
-    }
+    if (link->session->now - flow->delivered_at > REMEASURE_AFTER)
+        fade(flow, 4);
     flow->delivered += nbytes;
     flow->busy_ns += busy_ns;
     flow->delivered_at = link->session->now;
     flow->rate = (double)(flow->delivered + 1) / (double)(flow->busy_ns + 1);
-    if (flow->busy_ns > RATE_MEMORY) {
-        flow->delivered /= 2;
-        flow->busy_ns /= 2;
-    }
+    if (flow->busy_ns > RATE_MEMORY)
+        fade(flow, 2);
     link->session->measured = true;
 }
 
@@ -199,6 +208,8 @@ void pacing_delivered(struct link *link, const struct stripe *stripe)
     if (stripe->frame.flags & FLAG_PATIENT)
         return;
     link->delay = (7 * link->delay + age) / 8;
+    if (stripe->led_the_way && stripe->nbytes >= LEAST_SHARE && is_untried(flow))
+        fade(flow, 4);
     if (!stripe->is_small || stripe->nbytes >= (stripe->led_the_way ? LEAST_SHARE : LEAST_MEASURED))
         measure(link, flow, stripe->nbytes, smaller(age, now - flow->delivered_at));
     else if (stripe->led_the_way)

@@ -156,7 +156,9 @@ def train(rank, size, place, backend, wrapper, mishap=None):
             os.kill(os.getpid(), signal.SIGKILL)
         if step == 5 and mishap == "cut":
             tell("halfway")
-            sys.stdin.readline()
+            while sys.stdin.readline():
+                dist.all_reduce(torch.ones(1 << 20))
+                tell("reduced")
         try:
             loss.backward()
         except (RuntimeError, ConnectionError) as error:
@@ -183,7 +185,13 @@ def test_twenty_steps_give_the_losses_that_gloo_does_through_a_cut(wrapper, tmp_
             for rank, host in enumerate(hosts.hosts)
         ]
         assert [rank.stdout.readline() for rank in ranks] == ['"halfway"\n'] * 2
-        assert all(link.bytes_sent() > 300_000 for link in hosts.links)
+        # Five steps are soon over, and a rail that met a stall in them may have had little.
+        more_rounds = iter(range(200))
+        while min(sent := [link.bytes_sent() for link in hosts.links]) <= 300_000:
+            assert next(more_rounds, None) is not None, sent
+            for rank in ranks:
+                print(file=rank.stdin, flush=True)
+            assert [rank.stdout.readline() for rank in ranks] == ['"reduced"\n'] * 2
         hosts.links[2].cut()
         for rank in ranks:
             rank.stdin.close()
