@@ -5,6 +5,8 @@ BIN = $(abspath $(VENV))/bin
 PYTEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BUILD_INPUTS = pyproject.toml CMakeLists.txt aiotbrdma/torch/_plugin.py $(wildcard _native/*/*.*)
 C_FILES = $(shell find _native tests examples -name '*.[ch]')
+# The tests start many processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/.with-nothing
 	$(BIN)/aiotbrdma bench
