@@ -13,7 +13,9 @@ import pytest
 import aiotbrdma as rdma
 from aiotbrdma._control.discovery import offers, pairing
 from aiotbrdma._control.discovery.interfaces import InterfaceFilter
+from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails import verbs_ports
+from aiotbrdma.testing import Cable
 
 from support import MIB, eventually, pattern
 from support.processes import spawn, tell
@@ -25,7 +27,7 @@ pytestmark = pytest.mark.one_loop
 
 async def offer_everything():
     async with rdma.Endpoint() as endpoint:
-        endpoint.register(np.zeros(16 * MIB, np.uint8), "memory", access="w")
+        endpoint.register(np.zeros(16 * MIB, np.uint8), "memory", access="rw")
         await endpoint.listen()
         tell("listening")
         await asyncio.Event().wait()
@@ -240,6 +242,47 @@ async def test_a_verbs_rail_that_never_comes_up_leaves_its_link_to_tcp(hosts):
                 ["tcp", "up", True],
                 ["verbs", "down", False],
             ]
+
+
+async def load_on_tcp_beside_a_card():
+    """A cable that can be cut plays the card's rail."""
+
+    async def load_on_tcp(card_state):
+        await eventually(lambda: (card().state, tcp().state) == (card_state, "up"))
+        for _ in range(2):  # by the second, both ends know the card's state
+            before = tcp()
+            await remote.write(pattern(8 * MIB))
+            await remote.read()
+        return [
+            (tcp().bytes_sent - before.bytes_sent) // MIB,
+            (tcp().bytes_received - before.bytes_received) // MIB,
+        ]
+
+    def card():
+        return next(rail for rail in connection.rails if rail.url == cable.url)
+
+    def tcp():
+        return next(rail for rail in connection.rails if rail.url != cable.url)
+
+    with Cable("tcp://10.77.0.2:7471") as cable:
+        pairing.verbs_on = lambda *link: [rail_url.parse(cable.url)]
+        async with rdma.Endpoint() as endpoint:
+            connection = await endpoint.connect("10.77.0.2")
+            await eventually(lambda: len(connection.rails) == 2 and "?" in tcp().url)
+            remote = (await connection.region("memory"))[: 8 * MIB]
+            loads = [await load_on_tcp("up")]
+            cable.cut()
+            loads.append(await load_on_tcp("down"))
+            cable.mend()
+            return [*loads, await load_on_tcp("up")]
+
+
+async def test_tcp_is_in_reserve_just_while_the_card_on_its_link_is_up(hosts):
+    hosts.join(2000)
+    with spawn(offer_everything, namespace=hosts.hosts[1]) as server:
+        await server.hear()
+        with spawn(load_on_tcp_beside_a_card, namespace=hosts.hosts[0]) as client:
+            assert await client.hear() == [[0, 0], [8, 8], [0, 0]]
 
 
 def test_a_peers_offer_is_checked():

@@ -39,6 +39,7 @@ def test_the_simulator_agrees_with_its_model():
         ("threads-tsan", 25),
         ("sleeping_driver-asan", 60),
         ("sleeping_driver-tsan", 30),
+        ("spinning-asan", 5),
         ("pairs-asan", 40),
         ("pairs-tsan", 10),
         ("groups-asan", 150),

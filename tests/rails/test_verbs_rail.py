@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import resource
+import socket
 import subprocess
 
 import numpy as np
@@ -27,6 +28,9 @@ from support.streams import joined_stream
 from support.topology import Host
 
 pytestmark = pytest.mark.one_loop
+
+SO_RCVBUFFORCE, EVERY_PROTOCOL, ROCE_PORT = 33, 3, 4791
+READ_OPCODES = range(0x0C, 0x11)  # the request, and the four kinds of response
 
 
 @pytest.fixture
@@ -161,6 +165,18 @@ async def test_memory_beyond_one_window_of_registration():
         assert np.array_equal(memory[15 * MIB + 1 :], pattern(19 * MIB - 1))
 
 
+@pytest.mark.verbs
+async def test_a_device_with_small_windows_gets_no_larger_registration(monkeypatch):
+    monkeypatch.setattr(verbs_ports, "window_bytes", lambda device: 2 * MIB)
+    async with pair_on_hardware(verbs=True) as pair:
+        memory = np.zeros(9 * MIB, np.uint8)
+        await expose(pair, memory).write(pattern(9 * MIB))
+        assert np.array_equal(memory, pattern(9 * MIB))
+        sizes = user_memory_registered()
+        assert len(sizes) > 2
+        assert max(sizes) <= 2 * MIB + rails.lib.TBR_MAX_STRIPE
+
+
 async def move_with_memlock(limit):
     async with pair_on(ANY_PORT):
         pass  # imports what is needed, while that is still allowed
@@ -187,13 +203,53 @@ async def test_a_low_memlock_limit_means_copies_or_advice():
 
 
 @pytest.fixture
-def verbs_link():
-    """Takes the interface beneath the first device up or down."""
+def verbs_interface():
+    """The one beneath the first device."""
     if not (name := os.environ.get("AIOTBRDMA_TEST_VERBS_INTERFACE")):
         pytest.skip("AIOTBRDMA_TEST_VERBS_INTERFACE names no interface that may be taken down")
+    return name
+
+
+@contextlib.contextmanager
+def delayed(interface):
+    """Or Soft-RoCE would answer each request within the call that sends it."""
+    place = ["dev", interface, "root"]
+    subprocess.run(["tc", "qdisc", "add", *place, "netem", "delay", "10ms"], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["tc", "qdisc", "delete", *place], check=True)
+
+
+def roce_opcodes(capture):
+    with contextlib.suppress(BlockingIOError):
+        while frame := capture.recv(43, socket.MSG_DONTWAIT):
+            if frame[12:14] == b"\x08\x00" and frame[36:38] == ROCE_PORT.to_bytes(2):
+                yield frame[42]
+
+
+@pytest.mark.verbs
+async def test_several_reads_are_on_the_wire_at_once(verbs_interface):
+    async with pair_on_hardware(verbs=True) as pair:
+        remote = expose(pair, np.zeros(4 * MIB, np.uint8))
+        with socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as capture, delayed(verbs_interface):
+            capture.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 64 * MIB)
+            capture.bind((verbs_interface, EVERY_PROTOCOL))
+            await remote.read()
+            opcodes = list(roce_opcodes(capture))
+    # Requests that follow each other with no answer between. A repeated one would make two.
+    runs = itertools.groupby(opcode for opcode in opcodes if opcode in READ_OPCODES)
+    lengths = [len(list(run)) for opcode, run in runs if opcode == READ_OPCODES[0]]
+    assert max(lengths) > 2
+
+
+@pytest.fixture
+def verbs_link(verbs_interface):
+    """Takes the interface up or down."""
 
     def set_up(is_up):
-        subprocess.run(["ip", "link", "set", name, "up" if is_up else "down"], check=True)
+        state = "up" if is_up else "down"
+        subprocess.run(["ip", "link", "set", verbs_interface, state], check=True)
 
     yield set_up
     set_up(True)
