@@ -98,6 +98,8 @@ class TreeSink:
         self._mounts = {mount.mountpoint for mount in psutil.disk_partitions(all=True)}
         self._kept: dict[tuple[str, ...], _Kept] = {}
         self._lock = threading.Lock()
+        # The kernel lets one thread at a time write to a file, and the others would spin there.
+        self._writing = [threading.Lock() for _ in range(64)]
         # Links and failures, which take effect last.
         self._later: IO[str] | None = None
 
@@ -205,8 +207,9 @@ class TreeSink:
                 for piece in stored:
                     if piece.kind is Kind.HOLE:
                         _clear(fd, piece.offset, piece.offset + piece.length)
-                    _write(fd, _verified(piece, buffer[: piece.nbytes]), piece.offset)
-                    buffer = buffer[piece.nbytes :]
+                    data, buffer = _verified(piece, buffer[: piece.nbytes]), buffer[piece.nbytes :]
+                    with self._writing[hash(piece.parts) % len(self._writing)]:
+                        _write(fd, data, piece.offset)
             for piece in pieces:
                 with blaming(self._target.joinpath(*piece.parts)):
                     self._write_other(piece)

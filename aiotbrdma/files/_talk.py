@@ -6,6 +6,7 @@ import contextlib
 import errno
 import itertools
 import json
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -162,17 +163,16 @@ async def send(connection: rdma.Connection, source: Source, progress: Progress) 
         await hear(connection)  # the peer has said why it closed
         raise
     compares = (await hear(connection)).get("compares")
-    batches, walking = source.batches(keeps_holes=not is_in_order), asyncio.Lock()
+    batches, walking = source.batches(keeps_holes=not is_in_order), threading.Lock()
+
+    def read_next(buffer: memoryview) -> list[Piece] | None:
+        with walking:
+            batch = next(batches, None)
+        return None if batch is None else source.read(batch, buffer)
 
     async def worker(channel: rdma.Channel) -> None:
         buffer = np.empty(BATCH_BYTES, np.uint8).data
-        while True:
-            async with walking:
-                batch = await on_thread(next)(batches, None)
-            if batch is None:
-                await say(channel)
-                return
-            pieces = await on_thread(source.read)(batch, buffer)
+        while (pieces := await on_thread(read_next)(buffer)) is not None:
             announcement = channel.send(json.dumps({"pieces": pieces}).encode())
             has = (await hear(channel)).get("has") if compares else None
             ends = [0, *itertools.accumulate(piece.nbytes for piece in pieces)]
@@ -184,6 +184,7 @@ async def send(connection: rdma.Connection, source: Source, progress: Progress) 
             await asyncio.gather(announcement, channel.send(data))
             progress.sent_bytes += sum(map(len, data))
             progress.done_bytes += sum(piece.length for piece in pieces)
+        await say(channel)
 
     async def conclude() -> Message:
         return {
