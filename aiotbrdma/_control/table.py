@@ -203,6 +203,7 @@ class ConnectionTable:
             return
         self.engine.check_caller()
         self.is_closing = True
+        self.streams.expect_no_more_clients()
         peers = list(self.peers.values())
         tasks = [peer.task for peer in peers]
         try:

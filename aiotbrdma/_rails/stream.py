@@ -345,6 +345,12 @@ class Streams:
                     return stream
         return None
 
+    def expect_no_more_clients(self) -> None:
+        """A stream that is opened again for one would end with a CLOSE to nobody."""
+        for stream in self:
+            with stream.changing() as life:
+                life.opens_first = False
+
     async def until_returned(self, seconds: float) -> None:
         """An engine gives a stream back once both ends have said goodbye on it."""
         if lent := [stream for stream in self if stream.life.state is State.LENT]:

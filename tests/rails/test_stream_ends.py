@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import aiotbrdma as rdma
+from aiotbrdma.testing import Cable
 
 from support import MIB, eventually, expose, pattern
 from support.pairs import ANY_PORT
@@ -45,6 +46,25 @@ async def test_a_listener_that_is_told_to_opens_first_beside_another_rail():
             await server.listen(ANY_PORT, stream.server_url + "?peer_open=1")
             assert stream.counts().users == 1
             await (await client.connect(stream.client_url + "?peer_open=1")).close()
+
+
+@every_generation
+async def test_an_endpoint_that_is_closing_opens_no_stream_for_a_next_client(generation):
+    with stand_in(generation=generation) as (stream,):
+        async with rdma.Endpoint() as server, rdma.Endpoint() as client:
+            listener = await server.listen(ANY_PORT, stream.server_url + "?peer_open=1")
+            first = await client.connect(stream.client_url + "?peer_open=1")
+            await listener.accept()
+            with Cable(listener.urls[0]) as cable:
+                await client.connect(cable.url)
+                unfinished = await listener.accept()
+                cable.silence()
+                sending, closing = unfinished.send(b"last"), asyncio.create_task(server.close())
+                await first.wait_closed()
+                await eventually(lambda: stream.counts().users == 0)
+                cable.mend()
+                await asyncio.gather(sending, closing)
+        assert stream.counts().opens == 2
 
 
 async def test_a_dialler_that_vouches_still_asks_if_it_can():
