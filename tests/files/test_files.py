@@ -10,11 +10,13 @@ import time
 
 import pytest
 
+import aiotbrdma as rdma
 from aiotbrdma import files
 from aiotbrdma.files import _talk
 from aiotbrdma.testing import Cable
 
-from support import MIB, pattern
+from support import MIB, eventually, pattern
+from support.pairs import ANY_PORT
 from support.processes import python, run_command
 
 pytestmark = pytest.mark.one_loop
@@ -232,6 +234,29 @@ def test_a_copy_that_is_killed_halfway_resumes_and_sends_only_the_rest(
         result.stderr
     )
     assert target.read_bytes() == source.read_bytes()
+
+
+async def test_a_second_writer_is_refused_until_the_first_has_lost_its_rails(served, tmp_path):
+    (source := tmp_path / "file").write_bytes(pattern(8 * MIB))
+    async with rdma.Endpoint(peer_timeout=600) as server, rdma.Endpoint() as client:
+        listener = await server.listen(ANY_PORT)
+        serving = asyncio.create_task(files.serve(listener, served, writable=True))
+        with Cable(listener.urls[0]) as cable:
+            lost = await client.connect(cable.url)
+            (first_peer,) = server._table.peers.values()
+            cable.slow(100e3)
+            first = asyncio.create_task(files.push(lost, source, "copy"))
+            await eventually(lambda: any(served.iterdir()))
+            with pytest.raises(OSError, match="another copy to it is running"):
+                await files.push(await client.connect(*listener.urls), source, "copy")
+            cable.cut()
+            await eventually(lambda: not first_peer.rails[0].is_up)
+            await files.push(await client.connect(*listener.urls), source, "copy")
+            lost.abort()
+            with pytest.raises(rdma.RdmaError):
+                await first
+    await serving
+    assert [path.read_bytes() for path in served.iterdir()] == [source.read_bytes()]
 
 
 def test_cp_needs_only_the_hosts_address(hosts, served, tmp_path):
