@@ -136,17 +136,17 @@ async def test_rails_beyond_the_limit_are_refused_and_all_are_freed_afterwards(l
 
 
 async def test_doctor_draws_the_ring_and_a_cable_that_is_out():
-    async def until_drawn(chain):
-        findings = await ring.until_drawn(0, chain)
+    async def until_drawn(*texts):
+        findings = await ring.until_drawn(0, *texts)
         return [f["text"] for f in findings if (f["topic"], f["status"]) == ("link", "problem")]
 
     with hosts_in_line(3, ring=True) as ring:
         await ring.start_relays()
         assert not await until_drawn("box0 ===== box1 ===== box2 ===== box0")
         ring.links[1].cut()
-        assert await until_drawn("box0 ===== box1 ==/== box2 ===== box0") == [
-            "box1 [rail1 (down)] ==/== [rail1 (down)] box2: this link is down"
-        ]
+        # Each end tells of the cut by itself, and one is enough to break the chain.
+        both = "box1 [rail1 (down)] ==/== [rail1 (down)] box2: this link is down"
+        assert await until_drawn("box0 ===== box1 ==/== box2 ===== box0", both) == [both]
 
 
 async def test_a_relayed_rail_cannot_be_named():
