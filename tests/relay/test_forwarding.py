@@ -111,9 +111,13 @@ async def test_relays_may_start_and_stop_under_a_program_and_outrank_slow_ethern
         assert await program.hear() == "connected"
         await ring.start_relays()
         await until(program, lambda rails: working(rails) == BOTH_WAYS)
-        before = ring.net.bytes_on_switch()
-        written = await ask(program, "load", 1)
-        assert ring.net.bytes_on_switch() - before < written / 100
+        shares = []
+        # The relays load each link once to measure it, and may still be at that.
+        while not shares or shares[-1] >= 1 / 100:
+            assert len(shares) < 4, shares
+            before = ring.net.bytes_on_switch()
+            written = await ask(program, "load", 1)
+            shares.append((ring.net.bytes_on_switch() - before) / written)
         assert await ring.stop_relays() == [-signal.SIGTERM] * 4
         await until(program, lambda rails: working(rails) == ["tcp"])
 

@@ -94,7 +94,8 @@ static void simulate(void)
     world.has_faults = true;
     world.is_ending = world.was_aborted = false;
     world.fault_odds = one_in(8) ? 0 : 8u << below(5);
-    world.fence_odds = one_in(2) ? 8 : 1 + below(2);
+    world.only_chains = one_in(8);
+    world.fence_odds = world.only_chains ? 1 : one_in(2) ? 8 : 1 + below(2);
     world.memory_refuses = one_in(4);
     workload_init(0);
     workload_init(1);

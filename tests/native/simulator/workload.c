@@ -151,7 +151,8 @@ static void post(struct side *side, struct stream *stream)
     static const uint8_t opcodes[] = {TBR_WRITE,        TBR_WRITE,     TBR_WRITE, TBR_READ,
                                       TBR_READ,         TBR_SEND,      TBR_SEND,  TBR_FETCH_ADD,
                                       TBR_COMPARE_SWAP, TBR_ACCUMULATE};
-    struct record *record = new_record(stream, opcodes[below(sizeof opcodes)]);
+    uint8_t opcode = world.only_chains ? TBR_WRITE : opcodes[below(sizeof opcodes)];
+    struct record *record = new_record(stream, opcode);
     struct tbr_request *request = &record->request;
     if (request->opcode == TBR_SEND) {
         request->nbytes = one_in(10) ? 0 : 1 + below(one_in(3) ? MAX_MESSAGE : 200);

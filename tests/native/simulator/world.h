@@ -85,6 +85,8 @@ struct rail {
 struct world {
     uint64_t now;
     bool has_faults, is_ending, was_aborted, memory_refuses;
+    /* Long chains of fenced writes fill the room where stripes wait for their predecessors. */
+    bool only_chains;
     struct side sides[2];
     struct rail rails[RAILS];
     unsigned rail_count;
