@@ -96,6 +96,7 @@ static void simulate(void)
     world.fault_odds = one_in(8) ? 0 : 8u << below(5);
     world.only_chains = one_in(8);
     world.fence_odds = world.only_chains ? 1 : one_in(2) ? 8 : 1 + below(2);
+    world.rows_odds = one_in(4) ? 1 : 8;
     world.memory_refuses = one_in(4);
     workload_init(0);
     workload_init(1);

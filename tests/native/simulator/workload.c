@@ -105,7 +105,7 @@ static void choose_range(struct record *record)
     uint64_t unit = request->opcode == TBR_ACCUMULATE ? 4 : 1, units = REGION_BYTES / unit;
     request->nbytes = unit * below((one_in(2) ? units : units / 8) + 1);
     request->offset = unit * below((REGION_BYTES - request->nbytes) / unit + 1);
-    if (one_in(8)) {
+    if (one_in(world.rows_odds)) {
         pick_rows(record, unit);
     } else if (request->nbytes && one_in(24)) {
         request->offset = REGION_BYTES - request->nbytes + unit;

@@ -90,7 +90,7 @@ struct world {
     struct side sides[2];
     struct rail rails[RAILS];
     unsigned rail_count;
-    uint64_t fault_odds, fence_odds;
+    uint64_t fault_odds, fence_odds, rows_odds;
 };
 
 extern struct world world;
