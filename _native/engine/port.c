@@ -39,10 +39,13 @@ static bool may_do_io(struct port *port)
 static void begin_io(struct port *port, bool *activity)
 {
     assert(!*activity && !port->connection->pausing);
-    /* The poller would poll it when input came, and hold up every other rail's watch meanwhile. */
-    if (port->rail->kind->has_one_mutex && port->input_armed &&
-        session_load(port->connection->session) > BULK_BYTES)
-        arm_input(port, OS_NOTHING);
+    if (port->rail->kind->has_one_mutex && session_load(port->connection->session) > BULK_BYTES) {
+        /* The poller would poll it when input came, and hold up every other rail's watch. */
+        if (port->input_armed)
+            arm_input(port, OS_NOTHING);
+        /* Starts a thread for the other rails and the timers, if this is the only one. */
+        threads_have_spare(port->connection->engine);
+    }
     *activity = true;
     port->users++;
     port->connection->busy++;
