@@ -68,15 +68,11 @@ async def test_a_write_crosses_a_stream_and_then_a_verbs_device(tmp_path):
             await hosts.start_relays()
             program = await connected(hosts, 0, 2)
             await until(program, lambda rails: working(rails) == ["box0 > box1 > box2"], SECONDS)
-            # On a starved emulator Soft-RoCE may run out of retries, and tcp then ends that write.
-            for _ in range(3):
-                await hosts.until_drawn(0, "tb://0-1.0/s0", "verbs://card2", seconds=SECONDS)
-                by_ip, before = hosts.links[0].bytes_sent(), packets_received()
-                assert await ask(program, "write") == 8 * MIB
-                assert hosts.links[0].bytes_sent() - by_ip < MIB
-                if (packets := packets_received() - before) >= 8 * MIB / 4096:
-                    break
-            assert packets >= 8 * MIB / 4096
+            await hosts.until_drawn(0, "tb://0-1.0/s0", "verbs://card2", seconds=SECONDS)
+            by_ip, packets = hosts.links[0].bytes_sent(), packets_received()
+            assert await ask(program, "write") == 8 * MIB
+            assert hosts.links[0].bytes_sent() - by_ip < MIB
+            assert packets_received() - packets >= 8 * MIB / 4096
             await hosts.stop_relays()
         finally:
             for at in (1, 2):
