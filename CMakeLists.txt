@@ -30,15 +30,15 @@ target_compile_options(strict INTERFACE -Wall -Wextra -Wconversion -Wshadow
 
 file(GLOB engine_sources CONFIGURE_DEPENDS
      _native/collectives/*.c _native/core/*.c _native/device/*.c _native/engine/*.c _native/os/*.c
-     _native/rails/*.c _native/relay/*.c _native/util/*.c)
+     _native/rails/*.c _native/sockets/*.c _native/tags/*.c _native/util/*.c)
 add_library(engine OBJECT ${engine_sources})
 target_include_directories(engine PUBLIC _native/include)
 target_link_libraries(engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE strict)
 
 # cffi takes the public headers, less their preprocessor lines, as the declarations.
 set(include ${CMAKE_SOURCE_DIR}/_native/include)
-set(headers ${include}/aiotbrdma.h ${include}/aiotbrdma_groups.h ${include}/aiotbrdma_relay.h
-    ${include}/aiotbrdma_verbs.h)
+set(headers ${include}/aiotbrdma.h ${include}/aiotbrdma_groups.h ${include}/aiotbrdma_sockets.h
+    ${include}/aiotbrdma_tags.h ${include}/aiotbrdma_verbs.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
 file(WRITE ${CMAKE_BINARY_DIR}/declarations.h "")
 foreach(header ${headers})
@@ -47,8 +47,8 @@ foreach(header ${headers})
     file(APPEND ${CMAKE_BINARY_DIR}/declarations.h "${declarations}")
 endforeach()
 file(WRITE ${CMAKE_BINARY_DIR}/prelude.c
-     "#include \"aiotbrdma_groups.h\"\n#include \"aiotbrdma_relay.h\"\n"
-     "#include \"aiotbrdma_verbs.h\"\n")
+     "#include \"aiotbrdma_groups.h\"\n#include \"aiotbrdma_sockets.h\"\n"
+     "#include \"aiotbrdma_tags.h\"\n#include \"aiotbrdma_verbs.h\"\n")
 add_custom_command(
     OUTPUT _ffi.c
     COMMAND Python::Interpreter -m cffi.gen_src read-sources aiotbrdma._ffi
@@ -58,7 +58,8 @@ add_custom_command(
 python_add_library(_ffi MODULE USE_SABI 3.11 WITH_SOABI ${CMAKE_BINARY_DIR}/_ffi.c)
 target_link_libraries(_ffi PRIVATE engine)
 install(TARGETS _ffi DESTINATION aiotbrdma)
-install(FILES ${include}/aiotbrdma_mailbox.h DESTINATION aiotbrdma/include)
+install(FILES ${include}/aiotbrdma_mailbox.h ${include}/aiotbrdma_gpu.h
+        ${include}/aiotbrdma_all_reduce.comp DESTINATION aiotbrdma/include)
 install(FILES aiotbrdma/torch/_plugin.py DESTINATION . RENAME _aiotbrdma_torch.py)
 
 add_subdirectory(_native/host)

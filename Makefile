@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 PYTEST = $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 BUILD_INPUTS = pyproject.toml CMakeLists.txt aiotbrdma/torch/_plugin.py $(wildcard _native/*/*.*)
-C_FILES = $(shell find _native tests examples -name '*.[ch]')
+C_FILES = $(shell find _native tests examples -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu')
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -17,6 +17,19 @@ test: $(VENV)/.with-test
 # Adds the sanitizers, the fuzz targets, real models, and transfers that need 10 GiB of memory.
 test-all: $(VENV)/.with-test,examples,torch,fuzz
 	$(BIN)/pytest $(PYTEST_OPTIONS)
+
+# With the torch that PYTHON has, which an environment of its own borrows and never replaces.
+GPU_VENV = build/gpu
+test-gpu:
+	@$(PYTHON) -c "import torch; exit(not torch.cuda.is_available())" 2>/dev/null || \
+		{ echo "$(PYTHON) has no torch that sees a GPU; name one that has, by PYTHON=..."; exit 1; }
+	$(MAKE) VENV=$(GPU_VENV) $(GPU_VENV)/.with-test
+	$(PYTHON) -c "import torch; print(torch.__file__.rsplit('/', 2)[0])" \
+		> $$(echo $(GPU_VENV)/lib/python*/site-packages)/torch.pth
+	AIOTBRDMA_TEST_GPU=cuda $(GPU_VENV)/bin/pytest -m gpu $(PYTEST_OPTIONS)
+	$(GPU_VENV)/bin/python tests/gpu/compare.py cuda
+	$(GPU_VENV)/bin/python examples/gpu_all_reduce/main.py \
+		$$($(PYTHON) -c "import torch; print('hip' if torch.version.hip else 'cuda')")
 
 lint: $(VENV)/.with-lint,examples,torch
 	$(BIN)/ruff check
@@ -51,6 +64,7 @@ $(BIN)/python:
 
 $(VENV)/.with-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".$(filter-out [nothing],[$*])"
+	$(BIN)/python tests/write_stub.py
 	touch $@
 
-.PHONY: demo test test-all lint bench soak simulate fuzz clean
+.PHONY: demo test test-all test-gpu lint bench soak simulate fuzz clean

@@ -1,47 +1,21 @@
 """RDMA for asyncio over Thunderbolt and USB4 cables."""
 
-from aiotbrdma._api.channel import Channel, Notification
-from aiotbrdma._api.connection import Connection
-from aiotbrdma._api.endpoint import Endpoint, run
-from aiotbrdma._api.listener import Listener
-from aiotbrdma._api.region import Region
-from aiotbrdma._api.remote import RemoteRegion
-from aiotbrdma._api.remote_dict import RemoteDict
-from aiotbrdma._control.policy import DefaultPolicy, Policy
-from aiotbrdma._errors import (
-    AccessError,
-    AuthenticationError,
-    ConnectError,
-    ConnectionClosedError,
-    MismatchError,
-    PeerLostError,
-    RdmaError,
-    TokenError,
-)
-from aiotbrdma._group.group import Group
-from aiotbrdma._rails.rail import RailPlan, RailStats
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "AccessError",
-    "AuthenticationError",
-    "Channel",
-    "ConnectError",
-    "Connection",
-    "ConnectionClosedError",
-    "DefaultPolicy",
-    "Endpoint",
-    "Group",
-    "Listener",
-    "MismatchError",
-    "Notification",
-    "PeerLostError",
-    "Policy",
-    "RailPlan",
-    "RailStats",
-    "RdmaError",
-    "Region",
-    "RemoteDict",
-    "RemoteRegion",
-    "TokenError",
-    "run",
-]
+__version__ = "0.3.0.dev0"
+
+if TYPE_CHECKING:
+    from aiotbrdma._public import *  # noqa: F403
+else:
+    # numpy and asyncio load only when they are needed, so that commands start quickly.
+    def __getattr__(name: str) -> object:
+        if name in ("__all__", "batch", "run") or name[0].isupper():
+            public = importlib.import_module("aiotbrdma._public")
+            globals().update({each: getattr(public, each) for each in ("__all__", *public.__all__)})
+        if name not in globals():
+            raise AttributeError(f"module 'aiotbrdma' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -3,6 +3,7 @@
 RdmaError
 ├── AccessError
 ├── AuthenticationError
+├── CallError
 ├── TokenError             also a ValueError
 ├── MismatchError          also a ValueError
 ├── ConnectError           also a ConnectionError
@@ -10,6 +11,7 @@ RdmaError
 └── PeerLostError          also a ConnectionError
 """
 
+import errno
 import functools
 import traceback
 from collections.abc import Callable, Sequence
@@ -28,6 +30,10 @@ class AccessError(RdmaError):
 
 class AuthenticationError(RdmaError):
     """The two ends could not prove the same secret."""
+
+
+class CallError(RdmaError):
+    """The peer has no handler of that name, or its handler failed. The connection stays usable."""
 
 
 class TokenError(RdmaError, ValueError):
@@ -60,9 +66,19 @@ def printable(text: object, limit: int = 255) -> str:
 
 def explain(error: BaseException) -> str:
     """An error's cause in a few words, without the number that OSError puts first."""
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return "Too many open files; raise the limit of descriptors with `ulimit -n`"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    return str(error) or ("no answer" if isinstance(error, TimeoutError) else repr(error))
+    return str(error) or (
+        "no answer before the timeout" if isinstance(error, TimeoutError) else repr(error)
+    )
+
+
+def describe(error: BaseException) -> str:
+    """For a terminal: the same, after the file that it concerns."""
+    place = f"{error.filename}: " if isinstance(error, OSError) and error.filename else ""
+    return printable(place + explain(error), 4096)
 
 
 def release_frames(error: BaseException) -> None:

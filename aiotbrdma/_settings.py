@@ -1,5 +1,6 @@
 """The environment variables. Each is read here alone, and one that is empty counts as not set."""
 
+import difflib
 import math
 import os
 import re
@@ -18,6 +19,10 @@ REPLACEMENT_MARK = "replaced-gloo"
 
 _ON, _OFF = ("1", "on", "true", "yes"), ("0", "off", "false", "no")
 _DIRECTORIES = {"SYSFS": "/sys", "CONFIGFS": "/sys/kernel/config", "DEV": "/dev"}
+_PREFIX = "AIOTBRDMA_"
+_KNOWN = [SECRET, INTERFACES, RAILS, ENCRYPT, PEER_TIMEOUT, REPLACE_GLOO, LAUNCHER, DEVICE_FILES]
+_KNOWN += [_PREFIX + name for name in _DIRECTORIES]
+_OF_BUILD_AND_TESTS = re.compile(_PREFIX + r"(WERROR|NO_SKIPS|SOAK_SECONDS|TEST_\w+)")
 
 
 def _text(variable: str) -> str:
@@ -28,23 +33,37 @@ def _not_understood(variable: str, forms: str) -> ValueError:
     return ValueError(f"{variable} is {_text(variable)!r}; set it to {forms}")
 
 
+def check_names() -> None:
+    """Raises ValueError for a misspelt variable, which would leave its setting at the default."""
+    for name in os.environ:
+        if name in _KNOWN or _OF_BUILD_AND_TESTS.fullmatch(name) or not _text(name):
+            continue
+        spelling = name.upper()
+        if not spelling.startswith(("AIO", "TBRDMA")):
+            continue
+        similar = difflib.get_close_matches(spelling, _KNOWN, 1, cutoff=0.85)
+        if similar or spelling.startswith(_PREFIX):
+            choices = similar[0] if similar else f"one of {', '.join(_KNOWN[:6])}"
+            raise ValueError(f"aiotbrdma has no variable {name}; unset it, or write {choices}")
+
+
 def secret() -> bytes:
     """As bytes, which are then trimmed as the secret's file is, since the two must read alike."""
     return os.environb.get(SECRET.encode(), b"").strip()
 
 
-def _switch(variable: str) -> bool:
+def _switch(variable: str) -> bool | None:
     if (text := _text(variable).lower()) not in ("", *_ON, *_OFF):
         raise _not_understood(variable, f"one of {', '.join(_ON)}, or of {', '.join(_OFF)}")
-    return text in _ON
+    return text in _ON if text else None
 
 
-def encrypt() -> bool:
+def encrypt() -> bool | None:
     return _switch(ENCRYPT)
 
 
 def replaces_gloo() -> bool:
-    return _switch(REPLACE_GLOO)
+    return bool(_switch(REPLACE_GLOO))
 
 
 def replacement_mark() -> Path | None:
@@ -53,9 +72,11 @@ def replacement_mark() -> Path | None:
     return directory / REPLACEMENT_MARK if _text(DEVICE_FILES) and directory.is_dir() else None
 
 
-def peer_timeout() -> float:
+def peer_timeout() -> float | None:
+    if not _text(PEER_TIMEOUT):
+        return None
     try:
-        seconds = float(_text(PEER_TIMEOUT) or 10)
+        seconds = float(_text(PEER_TIMEOUT))
     except ValueError:
         seconds = math.nan
     if not seconds > 0:
@@ -76,7 +97,3 @@ def rails() -> list[str]:
 def directory(name: str) -> Path:
     """Where the kernel's SYSFS, CONFIGFS or DEV is."""
     return Path(_text(f"AIOTBRDMA_{name}") or _DIRECTORIES[name]).expanduser()
-
-
-def is_kernels(name: str) -> bool:
-    return directory(name) == Path(_DIRECTORIES[name])

@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from aiotbrdma import _settings
+from aiotbrdma import _devices, _settings
 
 __all__ = [
     "Cable",
@@ -93,6 +93,8 @@ class Topology:
     streams: tuple[Stream, ...]
     """All that are configured, those whose cable is unplugged included."""
     has_stream_driver: bool
+    hides_streams: bool = False
+    """The driver is loaded, but its configfs is not mounted, as in a container."""
 
     @property
     def cables(self) -> tuple[Cable, ...]:
@@ -130,14 +132,15 @@ def _children(directory: Path) -> list[Path]:
 
 def read_topology(*, sysfs: _Root = None, configfs: _Root = None, dev: _Root = None) -> Topology:
     directory = _streams_directory(configfs)
-    streams = tuple(
-        _read_stream(entry, dev) for service in _children(directory) for entry in _children(service)
-    )
+    # Newer kernels keep other folders there too.
+    services = [child for child in _children(directory) if _SERVICE.fullmatch(child.name)]
+    streams = tuple(_read_stream(entry, dev) for s in services for entry in _children(s))
     devices = _children(_root(sysfs, "SYSFS") / "bus" / "thunderbolt" / "devices")
     controllers = tuple(
         _read_controller(domain, devices, streams) for domain in _of_type(devices, "domain")
     )
-    return Topology(controllers, streams, directory.is_dir())
+    is_loaded = (_root(sysfs, "SYSFS") / "module" / "thunderbolt_stream").is_dir()
+    return Topology(controllers, streams, directory.is_dir(), is_loaded and not directory.is_dir())
 
 
 def _of_type(devices: list[Path], kind: str, prefix: str = "") -> list[Path]:
@@ -244,6 +247,8 @@ def create_stream(
         for attribute, value in wanted.items():
             # Writing the HopID that a stream already holds would fail.
             if value is not None and _number(entry / attribute) != value:
+                if not is_new:
+                    _devices.close_stream(_read_stream(entry, dev).device)
                 _write(entry / attribute, int(value))
     except OSError:
         if is_new:
@@ -266,8 +271,10 @@ def _write(path: Path, value: int) -> None:
 
 
 def remove_stream(service: str, name: str, *, configfs: _Root = None) -> None:
-    """Does nothing if there is no such stream."""
+    """Does nothing if there is no such stream. Raises OSError if a program is using it."""
     entry = _entry(service, name, configfs)
+    if configfs is None:
+        _devices.close_stream(_read_stream(entry, None).device)
     with contextlib.suppress(FileNotFoundError):
         if not os.path.ismount(entry.parents[3]):  # a copy of the tree, whose files must go first
             for attribute in entry.iterdir():

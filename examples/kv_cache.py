@@ -1,7 +1,8 @@
 """A server that keeps the KV caches of prompts, for clients that come and go.
 
 Each layer is laid out as in vLLM: (keys and values, pages, tokens, heads, numbers of a head).
-The server only hands out pages. Clients move the bytes themselves, from page to page.
+Calls do the bookkeeping, and reads move the bytes from page to page. Neither side writes: the one
+that owns the pages reads into them, so it knows when nothing more can land there.
 
 On one machine, with a prefill client and two decode clients that have half the heads each:
     python kv_cache.py
@@ -11,12 +12,12 @@ On two:
 """
 
 import argparse
-import asyncio
+import itertools
 import json
 import sys
-from collections import Counter
+import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -35,93 +36,94 @@ def new_cache(pages: int, heads: int = HEADS) -> Cache:
     return {f"layers.{layer}": np.zeros(shape, np.float16) for layer in range(LAYERS)}
 
 
+async def read_pages(
+    remote: rdma.RemoteDict,
+    theirs: Sequence[int],
+    cache: Cache,
+    ours: Sequence[int],
+    heads: slice = ALL_HEADS,
+) -> None:
+    # Without the batch, a cancelled request's reads would land in the next request's pages.
+    async with rdma.batch():
+        for name, layer in cache.items():
+            for half in range(2):
+                remote[name][half, theirs, :, heads].read(layer[half], rows=ours)
+
+
+class Entry(NamedTuple):
+    serial: int  # it differs if the prompt was forgotten and stored again
+    pages: list[int]
+
+
 class Server:
     """When pages run out, it forgets the prompts that were used longest ago."""
 
     def __init__(self, ep: rdma.Endpoint, pages: int) -> None:
-        ep.register_dict(new_cache(pages), "kv", access="rw")
-        self.free = list(range(pages))
-        self.prompts: dict[str, list[int]] = {}
-        self.readers: Counter[str] = Counter()
-
-    async def attend(self, conn: rdma.Connection) -> None:
-        async for message in conn:
-            request = json.loads(message)
-            if "store" in request:
-                await self.store(conn, request["store"], request["pages"])
-            else:
-                await self.lend(conn, request["fetch"])
+        self.cache, self.free = new_cache(pages), list(range(pages))
+        self.prompts: dict[str, Entry] = {}
+        self.serials = itertools.count()
+        ep.register_dict(self.cache, "kv", access="r")
+        ep.handle("find", self.find)
+        ep.handle("store", self.store)
 
     def allocate(self, count: int) -> list[int] | None:
-        idle = [prompt for prompt in self.prompts if not self.readers[prompt]]
-        if not 0 <= count <= len(self.free) + sum(len(self.prompts[prompt]) for prompt in idle):
+        if count > len(self.free) + sum(len(entry.pages) for entry in self.prompts.values()):
             return None
         while len(self.free) < count:
-            self.free += self.prompts.pop(idle.pop(0))
+            self.free += self.prompts.pop(next(iter(self.prompts))).pages
         return [self.free.pop() for _ in range(count)]
 
-    async def store(self, conn: rdma.Connection, prompt: str, count: int) -> None:
-        pages = self.allocate(count)
-        try:
-            await conn.send(json.dumps(pages).encode())
-            await conn.recv()  # a message arrives only after all earlier writes have landed
-            if pages is not None and prompt not in self.prompts:
-                self.prompts[prompt], pages = pages, None
-        finally:
-            self.free += pages or []  # also if the client has died halfway
-        await conn.send(b"")
+    async def find(self, conn: rdma.Connection, request: bytearray) -> bytes:
+        if entry := self.prompts.pop(prompt := request.decode(), None):
+            self.prompts[prompt] = entry  # now it is the last to be forgotten
+        return json.dumps(entry).encode()
 
-    async def lend(self, conn: rdma.Connection, prompt: str) -> None:
-        if (pages := self.prompts.pop(prompt, None)) is not None:
-            self.prompts[prompt] = pages
-        self.readers[prompt] += 1
+    async def store(self, conn: rdma.Connection, request: bytearray) -> bytes:
+        prompt, region, theirs = json.loads(request)
+        if (ours := self.allocate(len(theirs))) is None:
+            return b"no room"
         try:
-            await conn.send(json.dumps(pages).encode())
-            await conn.recv()
+            await read_pages(await conn.region_dict(region), theirs, self.cache, ours)
+            if prompt not in self.prompts:
+                self.prompts[prompt], ours = Entry(next(self.serials), ours), []
+        except rdma.AccessError:
+            raise rdma.CallError("the client has taken its pages back") from None
         finally:
-            self.readers -= Counter([prompt])
-        await conn.send(b"")
+            self.free += ours  # also if the client has hung up, or died halfway
+        return b"stored"
 
 
 class Client:
-    """One call at a time. Close the connection after one that was cancelled or has failed."""
+    """Any number of calls may run at once. However one ends, its pages are the caller's again."""
 
-    def __init__(self, conn: rdma.Connection, remote: rdma.RemoteDict) -> None:
-        self.conn, self.remote = conn, remote
+    def __init__(self, ep: rdma.Endpoint, conn: rdma.Connection, remote: rdma.RemoteDict) -> None:
+        self.ep, self.conn, self.remote = ep, conn, remote
 
     @classmethod
-    async def on(cls, conn: rdma.Connection) -> Self:
-        return cls(conn, await conn.region_dict("kv"))
-
-    async def ask(self, **request: object) -> list[int] | None:
-        await self.conn.send(json.dumps(request).encode())
-        places: list[int] | None = json.loads(await self.conn.recv())
-        return places
-
-    async def finish(self) -> None:
-        await self.conn.flush()
-        await self.conn.send(b"")
-        await self.conn.recv()
+    async def on(cls, ep: rdma.Endpoint, conn: rdma.Connection) -> Self:
+        return cls(ep, conn, await conn.region_dict("kv"))
 
     async def store(self, prompt: str, cache: Cache, pages: Sequence[int]) -> bool:
         """Stores these pages of the cache. Returns False if the server has no room."""
-        if (places := await self.ask(store=prompt, pages=len(pages))) is not None:
-            for name, layer in cache.items():
-                for half in range(2):
-                    self.remote[name][half, places].write(layer[half], rows=pages)
-        await self.finish()
-        return places is not None
+        region = uuid.uuid4().hex
+        request = json.dumps([prompt, region, list(pages)]).encode()
+        # The server hears of a cancellation late. Closing the region stops its reads at once.
+        async with self.ep.register_dict(cache, region, access="r", peer=self.conn):
+            return await self.conn.call("store", request) == b"stored"
 
     async def fetch(
         self, prompt: str, cache: Cache, pages: Sequence[int], heads: slice = ALL_HEADS
     ) -> bool:
-        """Fetches some heads into these pages. Returns False if the server lacks the prompt."""
-        if (places := await self.ask(fetch=prompt)) is not None:
-            for name, layer in cache.items():
-                for half in range(2):
-                    self.remote[name][half, places, :, heads].read(layer[half], rows=pages)
-        await self.finish()
-        return places is not None
+        """Fetches some heads into these pages. After False, they hold nothing of use."""
+        if not (entry := await self.find(prompt)):
+            return False
+        await read_pages(self.remote, entry.pages, cache, pages, heads)
+        # If the server has forgotten the prompt meanwhile, we may have read its successor.
+        return await self.find(prompt) == entry
+
+    async def find(self, prompt: str) -> Entry | None:
+        entry = json.loads(await self.conn.call("find", prompt.encode()))
+        return Entry(*entry) if entry else None
 
 
 async def prefill_and_decode(urls: Sequence[str]) -> None:
@@ -131,11 +133,11 @@ async def prefill_and_decode(urls: Sequence[str]) -> None:
     prompt = f"prompt {random.integers(10**9)}"
     async with rdma.Endpoint() as ep:
         async with ep.connect(*urls, timeout=60) as conn:
-            await (await Client.on(conn)).store(prompt, computed, range(256))
+            await (await Client.on(ep, conn)).store(prompt, computed, range(256))
         for heads in (slice(0, HEADS // 2), slice(HEADS // 2, HEADS)):
             cache, free_pages = new_cache(512, HEADS // 2), random.permutation(512)[:256].tolist()
             async with ep.connect(*urls) as conn:
-                await (await Client.on(conn)).fetch(prompt, cache, free_pages, heads)
+                await (await Client.on(ep, conn)).fetch(prompt, cache, free_pages, heads)
             for name, layer in cache.items():
                 if not np.array_equal(layer[:, free_pages], computed[name][:, :, :, heads]):
                     raise ValueError("the pages arrived wrong")
@@ -143,12 +145,13 @@ async def prefill_and_decode(urls: Sequence[str]) -> None:
 
 
 async def serve(urls: Sequence[str], *, with_clients: bool) -> None:
-    async with rdma.Endpoint() as ep, ep.listen(*urls) as listener:
-        serving = asyncio.create_task(listener.serve(Server(ep, pages=512).attend))
+    async with rdma.Endpoint() as ep:
+        Server(ep, pages=512)  # before it listens, so that the first call finds its handler
+        listener = await ep.listen(*urls)
         if with_clients:
             await prefill_and_decode(listener.urls)
-            await listener.close()
-        await serving
+        else:
+            await listener.serve(rdma.Connection.wait_closed)
 
 
 def main() -> None:

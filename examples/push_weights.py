@@ -1,202 +1,169 @@
-"""Push a .safetensors model, whole or sharded, to another process by one write, and check it.
+"""A trainer that updates the weights of serving workers, while they go on generating.
 
-On one machine:
-    python push_weights.py                          # a made-up model, over shared memory
-    python push_weights.py distilbert/distilgpt2    # a file, a model's folder, or a name on the hub
+A worker has two copies of the model. A generation pins the copy that is live when it begins, and
+the trainer writes only into the other. Either side may be stopped and started again.
 
-On two:
-    receiver:  python push_weights.py --listen
-    sender:    python push_weights.py MODEL --connect HOST
+On one machine, with two workers:
+    python push_weights.py
+On several:
+    trainer:  python push_weights.py --listen
+    workers:  python push_weights.py --connect HOST
 """
 
 import argparse
 import asyncio
-import hashlib
-import json
-import mmap
-import os
-import re
+import contextlib
+import itertools
 import sys
-import tempfile
-import time
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
+from typing import TypeAlias
 
-import aiofiles
 import numpy as np
+import numpy.typing as npt
 
 import aiotbrdma as rdma
 
-MAX_HEADER_BYTES = 100 << 20  # the limit of the safetensors format
+Weights: TypeAlias = dict[str, npt.NDArray[np.float32]]
+
+STEP_SECONDS, TOKEN_SECONDS, TOKENS = 0.05, 0.01, 20  # so a generation outlasts several steps
 
 
-def tensor_spans(shard: str, header: bytes) -> dict[str, slice]:
-    """Where each tensor lies in the data that follows the header, in the file's order."""
-    try:
-        entries = json.loads(header[8:])
-        entries.pop("__metadata__", None)
-        spans = sorted((*map(int, entry["data_offsets"]), name) for name, entry in entries.items())
-        has_gaps = [start for start, _, _ in spans] != [0, *(end for _, end, _ in spans)][:-1]
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise ValueError(f"{shard} is no .safetensors file: its header is unreadable") from None
-    if has_gaps:
-        raise ValueError(f"{shard} is no .safetensors file: its tensors leave gaps")
-    return {f"{shard}/{name}": slice(start, end) for start, end, name in spans}
+def new_model(value: float = 0) -> Weights:
+    """In this toy every weight is the number of its step, so a mix of two versions would show."""
+    return {f"layers.{n}": np.full((256, 256), value, np.float32) for n in range(8)}
 
 
-def digest_of(headers: dict[str, bytes], tensors: Mapping[str, Any]) -> str:
-    """That of the files, one after the other."""
-    digest = hashlib.sha256()
-    for shard, header in headers.items():
-        for part in (header, *(tensors[name] for name in tensor_spans(shard, header))):
-            digest.update(part)
-    return digest.hexdigest()
+class Trainer:
+    def __init__(self, ep: rdma.Endpoint) -> None:
+        self.version = 0
+        self.snapshot: Weights = {}
+        self.published = asyncio.Event()
+        ep.handle("update", self.update)
+
+    def publish(self, weights: Weights) -> None:
+        """Waits for no worker. One that is slow skips versions."""
+        # A new copy each time, since the last may still be on its way to a worker.
+        self.snapshot = {name: tensor.copy() for name, tensor in weights.items()}
+        self.version += 1
+        self.published.set()
+
+    async def update(self, conn: rdma.Connection, known: bytearray) -> bytes:
+        """Writes a version newer than `known` into the worker's spare, and replies which."""
+        while self.version <= int(known):
+            self.published.clear()
+            await self.published.wait()
+        spare = await conn.region_dict("spare")
+        version = self.version
+        await spare.write(self.snapshot)
+        return b"%d" % version
 
 
-async def receive(urls: list[str], output: Path | None) -> None:
-    async with rdma.Endpoint() as ep, ep.listen(*urls) as listener:
-        conn = await listener.accept()
-        shards = [Path(shard).name for shard in json.loads(await conn.recv())]
-        headers = {shard: bytes(await conn.recv(MAX_HEADER_BYTES)) for shard in shards}
-        spans = [tensor_spans(shard, header) for shard, header in headers.items()]
-        tensors = {
-            n: np.ones(s.stop - s.start, np.uint8) for some in spans for n, s in some.items()
-        }
-        ep.register_dict(tensors, "model", access="w", peer=conn)
-
-        # A message arrives only after all earlier writes, so the tensors are whole by now.
-        expected = await conn.recv()
-        await conn.send((digest := digest_of(headers, tensors)).encode())
-        if digest.encode() != expected:
-            raise ValueError("the hash is wrong; did a file change while it was sent?")
-        print(f"received {len(tensors)} tensors, sha256 {digest}")
-    if not output:
-        return
-    for (shard, header), names in zip(headers.items(), spans, strict=True):
-        path = output if len(shards) == 1 else output / shard
-        path.parent.mkdir(exist_ok=True)
-        async with aiofiles.open(path, "wb") as file:
-            await file.writelines([header, *(tensors[name].data for name in names)])
+class Copy:
+    def __init__(self) -> None:
+        self.weights, self.readers = new_model(), 0
 
 
-async def push(paths: list[Path], urls: list[str]) -> None:
-    headers, tensors = dict[str, bytes](), dict[str, memoryview]()
-    for path in paths:
-        with path.open("rb") as file:
-            whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        end = 8 + min(int.from_bytes(whole[:8], "little"), MAX_HEADER_BYTES)
-        headers[path.name], data = bytes(whole[:end]), whole[end:]
-        spans = tensor_spans(path.name, headers[path.name])
-        if len(data) != max((span.stop for span in spans.values()), default=0):
-            raise ValueError(f"{path} is not as long as its header says; download it again")
-        tensors |= {name: data[span] for name, span in spans.items()}
-    digest, nbytes = digest_of(headers, tensors), sum(map(len, tensors.values()))
+class Worker:
+    def __init__(self, ep: rdma.Endpoint) -> None:
+        self.ep, self.live, self.spare = ep, Copy(), Copy()
+        self.loaded, self.unpinned = asyncio.Event(), asyncio.Event()
 
-    async with rdma.Endpoint() as ep, ep.connect(*urls, timeout=60) as conn:
-        for message in (json.dumps(list(headers)).encode(), *headers.values()):
-            await conn.send(message)
-        model = await conn.region_dict("model", timeout=None)
-        began = time.perf_counter()
-        await model.write(tensors)
-        seconds = time.perf_counter() - began
-        print(
-            f"pushed {nbytes / 1e6:.1f} MB in {seconds:.3f} s, {nbytes * 8e-9 / seconds:.2f} Gbit/s"
-        )
-        for rail in conn.rails:
-            print(f"  {rail.url}: {rail.state}, {rail.bytes_sent / 1e6:.1f} MB")
-
-        await conn.send(digest.encode())
-        if await conn.recv() != digest.encode():
-            raise ValueError("the receiver's hash is wrong; did a file change while it was sent?")
-        print(f"the hash is right: sha256 {digest}")
-
-
-async def push_to_own_receiver(paths: list[Path], urls: list[str], output: Path | None) -> None:
-    saving = ["--output", str(output)] if output else []
-    receiver = await asyncio.create_subprocess_exec(
-        sys.executable, __file__, *saving, "--listen", *urls
-    )
-    try:
-        await push(paths, urls)
-        if await receiver.wait():
-            raise OSError("the receiver failed")
-    finally:
-        if receiver.returncode is None:
-            receiver.kill()
-            await receiver.wait()
-
-
-def make_up_model(path: Path) -> Path:
-    layers = np.random.default_rng(0).standard_normal((16, 1024, 1024), np.float32)
-    size = layers[0].nbytes
-    entries = {
-        f"layer.{n}": {
-            "dtype": "F32",
-            "shape": [1024, 1024],
-            "data_offsets": [n * size, (n + 1) * size],
-        }
-        for n in range(len(layers))
-    }
-    header = json.dumps(entries).encode()
-    path.write_bytes(len(header).to_bytes(8, "little") + header + layers.tobytes())
-    return path
-
-
-def find_shards(name: str) -> list[Path]:
-    path = Path(name).expanduser()
-    is_on_hub = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and path.suffix != ".safetensors"
-    if is_on_hub and not path.exists():
+    @contextlib.asynccontextmanager
+    async def pin(self) -> AsyncIterator[Weights]:
+        """Gives the newest weights, which stay as they are until the block ends."""
+        await self.loaded.wait()
+        copy = self.live
+        copy.readers += 1
         try:
-            from huggingface_hub import snapshot_download
+            yield copy.weights
+        finally:
+            copy.readers -= 1
+            self.unpinned.set()
 
-            path = Path(snapshot_download(name, allow_patterns="model*.safetensors*"))
-        except Exception as error:
-            raise OSError(f"no file {name}, and huggingface_hub cannot fetch it: {error}") from None
-    index = path if path.suffix == ".json" else path / "model.safetensors.index.json"
-    if path.is_dir() and (path / "model.safetensors").exists():
-        return [path / "model.safetensors"]
-    if not index.exists() and not path.is_dir():
-        return [path]
-    shards = json.loads(index.read_bytes()).get("weight_map", {}).values()
-    return [index.with_name(shard) for shard in sorted(set(shards))]
+    async def follow(self, urls: Sequence[str]) -> None:
+        """Takes updates until it is cancelled. Without a trainer, the live copy serves on."""
+        while True:
+            try:
+                async with self.ep.connect(*urls, timeout=None) as conn:
+                    await self.take_updates(conn)
+            except ConnectionError as error:
+                print(f"reconnecting: {error}", flush=True)
+
+    async def take_updates(self, conn: rdma.Connection) -> None:
+        version = 0  # for each connection, since a trainer that has restarted counts anew
+        while True:
+            while self.spare.readers:  # generations that began before the last switch
+                self.unpinned.clear()
+                await self.unpinned.wait()
+            # The trainer can write only inside this block, however it ends.
+            async with self.ep.register_dict(self.spare.weights, "spare", access="w", peer=conn):
+                version = int(await conn.call("update", b"%d" % version))
+            self.live, self.spare = self.spare, self.live
+            self.loaded.set()
+
+
+async def generate(worker: Worker) -> list[int]:
+    """Stands for a model's forward passes, and returns the steps whose weights they met."""
+    steps: set[int] = set()
+    async with worker.pin() as weights:
+        for _ in range(TOKENS):
+            for layer in weights.values():
+                steps |= {int(layer.min()), int(layer.max())}
+            await asyncio.sleep(TOKEN_SECONDS)
+    return sorted(steps)
+
+
+async def serve(urls: Sequence[str], generations: int | None = None) -> None:
+    async with rdma.Endpoint() as ep, asyncio.TaskGroup() as tasks:
+        worker = Worker(ep)
+        following = tasks.create_task(worker.follow(urls))
+        for _ in itertools.islice(itertools.count(), generations):
+            print("generated with the weights of step", *await generate(worker), flush=True)
+        following.cancel()
+
+
+async def train(trainer: Trainer, first_step: int) -> None:
+    for step in itertools.count(first_step):
+        trainer.publish(new_model(step))
+        await asyncio.sleep(STEP_SECONDS)
+
+
+async def run_trainer(urls: Sequence[str], first_step: int, *, with_workers: bool) -> None:
+    async with rdma.Endpoint() as ep:
+        trainer = Trainer(ep)  # before it listens, so that the first call finds its handler
+        listener = await ep.listen(*urls)
+        print("listening on", *listener.urls, flush=True)
+        training = asyncio.create_task(train(trainer, first_step))
+        if with_workers:
+            await asyncio.gather(*(serve(listener.urls, generations=3) for _ in range(2)))
+            training.cancel()
+        else:
+            await training
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "model", nargs="?", help="a .safetensors file, a folder, or a name on the hub"
-    )
     role = parser.add_mutually_exclusive_group()
-    role.add_argument("--listen", nargs="*", metavar="URL", help="receive, on all rails or these")
+    role.add_argument("--listen", nargs="*", metavar="URL", help="train, on all rails or on these")
     role.add_argument(
-        "--connect", nargs="+", metavar="URL", help="push to this host, or over these rails"
+        "--connect", nargs="+", metavar="HOST", help="the trainer, or its rails' URLs"
     )
-    role.add_argument(
-        "--rails", nargs="+", metavar="URL", help="run both ends here, on these rails"
-    )
-    parser.add_argument(
-        "--output", type=Path, help="the file, or for shards the folder, to save in"
-    )
+    parser.add_argument("--first-step", type=int, default=1, help="where the trainer resumes")
     args = parser.parse_args()
-    if args.listen is not None:
-        rdma.run(receive(args.listen, args.output))
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        paths = find_shards(args.model) if args.model else [make_up_model(Path(scratch, "model"))]
-        if args.connect:
-            rdma.run(push(paths, args.connect))
-        else:
-            rails = args.rails or [f"shm://weights-{os.getpid()}"]
-            rdma.run(push_to_own_receiver(paths, rails, args.output))
+    if args.connect:
+        rdma.run(serve(args.connect))
+    elif args.listen is not None:
+        rdma.run(run_trainer(args.listen, args.first_step, with_workers=False))
+    else:
+        rdma.run(run_trainer(["tcp://127.0.0.1:0"], args.first_step, with_workers=True))
 
 
 if __name__ == "__main__":
     try:
         main()
-    except (rdma.RdmaError, OSError, ValueError) as error:
-        sys.exit(f"Error: {error}")
-    except KeyboardInterrupt:
+    except* (rdma.RdmaError, OSError, ValueError) as errors:
+        sys.exit(f"Error: {errors.exceptions[0]}")
+    except* KeyboardInterrupt:
         sys.exit(130)

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 SOURCE = Path(__file__).parent.parent / "aiotbrdma"
+# The parts of public classes, which are hidden from programs and not from the layers above.
+PARTS = {"_inner", "_messenger", "_peer", "_registry", "_server", "_table", "_team", "_thread"}
 
 
 def is_private(name):
@@ -26,8 +28,11 @@ def names_in(tree):
             case ast.Attribute(value=owner, attr=name):
                 is_own = isinstance(owner, ast.Name) and owner.id in ("self", "cls")
                 yield name, node.lineno, is_own and isinstance(node.ctx, ast.Store)
-            case ast.ImportFrom(names=aliases):
-                yield from ((alias.name, node.lineno, False) for alias in aliases)
+            case ast.ImportFrom(module=module, names=aliases):
+                folder = SOURCE.parent.joinpath(*module.split("."))
+                for alias in aliases:
+                    if not (folder / f"{alias.name}.py").exists():  # the layers govern modules
+                        yield alias.name, node.lineno, False
 
 
 def trespasses():
@@ -37,7 +42,7 @@ def trespasses():
         for name, line, is_defined in names_in(ast.parse(path.read_text())):
             if is_private(name) and is_defined:
                 owners[name].add(package)
-            elif is_private(name):
+            elif is_private(name) and name not in PARTS:
                 uses.append((f"{path}:{line}", package, name))
     for place, package, name in uses:
         if owners[name] and package not in owners[name]:

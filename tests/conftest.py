@@ -19,9 +19,13 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and our child processes would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Otherwise numpy's idle threads spin for a while in each of those processes.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-all`")
+    config.addinivalue_line("markers", "of_tests: checks other tests, so CI leaves it out")
     config.addinivalue_line("markers", "one_loop: its work is in other processes, or is heavy")
     config.addinivalue_line("markers", "inference: needs what .ci/inference installs")
+    config.addinivalue_line("markers", "gpu: `make test-gpu` runs it on a real one")
     config.addinivalue_line("markers", "verbs: needs a verbs device")
     config.addinivalue_line(
         "markers", "driver: needs the kernel's stream driver on a simulated cable"

@@ -1,5 +1,7 @@
 """The benchmarks judge speed. This only sees to it that they still run."""
 
+import re
+
 import pytest
 
 from support.processes import TESTS, run_python
@@ -10,4 +12,5 @@ def test_a_row_prints_its_table():
     options = ["--rounds", "1", "--seconds", "0.01", "--no-peers"]
     result = run_python("-m", "benchmarks", *options, "latency", cwd=TESTS)
     assert (result.returncode, result.stderr) == (0, "")
-    assert "| **aiotbrdma** write, shm |" in result.stdout
+    times = re.findall(r"^\| \*\*aiotbrdma\*\* \w+, \w+ \| (\S+) ", result.stdout, re.MULTILINE)
+    assert [float(microseconds) > 0 for microseconds in times] == [True] * 4

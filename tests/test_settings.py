@@ -1,14 +1,16 @@
 """The environment variables, as people type them."""
 
+import asyncio
 import re
 
 import pytest
 
 import aiotbrdma as rdma
 from aiotbrdma import _settings, sync
-from aiotbrdma._control.secret import secret_path, write_new
+from aiotbrdma._control.discovery.interfaces import InterfaceFilter
+from aiotbrdma._control.secret import secret_path
+from aiotbrdma.testing import connected_pair
 
-from support import SECRET
 from support.pairs import ANY_PORT, pair_on
 from support.processes import ROOT, run_command
 
@@ -32,7 +34,7 @@ def test_a_switch_that_is_not_understood_is_refused(monkeypatch, text):
             make()
 
 
-@pytest.mark.parametrize(("text", "seconds"), [("", 10), (" 2.5\n", 2.5), ("1e3", 1000)])
+@pytest.mark.parametrize(("text", "seconds"), [("", None), (" 2.5\n", 2.5), ("1e3", 1000)])
 def test_a_time_is_read(monkeypatch, text, seconds):
     monkeypatch.setenv("AIOTBRDMA_PEER_TIMEOUT", text)
     assert _settings.peer_timeout() == seconds
@@ -61,13 +63,44 @@ def test_a_pattern_that_matches_no_interface_gets_a_warning(monkeypatch, caplog,
     assert bool(re.search("AIOTBRDMA_INTERFACES: .* matches no interface", caplog.text)) == warns
 
 
-@pytest.mark.parametrize("form", ["text", "path", "path with a tilde"])
-async def test_a_secret_that_is_a_path_gets_a_warning(monkeypatch, caplog, form):
-    write_new(secret_path(), replace=False)
-    values = {"text": SECRET, "path": f"{secret_path()}\n"}
-    monkeypatch.setenv("AIOTBRDMA_SECRET", values.get(form, "~/.config/aiotbrdma/secret"))
-    async with pair_on(ANY_PORT):
-        assert ("AIOTBRDMA_SECRET is the path of a file" in caplog.text) == (form != "text")
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("AIOTBRDMA_ENCRYPTION", "AIOTBRDMA_ENCRYPT"),
+        ("AIOTBRDMA_INTERFACE", "AIOTBRDMA_INTERFACES"),
+        ("AIOTBRMDA_SECRET", "AIOTBRDMA_SECRET"),
+        ("aiotbrdma_encrypt", "AIOTBRDMA_ENCRYPT"),
+        ("AIOTBRDMA_TIMEOUT", "AIOTBRDMA_PEER_TIMEOUT"),
+    ],
+)
+def test_a_misspelt_variable_is_refused(monkeypatch, name, meant):
+    monkeypatch.setenv(name, "1")
+    with pytest.raises(ValueError, match=f"no variable {name}; .*{meant}"):
+        rdma.Endpoint()
+
+
+async def test_the_peer_timeout_reaches_an_endpoint(monkeypatch):
+    monkeypatch.setenv("AIOTBRDMA_PEER_TIMEOUT", "0.2")
+    async with connected_pair(rails=1) as pair, asyncio.timeout(8):
+        pair.cables[0].silence()
+        with pytest.raises(rdma.PeerLostError, match="timeout"):
+            await pair.to_server.send(b"unheard")
+
+
+@pytest.mark.parametrize(
+    ("text", "excluded"),
+    [
+        ("^eth1,docker0", "eth1 docker0"),
+        ("^eth1,^docker0", "eth1 docker0"),
+        ("^ docker, lo", "docker0"),
+        ("^=eth,docker0", "docker0"),
+        ("eth", "docker0 thunderbolt0"),
+        ("eth*,^eth1", "eth1 docker0 thunderbolt0"),
+    ],
+)
+def test_interfaces_are_named_as_in_nccl(text, excluded):
+    names = ["lo", "eth1", "eth10", "docker0", "thunderbolt0"]
+    assert list(filter(InterfaceFilter(text).excludes, names)) == excluded.split()
 
 
 async def test_a_blank_secret_counts_as_not_set(monkeypatch):
@@ -78,7 +111,12 @@ async def test_a_blank_secret_counts_as_not_set(monkeypatch):
 
 @pytest.mark.parametrize(
     ("variable", "command"),
-    [("AIOTBRDMA_ENCRYPT", ["doctor"]), ("AIOTBRDMA_SECRET", ["serve", ".", "--listen", ANY_PORT])],
+    [
+        ("AIOTBRDMA_ENCRYPT", ["doctor"]),
+        ("AIOTBRDMA_RAIL", ["doctor"]),
+        ("AIOTBRDMA_RAIL", ["status"]),
+        ("AIOTBRDMA_SECRET", ["serve", ".", "--listen", ANY_PORT]),
+    ],
 )
 def test_a_command_tells_of_a_bad_value_at_once(variable, command, tmp_path):
     result = run_command(*command, env={variable: "y"}, cwd=tmp_path, seconds=30)

@@ -3,6 +3,8 @@
 
 #include <errno.h>
 
+#include "util/faults.h"
+
 #define LONGEST_TURN (50 * MILLISECOND)
 /* Up to this size a collective may run on an event loop. */
 #define LIGHT_BYTES (128 * KIB)
@@ -16,9 +18,9 @@ void group_fail(tbr_group *group, const struct neighbour *culprit, int outcome, 
         return;
     group->report.neighbour = culprit ? (int)(culprit - group->neighbours) : -1;
     group->report.status = status;
-    if (outcome == TBR_HEARD_NEWS) {
-        group->report.news = culprit->heard.text;
-        group->report.news_bytes = culprit->news_receive.number;
+    if (outcome == TBR_HEARD_NOTICE) {
+        group->report.notice = culprit->heard.text;
+        group->report.notice_bytes = culprit->notice_receive.number;
     }
     group->outcome = outcome;
 }
@@ -80,9 +82,34 @@ static int work_and_sleep(tbr_group *group)
 static void begin(tbr_group *group, const struct tbr_schedule *schedule, void *out,
                   const void *source)
 {
-    assert(group->outcome != TBR_RUNNING);
-    if (group->outcome <= TBR_MISMATCHED)
+    assert(!schedule || group->outcome != TBR_RUNNING);
+    /* The group's thread may have left already, though the stop still waits for the lock. */
+    if (group->is_stopping)
+        group_fail(group, NULL, TBR_STOPPED, TBR_OK);
+    if (schedule && group->outcome <= TBR_MISMATCHED)
         schedule_begin(group, schedule, out, source);
+}
+
+static bool has_done_its_part(const tbr_group *group)
+{
+    const struct run *run = &group->run;
+    for (uint32_t at = run->relayed; at < group->relay_count; at++)
+        if (group->relays[at].onward >= 0)
+            return false;
+    return run->told == group->neighbour_count && run->schedule->told_bytes;
+}
+
+bool tbr_group_begin(tbr_group *group, const struct tbr_schedule *schedule, void *out,
+                     const void *source)
+{
+    os_lock(&group->lock);
+    begin(group, schedule, out, source);
+    if (group->outcome == TBR_RUNNING)
+        schedule_advance(group, true);
+    messages_submit(group);
+    bool may_rest = group->outcome == TBR_RUNNING && has_done_its_part(group);
+    pthread_mutex_unlock(&group->lock);
+    return may_rest;
 }
 
 int tbr_group_run(tbr_group *group, const struct tbr_schedule *schedule, void *out,
@@ -90,14 +117,6 @@ int tbr_group_run(tbr_group *group, const struct tbr_schedule *schedule, void *o
 {
     os_lock(&group->lock);
     begin(group, schedule, out, source);
-    int outcome = work_and_sleep(group);
-    pthread_mutex_unlock(&group->lock);
-    return outcome;
-}
-
-int tbr_group_run_on(tbr_group *group)
-{
-    os_lock(&group->lock);
     int outcome = work_and_sleep(group);
     pthread_mutex_unlock(&group->lock);
     return outcome;
@@ -124,7 +143,7 @@ int tbr_group_start(tbr_group *group, const struct tbr_schedule *schedule, void 
 {
     os_lock(&group->lock);
     begin(group, schedule, out, source);
-    if (group->outcome != TBR_RUNNING || bytes_of(schedule) <= LIGHT_BYTES)
+    if (group->outcome != TBR_RUNNING || bytes_of(group->run.schedule) <= LIGHT_BYTES)
         work(group, 0, 0);
     if (group->outcome == TBR_RUNNING && !group->has_thread &&
         !(group->has_thread = os_thread_start(&group->thread, serve, group))) {
@@ -215,12 +234,14 @@ tbr_group *tbr_group_new(tbr_engine *engine, uint32_t rank, uint32_t size,
         errno = error;
         return NULL;
     }
+    faults_install();
     group->rank = rank;
     group->size = size;
     group->neighbour_count = neighbour_count;
     group->relay_count = relay_count;
     group->has_few_cores = os_core_count() <= FEW_CORES;
     group->report.labels = group->labels;
+    group->report.awaited = -1;
     for (uint32_t at = 0; at < neighbour_count; at++) {
         group->neighbours[at].group = group;
         group->neighbours[at].route = neighbours[at];

@@ -15,6 +15,8 @@
 /* How many messages to one neighbour may be unanswered, how many from it have a buffer waiting, and
  * how many pieces may lie in memory that it maps. Both ends must agree on the last. */
 enum { OUTBOX_SLOTS = 16, INBOX_SLOTS = 4, SHARED_SLOTS = 4 };
+/* How many direct pieces from one neighbour have their targets waiting. */
+enum { DIRECT_SLOTS = 16 };
 
 enum carriage {
     FOLLOWS = 0,    /* the payload is the rest of this message */
@@ -39,31 +41,51 @@ _Static_assert(sizeof(struct header) == 192, "no padding, and payloads begin a c
 
 /* An operation of the engine's, whose user_data points here. */
 struct ticket {
-    enum { FOR_INBOX, FOR_NEWS, FOR_OUTBOX, FOR_LOAN, FOR_CREDIT } purpose;
+    enum {
+        FOR_INBOX,
+        FOR_NOTICE,
+        FOR_OUTBOX,
+        FOR_LOAN,
+        FOR_CREDIT,
+        FOR_NUMBER,
+        FOR_TARGET
+    } purpose;
     struct neighbour *neighbour;
     uint64_t operation; /* 0 while it is not pending */
     uint32_t number;    /* the size that arrived, or the send that lent */
+};
+
+/* A direct piece is two messages: its number, and its bytes. A sender that gives a message up lets
+ * the later ones move up, and the number shows that. */
+struct direct_slot {
+    struct ticket receives[2];
+    uint64_t number;
+    uint8_t *target;
+    uint32_t nbytes;
 };
 
 struct neighbour {
     tbr_group *group;
     struct tbr_neighbour route;
     uint8_t *inbox, *outbox;
-    struct ticket receives[INBOX_SLOTS], sends[OUTBOX_SLOTS], loans[OUTBOX_SLOTS];
+    struct ticket receives[INBOX_SLOTS], sends[OUTBOX_SLOTS];
+    struct ticket loans[OUTBOX_SLOTS], copies[OUTBOX_SLOTS]; /* payloads that follow a send */
     uint64_t arrived, consumed;
+    struct direct_slot direct[DIRECT_SLOTS];
+    uint64_t direct_sent, direct_expected, direct_taken;
     bool awaits_payload; /* the last message that arrived says that it comes next */
     bool has_failed_loan;
     int receive_status, send_status;
 
-    /* On the news channel, a credit is a tbr_group_news that is none, and counts `taken`. */
-    struct ticket news_receive, credit_send;
-    struct tbr_group_news credit;
+    /* On the notice channel, a credit is a tbr_group_notice that is none, and counts `taken`. */
+    struct ticket notice_receive, credit_send;
+    struct tbr_group_notice credit;
     struct {
-        struct tbr_group_news head;
-        uint8_t text[TBR_NEWS_BYTES];
+        struct tbr_group_notice head;
+        uint8_t text[TBR_NOTICE_BYTES];
     } heard;
-    bool has_news;
-    int news_status;
+    bool has_notice;
+    int notice_status;
 
     uint8_t *shared; /* its part of our block, if it is on this host */
     bool maps_ours, has_tried_mapping;
@@ -76,8 +98,10 @@ struct run {
     const struct tbr_schedule *schedule;
     uint8_t *arrays[TBR_PIECE + 1];
     uint8_t *source_copy;
+    const uint8_t *shape; /* the first that a label had */
     uint32_t told, relayed, sent, stored;
-    uint32_t loans; /* sends that still hold an array */
+    uint32_t expected; /* the direct pieces of so many stores have their targets waiting */
+    uint32_t loans;    /* sends that still hold an array */
     bool has_begun, disagrees;
 };
 
@@ -115,17 +139,27 @@ bool messages_open(tbr_group *group);
 void messages_submit(tbr_group *group);
 void messages_poll(tbr_group *group, bool drives, unsigned flags);
 void messages_check_losses(tbr_group *group);
-void messages_recall_loans(tbr_group *group);
+/* Afterwards the engine touches no array. */
+void messages_recall_arrays(tbr_group *group);
 /* Returns whether all sends have been answered. With `sends_too` they are cancelled. */
 bool messages_stop(tbr_group *group, bool sends_too);
 void messages_close(tbr_group *group);
 /* With `label`, a label, and otherwise a piece. Returns false if it must wait for room. */
 bool neighbour_send(struct neighbour *neighbour, const uint8_t *label, const uint8_t *payload,
                     uint32_t nbytes, bool lends);
+/* These three are for direct pieces. Each returns false if it must wait. */
+bool neighbour_send_direct(struct neighbour *neighbour, const uint8_t *payload, uint32_t nbytes,
+                           bool lends);
+bool neighbour_expect_direct(struct neighbour *neighbour, uint8_t *target, uint32_t nbytes);
+bool neighbour_take_direct(struct neighbour *neighbour);
 /* The next message of this collective, or NULL. It stays until neighbour_consume. */
 const struct header *neighbour_peek(struct neighbour *neighbour, const uint8_t **payload);
 void neighbour_consume(struct neighbour *neighbour);
-void neighbour_check_news(struct neighbour *neighbour);
+void neighbour_check_notice(struct neighbour *neighbour);
+
+/* average.c. The step that has the terms of all ranks divides. */
+void average_step(const struct tbr_step *step, unsigned reduction, uint32_t ranks, uint8_t *target,
+                  const uint8_t *first, const uint8_t *second);
 
 /* schedule.c */
 void schedule_begin(tbr_group *group, const struct tbr_schedule *schedule, void *out,

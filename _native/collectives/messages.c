@@ -2,10 +2,13 @@
  *
  * A payload is copied behind its header, or lent to the engine as a message of its own. For a
  * neighbour on this host it is copied into a block which that one maps, and only the header
- * travels. So there is one way to wait, and one to learn of a loss. */
+ * travels. A direct piece has a channel of its own, where it finds its target as the receive. So
+ * there is one way to wait, and one to learn of a loss. */
 #include <sys/mman.h>
 
+#include "core/user_memory.h"
 #include "group.h"
+#include "util/list.h"
 
 /* Less than this travels faster in its message than beside it. */
 #define LEAST_SHARED 256
@@ -24,7 +27,8 @@ void messages_submit(tbr_group *group)
     group->has_unsubmitted = group->has_output = false;
 }
 
-static void post(struct ticket *ticket, uint8_t opcode, const void *local, uint64_t nbytes)
+static void post(struct ticket *ticket, uint32_t channel, uint8_t opcode, const void *local,
+                 uint64_t nbytes)
 {
     assert(!ticket->operation);
     const struct neighbour *neighbour = ticket->neighbour;
@@ -32,11 +36,10 @@ static void post(struct ticket *ticket, uint8_t opcode, const void *local, uint6
     struct tbr_request *request;
     while (!(request = tbr_next_request(group->queue)))
         messages_submit(group);
-    bool is_news = ticket->purpose == FOR_NEWS || ticket->purpose == FOR_CREDIT;
     request->connection = neighbour->route.connection;
-    request->channel = is_news ? neighbour->route.news_channel : neighbour->route.channel;
+    request->channel = channel;
     request->opcode = opcode;
-    request->flags = ticket->purpose == FOR_OUTBOX ? TBR_PROMPT | TBR_PATIENT : TBR_PROMPT;
+    request->flags = ticket->purpose == FOR_OUTBOX ? TBR_PROMPT | TBR_DELAYED_ACK : TBR_PROMPT;
     request->local = (void *)local;
     request->nbytes = nbytes;
     request->user_data = (uintptr_t)ticket;
@@ -53,13 +56,14 @@ static struct header *inbox_at(const struct neighbour *neighbour, uint64_t count
 
 static void post_receive(struct neighbour *neighbour, uint64_t count)
 {
-    post(&neighbour->receives[count % INBOX_SLOTS], TBR_RECEIVE, inbox_at(neighbour, count),
-         SLOT_BYTES);
+    post(&neighbour->receives[count % INBOX_SLOTS], neighbour->route.channel, TBR_RECEIVE,
+         inbox_at(neighbour, count), SLOT_BYTES);
 }
 
-static void listen_for_news(struct neighbour *neighbour)
+static void listen_for_notice(struct neighbour *neighbour)
 {
-    post(&neighbour->news_receive, TBR_RECEIVE, &neighbour->heard, sizeof neighbour->heard);
+    post(&neighbour->notice_receive, neighbour->route.notice_channel, TBR_RECEIVE,
+         &neighbour->heard, sizeof neighbour->heard);
 }
 
 /* ---- Failures ---- */
@@ -70,20 +74,28 @@ static void reject(struct neighbour *neighbour)
 }
 
 /* One that has finished this collective needs nothing more of us, and has sent us all. */
-void neighbour_check_news(struct neighbour *neighbour)
+void neighbour_check_notice(struct neighbour *neighbour)
 {
-    if (neighbour->has_news && neighbour->heard.head.finished <= neighbour->group->report.finished)
-        group_fail(neighbour->group, neighbour, TBR_HEARD_NEWS, TBR_OK);
+    if (neighbour->has_notice &&
+        neighbour->heard.head.finished <= neighbour->group->report.finished)
+        group_fail(neighbour->group, neighbour, TBR_HEARD_NOTICE, TBR_OK);
 }
 
-/* If its connection has ended, the news channel ends too, and may first say why. */
+/* If its connection has ended, the notice channel ends too, and may first say why. */
 static void blame(struct neighbour *neighbour, int status)
 {
-    bool has_ended = status >= TBR_CLOSED && status <= TBR_PEER_FAULTY;
-    if (status && neighbour->has_news)
-        group_fail(neighbour->group, neighbour, TBR_HEARD_NEWS, TBR_OK);
-    else if (status && (!has_ended || neighbour->news_status))
+    bool has_ended =
+        (status >= TBR_CLOSED && status <= TBR_PEER_FAULTY) || status == TBR_NO_PROGRESS;
+    if (status && neighbour->has_notice)
+        group_fail(neighbour->group, neighbour, TBR_HEARD_NOTICE, TBR_OK);
+    else if (status && (!has_ended || neighbour->notice_status))
         group_fail(neighbour->group, neighbour, TBR_FAILED, status);
+}
+
+/* It has taken a payload back, so its notice will follow. */
+static void await_notice(struct neighbour *neighbour)
+{
+    blame(neighbour, neighbour->has_notice ? TBR_CLOSED : neighbour->notice_status);
 }
 
 /* ---- Sending ---- */
@@ -92,9 +104,32 @@ static void blame(struct neighbour *neighbour, int status)
 static int free_slot(const struct neighbour *neighbour)
 {
     for (int slot = 0; slot < OUTBOX_SLOTS; slot++)
-        if (!neighbour->sends[slot].operation && !neighbour->loans[slot].operation)
+        if (!neighbour->sends[slot].operation && !neighbour->loans[slot].operation &&
+            !neighbour->copies[slot].operation)
             return slot;
     return -1;
+}
+
+static bool await_room(struct neighbour *neighbour)
+{
+    blame(neighbour, neighbour->send_status ? neighbour->send_status : neighbour->notice_status);
+    return false;
+}
+
+static bool copy_payload(tbr_group *group, uint8_t *place, const uint8_t *payload, uint32_t nbytes)
+{
+    bool works = !nbytes || try_copy(place, payload, nbytes);
+    if (!works)
+        group_fail(group, NULL, TBR_FAILED, TBR_FAULT);
+    return works;
+}
+
+static void lend(struct ticket *loan, uint32_t channel, const uint8_t *payload, uint32_t nbytes)
+{
+    struct run *run = &loan->neighbour->group->run;
+    loan->number = run->sent;
+    run->loans++;
+    post(loan, channel, TBR_SEND, payload, nbytes);
 }
 
 bool neighbour_send(struct neighbour *neighbour, const uint8_t *label, const uint8_t *payload,
@@ -107,10 +142,8 @@ bool neighbour_send(struct neighbour *neighbour, const uint8_t *label, const uin
     bool is_full = shares && neighbour->shared_count - neighbour->taken_by_it >= SHARED_SLOTS;
     /* A label may be what brings the neighbour the room for its own. */
     shares &= !is_full;
-    if (neighbour->send_status || slot < 0 || (is_full && !label)) {
-        blame(neighbour, neighbour->send_status ? neighbour->send_status : neighbour->news_status);
-        return false;
-    }
+    if (neighbour->send_status || slot < 0 || (is_full && !label))
+        return await_room(neighbour);
     struct header *header = (void *)(neighbour->outbox + (size_t)slot * SLOT_BYTES);
     *header = (struct header){
         .collective = group->report.finished,
@@ -128,21 +161,41 @@ bool neighbour_send(struct neighbour *neighbour, const uint8_t *label, const uin
         memcpy(header->label, label, TBR_LABEL_BYTES);
         neighbour->taken_told = neighbour->taken;
     }
+    uint8_t *place = (uint8_t *)(header + 1);
     if (shares) {
-        uint8_t *place =
-            neighbour->shared + neighbour->shared_count++ % SHARED_SLOTS * TBR_PIECE_BYTES;
+        place = neighbour->shared + neighbour->shared_count++ % SHARED_SLOTS * TBR_PIECE_BYTES;
         header->offset = (uint64_t)(place - group->block);
-        memcpy(place, payload, nbytes);
-    } else if (header->carriage == FOLLOWS && nbytes) {
-        memcpy(header + 1, payload, nbytes);
     }
-    post(&neighbour->sends[slot], TBR_SEND, header,
+    if (header->carriage != COMES_NEXT && !copy_payload(group, place, payload, nbytes))
+        return false;
+    post(&neighbour->sends[slot], neighbour->route.channel, TBR_SEND, header,
          sizeof *header + (header->carriage == FOLLOWS ? nbytes : 0));
-    if (header->carriage == COMES_NEXT) {
-        neighbour->loans[slot].number = group->run.sent;
-        group->run.loans++;
-        post(&neighbour->loans[slot], TBR_SEND, payload, nbytes);
-    }
+    if (header->carriage == COMES_NEXT)
+        lend(&neighbour->loans[slot], neighbour->route.channel, payload, nbytes);
+    return true;
+}
+
+bool neighbour_send_direct(struct neighbour *neighbour, const uint8_t *payload, uint32_t nbytes,
+                           bool lends)
+{
+    assert(nbytes <= TBR_PIECE_BYTES);
+    int slot = free_slot(neighbour);
+    if (neighbour->send_status || slot < 0)
+        return await_room(neighbour);
+    uint32_t channel = neighbour->route.direct_channel;
+    uint8_t *number = neighbour->outbox + (size_t)slot * SLOT_BYTES;
+    uint8_t *copy = number + sizeof(struct header);
+    /* A neighbour on this host fetches a loan itself, and answers at once. */
+    lends |= neighbour->shared != NULL;
+    if (!lends && !copy_payload(neighbour->group, copy, payload, nbytes))
+        return false;
+    memcpy(number, &neighbour->direct_sent, sizeof neighbour->direct_sent);
+    post(&neighbour->sends[slot], channel, TBR_SEND, number, sizeof neighbour->direct_sent);
+    neighbour->direct_sent++;
+    if (lends)
+        lend(&neighbour->loans[slot], channel, payload, nbytes);
+    else
+        post(&neighbour->copies[slot], channel, TBR_SEND, copy, nbytes);
     return true;
 }
 
@@ -154,7 +207,8 @@ static void send_credit_if_due(struct neighbour *neighbour)
         neighbour->credit_send.operation)
         return;
     neighbour->credit.finished = neighbour->taken_told = neighbour->taken;
-    post(&neighbour->credit_send, TBR_SEND, &neighbour->credit, sizeof neighbour->credit);
+    post(&neighbour->credit_send, neighbour->route.notice_channel, TBR_SEND, &neighbour->credit,
+         sizeof neighbour->credit);
 }
 
 /* ---- Receiving ---- */
@@ -200,21 +254,21 @@ static void take_arrival(struct ticket *ticket, int status, uint64_t size)
         reject(neighbour);
 }
 
-static void take_news(struct neighbour *neighbour, int status, uint64_t size)
+static void take_notice(struct neighbour *neighbour, int status, uint64_t size)
 {
-    const struct tbr_group_news *news = &neighbour->heard.head;
+    const struct tbr_group_notice *notice = &neighbour->heard.head;
     if (status && status != TBR_TOO_BIG) {
-        neighbour->news_status = status;
-    } else if (status || size < sizeof *news) {
+        neighbour->notice_status = status;
+    } else if (status || size < sizeof *notice) {
         reject(neighbour);
-    } else if (news->is_news) {
-        neighbour->has_news = true;
-        neighbour->news_receive.number = (uint32_t)(size - sizeof *news);
-        neighbour_check_news(neighbour);
-    } else if (!take_credit(neighbour, news->finished)) {
+    } else if (notice->is_notice) {
+        neighbour->has_notice = true;
+        neighbour->notice_receive.number = (uint32_t)(size - sizeof *notice);
+        neighbour_check_notice(neighbour);
+    } else if (!take_credit(neighbour, notice->finished)) {
         reject(neighbour);
     } else if (!neighbour->group->is_stopping) {
-        listen_for_news(neighbour);
+        listen_for_notice(neighbour);
     }
 }
 
@@ -234,13 +288,17 @@ const struct header *neighbour_peek(struct neighbour *neighbour, const uint8_t *
         const struct header *header = inbox_at(neighbour, neighbour->consumed);
         uint64_t waiting = neighbour->arrived - neighbour->consumed, next = neighbour->consumed + 1;
         if (!waiting || (header->carriage == COMES_NEXT && waiting < 2)) {
-            blame(neighbour, neighbour->receive_status);
+            /* The inbox never refuses, so that was the sender's array. */
+            if (neighbour->receive_status == TBR_FAULT)
+                await_notice(neighbour);
+            else
+                blame(neighbour, neighbour->receive_status);
             break;
         }
-        /* A header in the place of a payload: it has taken that back, and its news will follow. */
+        /* A header in the place of a payload. */
         if (header->carriage == COMES_NEXT &&
             neighbour->receives[next % INBOX_SLOTS].number != header->nbytes) {
-            blame(neighbour, neighbour->has_news ? TBR_CLOSED : neighbour->news_status);
+            await_notice(neighbour);
             break;
         }
         *payload = header->carriage == COMES_NEXT  ? (const uint8_t *)inbox_at(neighbour, next)
@@ -255,14 +313,52 @@ const struct header *neighbour_peek(struct neighbour *neighbour, const uint8_t *
     return NULL;
 }
 
+bool neighbour_expect_direct(struct neighbour *neighbour, uint8_t *target, uint32_t nbytes)
+{
+    if (neighbour->direct_expected - neighbour->direct_taken == DIRECT_SLOTS)
+        return false;
+    struct direct_slot *slot = &neighbour->direct[neighbour->direct_expected++ % DIRECT_SLOTS];
+    uint32_t channel = neighbour->route.direct_channel;
+    slot->target = target;
+    slot->nbytes = nbytes;
+    post(&slot->receives[0], channel, TBR_RECEIVE, &slot->number, sizeof slot->number);
+    post(&slot->receives[1], channel, TBR_RECEIVE, target, nbytes);
+    return true;
+}
+
+bool neighbour_take_direct(struct neighbour *neighbour)
+{
+    const struct direct_slot *slot = &neighbour->direct[neighbour->direct_taken % DIRECT_SLOTS];
+    if (neighbour->direct_taken == neighbour->direct_expected || slot->receives[0].operation ||
+        slot->receives[1].operation)
+        return false;
+    if (slot->receives[0].number == sizeof slot->number &&
+        slot->number == neighbour->direct_taken && slot->receives[1].number == slot->nbytes) {
+        neighbour->direct_taken++;
+        return true;
+    }
+    await_notice(neighbour);
+    return false;
+}
+
+/* The engine does not say whose memory has refused. If it was ours, that must be the group's
+ * failure, and not the notice with which the sender answers it. */
+static void check_target(tbr_group *group, const struct direct_slot *slot)
+{
+    if (!os_memory_is_usable(slot->target, slot->nbytes, true))
+        group_fail(group, NULL, TBR_FAILED, TBR_FAULT);
+}
+
 /* ---- Completions ---- */
 
 /* A rank that has told its label and died is not waited for, but one that is late would hide it. */
 void messages_check_losses(tbr_group *group)
 {
-    for (uint32_t at = 0; at < group->neighbour_count; at++)
-        if (group->neighbours[at].news_status == TBR_PEER_LOST)
-            blame(&group->neighbours[at], TBR_PEER_LOST);
+    for (uint32_t at = 0; at < group->neighbour_count; at++) {
+        int status = group->neighbours[at].notice_status;
+        if (status == TBR_PEER_LOST || status == TBR_NO_PROGRESS)
+            blame(&group->neighbours[at], status);
+    }
 }
 
 static void dispatch(tbr_group *group, const struct tbr_completion *completion)
@@ -273,8 +369,12 @@ static void dispatch(tbr_group *group, const struct tbr_completion *completion)
     ticket->operation = 0;
     if (ticket->purpose == FOR_INBOX) {
         take_arrival(ticket, status, completion->value);
-    } else if (ticket->purpose == FOR_NEWS) {
-        take_news(neighbour, status, completion->value);
+    } else if (ticket->purpose == FOR_NOTICE) {
+        take_notice(neighbour, status, completion->value);
+    } else if (ticket->purpose == FOR_NUMBER || ticket->purpose == FOR_TARGET) {
+        ticket->number = status ? 0 : (uint32_t)completion->value;
+        if (ticket->purpose == FOR_TARGET && status == TBR_FAULT)
+            check_target(group, CONTAINER_OF(ticket, struct direct_slot, receives[1]));
     } else if (status) {
         /* A loan that failed stays counted, so its collective cannot finish. */
         neighbour->send_status = status;
@@ -340,9 +440,14 @@ bool messages_open(tbr_group *group)
         prepare(neighbour, neighbour->receives, INBOX_SLOTS, FOR_INBOX);
         prepare(neighbour, neighbour->sends, OUTBOX_SLOTS, FOR_OUTBOX);
         prepare(neighbour, neighbour->loans, OUTBOX_SLOTS, FOR_LOAN);
-        prepare(neighbour, &neighbour->news_receive, 1, FOR_NEWS);
+        prepare(neighbour, neighbour->copies, OUTBOX_SLOTS, FOR_OUTBOX);
+        for (int slot = 0; slot < DIRECT_SLOTS; slot++) {
+            prepare(neighbour, &neighbour->direct[slot].receives[0], 1, FOR_NUMBER);
+            prepare(neighbour, &neighbour->direct[slot].receives[1], 1, FOR_TARGET);
+        }
+        prepare(neighbour, &neighbour->notice_receive, 1, FOR_NOTICE);
         prepare(neighbour, &neighbour->credit_send, 1, FOR_CREDIT);
-        listen_for_news(neighbour);
+        listen_for_notice(neighbour);
         for (uint64_t count = 0; count < INBOX_SLOTS; count++)
             post_receive(neighbour, count);
     }
@@ -361,11 +466,15 @@ static bool withdraw(const struct ticket *tickets, size_t count, bool cancels)
     return is_pending;
 }
 
-void messages_recall_loans(tbr_group *group)
+void messages_recall_arrays(tbr_group *group)
 {
     messages_submit(group);
-    for (uint32_t at = 0; at < group->neighbour_count; at++)
-        withdraw(group->neighbours[at].loans, OUTBOX_SLOTS, true);
+    for (uint32_t at = 0; at < group->neighbour_count; at++) {
+        struct neighbour *neighbour = &group->neighbours[at];
+        withdraw(neighbour->loans, OUTBOX_SLOTS, true);
+        for (int slot = 0; slot < DIRECT_SLOTS; slot++)
+            withdraw(neighbour->direct[slot].receives, 2, true);
+    }
 }
 
 bool messages_stop(tbr_group *group, bool sends_too)
@@ -376,9 +485,10 @@ bool messages_stop(tbr_group *group, bool sends_too)
     for (uint32_t at = 0; at < group->neighbour_count; at++) {
         struct neighbour *neighbour = &group->neighbours[at];
         withdraw(neighbour->receives, INBOX_SLOTS, true);
-        withdraw(&neighbour->news_receive, 1, true);
+        withdraw(&neighbour->notice_receive, 1, true);
         withdraw(&neighbour->credit_send, 1, sends_too);
         is_pending |= withdraw(neighbour->sends, OUTBOX_SLOTS, sends_too);
+        is_pending |= withdraw(neighbour->copies, OUTBOX_SLOTS, sends_too);
     }
     messages_poll(group, false, TBR_POLL_LAST);
     return !is_pending;

@@ -3,7 +3,7 @@
 
 #include "session.h"
 
-/* Short keys could be guessed, by reads. An honest peer has only late repeats refused. */
+/* Limits the guessing of short keys by reads. An honest peer has only late repeats refused. */
 #define MOST_WRONG_KEYS 8192
 
 struct gate {
@@ -23,7 +23,7 @@ static const struct region *find(const struct session *session, uint64_t key, un
     return region && (region->rights & TBR_BEHIND_GATES) == behind_gates ? region : NULL;
 }
 
-/* Makes it the recent region, or says why not. */
+/* Finds the key's region and caches it as `recent_region`, or returns why it cannot. */
 static int look_up(struct session *session, uint64_t key)
 {
     if (session->recent_region && session->recent_key == key)
@@ -70,38 +70,34 @@ bool write_spans_parts(struct session *session, const struct frame *frame)
     return placement.is_indirect;
 }
 
-void session_forget_region(struct session *session, const struct region *region)
+bool session_is_moving_region(const struct session *session, const struct region *region)
+{
+    for (unsigned at = 0; at < session->link_count; at++) {
+        const struct link *link = session->links[at];
+        if ((link->rx.busy && link->rx.placement.region == region) ||
+            link->rx.storing_place.region == region)
+            return true;
+        for (unsigned piece = link->tx.first; link->tx.busy && piece < link->tx.count; piece++)
+            if (link->tx.owners[piece].region == region)
+                return true;
+    }
+    return false;
+}
+
+void session_forget_lookup(struct session *session)
 {
     session->recent_region = NULL;
+}
+
+void session_forget_region(struct session *session, const struct region *region)
+{
+    session_forget_lookup(session);
     for (unsigned at = 0; at < session->link_count; at++) {
         struct link *link = session->links[at];
         if (link->rx.placement.region == region)
             link_rx_divert(link);
         link_tx_detach(link, NULL, region);
     }
-}
-
-/* A file's mapping can refuse an access. The kernel then fails a call, but our own copy would die.
- */
-bool memory_refuses(struct session *session, bool is_suspect, uint8_t *memory, size_t nbytes,
-                    bool for_storing)
-{
-    bool refuses = (is_suspect || session->has_met_fault) && memory &&
-                   !session->host.is_usable(memory, nbytes, for_storing);
-    session->has_met_fault |= refuses;
-    return refuses;
-}
-
-bool space_refuses(struct session *session, bool is_suspect, const struct space *space,
-                   bool for_storing)
-{
-    for (size_t done = 0; (is_suspect || session->has_met_fault) && done < space->nbytes;) {
-        struct iovec run = space_run(space, done, space->nbytes - done);
-        if (memory_refuses(session, true, run.iov_base, run.iov_len, for_storing))
-            return true;
-        done += run.iov_len;
-    }
-    return false;
 }
 
 /* ---- Gates ---- */
@@ -144,5 +140,6 @@ void session_remove_gate(struct session *session, uint32_t number)
         const struct link_rx *rx = &session->links[at]->rx;
         if (rx->placement.region && rx->frame.key >> 32 == number)
             link_rx_divert(session->links[at]);
+        link_tx_detach_gate(session->links[at], number);
     }
 }

@@ -8,7 +8,7 @@
 /* A local run of this size is worth stripes of its own, which spares gathering it. */
 #define LONG_RUN (4 * LEAST_SHARE)
 
-/* With one rail there is nothing to share, and one stripe is cheaper than several. */
+/* Whether it is one stripe. With one rail there is nothing to share, so the limit is higher. */
 bool op_is_small(const struct op *op)
 {
     const struct session *session = op->channel->session;
@@ -82,6 +82,7 @@ static struct stripe *cut(struct op *op, uint64_t remote_offset, uint64_t nbytes
         frame->flags = op->charged ? FLAG_CHARGED : 0;
         op->missing++;
     }
+    frame->flags |= request->flags & TBR_UNCACHED ? FLAG_BOUNCE : 0;
     op->cursor += nbytes;
     return stripe;
 }
@@ -90,18 +91,19 @@ struct stripe *cut_now(struct op *op, uint64_t nbytes, struct link *link,
                        const struct stripe *after)
 {
     struct stripe *stripe = cut(op, op->request.offset + op->cursor, nbytes);
-    op->state = OP_CUT;
+    bool pauses = op->request.opcode == TBR_READ && op_allowance(op) <= op->request.nbytes;
+    op->state = pauses ? OP_PAUSED : OP_CUT;
     if (after) {
         stripe->frame.after = (uint16_t)(stripe->frame.sequence - after->frame.sequence);
         link->session->holdable_bytes += frame_held_bytes(&stripe->frame);
         assert(link->session->holdable_bytes <= HELD_BYTES);
     }
-    stripe->frame.flags |= op->request.flags & TBR_PATIENT ? FLAG_PATIENT : 0;
+    stripe->frame.flags |= op->request.flags & TBR_DELAYED_ACK ? FLAG_DELAYED_ACK : 0;
     stripe_assign(stripe, link);
     return stripe;
 }
 
-/* One byte more than the operation has left, so that an empty one gets its turn too. */
+/* Its part of the backlog: one byte more than is left, so that an empty one gets its turn too. */
 static uint64_t weight(const struct op *op)
 {
     return op->request.nbytes - op->cursor + 1;
@@ -109,7 +111,7 @@ static uint64_t weight(const struct op *op)
 
 void cut_in_turn(struct op *op)
 {
-    assert(op->state == OP_WAITING || op->state == OP_OFFERED);
+    assert(op->state == OP_WAITING || op->state == OP_OFFERED || op->state == OP_PAUSED);
     struct channel *channel = op->channel;
     enum direction direction = op_direction(op);
     op->state = OP_CUTTING;
@@ -134,7 +136,7 @@ static void leave_turn(struct op *op)
 
 void cut_no_more(struct op *op)
 {
-    if (op->state != OP_CUTTING && op->state != OP_OFFERED)
+    if (op->state != OP_CUTTING && op->state != OP_OFFERED && op->state != OP_PAUSED)
         return;
     if (op->state == OP_CUTTING)
         leave_turn(op);
@@ -217,7 +219,7 @@ static uint64_t remote_offset(struct op *op)
     return op->request.rows[run] + op->cursor - run_start(op, run);
 }
 
-/* The session must have a backlog in this direction, and room for a stripe. */
+/* Cuts the link's next stripe. There must be a backlog in this direction, and room for a stripe. */
 struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes)
 {
     assert(link->session->backlog[direction] && !list_empty(&link->session->bulk[direction]));
@@ -230,7 +232,7 @@ struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nb
 
     if (op->request.opcode == TBR_ACCUMULATE)
         nbytes = smaller(nbytes, STAGED_STRIPE);
-    uint64_t before = op->cursor, left = op->request.nbytes - before;
+    uint64_t before = op->cursor, left = smaller(op->request.nbytes, op_allowance(op)) - before;
     if (left <= smaller(nbytes + LEAST_SHARE / 2, TBR_MAX_STRIPE))
         nbytes = left;
     struct stripe *stripe = op->request.rows && op->request.row_bytes
@@ -238,8 +240,10 @@ struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nb
                                 : cut(op, remote_offset(op), fit_to_runs(op, nbytes));
     stripe->is_small = false;
     session->backlog[direction] -= op->cursor - before;
-    if (op->cursor == op->request.nbytes)
+    if (op->cursor == op->request.nbytes || op->cursor == op_allowance(op))
         leave_turn(op);
+    if (op->cursor == op_allowance(op))
+        op->state = OP_PAUSED;
     stripe_assign(stripe, link);
     return stripe;
 }

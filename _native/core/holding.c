@@ -25,12 +25,11 @@ void held_free(struct held *held)
     spares_give_back(held);
 }
 
-/* It has arrived whole. */
+/* Files a stripe that has arrived whole under its predecessor's receipt. */
 void held_keep(struct held *held)
 {
     const struct frame *frame = &held->frame;
     struct receipt *before = receipt_of(held->session, frame->sequence - frame->after);
-    receipt_of(held->session, frame->sequence)->is_held = true;
     held->next = before->successors;
     before->successors = held;
 }
@@ -47,7 +46,6 @@ void held_release(struct session *session, uint64_t sequence, struct held **due)
         *place = held->next;
         held->next = *due;
         *due = held;
-        receipt_of(session, held->frame.sequence)->is_held = false;
     }
 }
 

@@ -48,6 +48,7 @@ struct link *link_new(struct session *session, const struct link_traits *traits,
     session->links[session->link_count++] = link;
     link_plan(link, 16 * LEAST_SHARE, 64 * LEAST_SHARE);
     stripes_reassign(session);
+    liveness_note_round_trip(session); /* its handshake */
     liveness_expect_answer(session);
     session_advance(session);
     return link;
@@ -75,7 +76,7 @@ void link_free(struct link *link, uint64_t now)
     free(link->acks.entries);
     free(link->answers.entries);
     free(link);
-    session->news = true;
+    session->has_event = true;
     /* Our last stripe needs no answer from a peer that has closed and gone. */
     if (!session->link_count && session->peer_closed && session->close_sent)
         session_fail(session, TBR_CLOSED);
@@ -101,7 +102,22 @@ void link_fail(struct link *link, int error)
     links_rank(link->session);
 }
 
-/* From now on the link sends only its goodbye, and listens only for the peer's. */
+/* What a goodbye means to the end that gets it. */
+static const int end_statuses[BYE_REASONS] = {
+    [BYE_CLOSED] = TBR_CLOSED,     [BYE_ABORTED] = TBR_PEER_ABORTED,
+    [BYE_LOST] = TBR_PEER_LOST,    [BYE_NO_PROGRESS] = TBR_NO_PROGRESS,
+    [BYE_DEADLOCK] = TBR_DEADLOCK,
+};
+
+enum bye_reason bye_reason_of(int end_status)
+{
+    for (enum bye_reason reason = BYE_CLOSED; reason < BYE_REASONS; reason++)
+        if (end_statuses[reason] == end_status)
+            return reason;
+    return BYE_ABORTED;
+}
+
+/* Starts the link's leaving: it then sends only its goodbye, and listens only for the peer's. */
 void link_part(struct link *link, enum bye_reason reason)
 {
     if (link->parting)
@@ -127,9 +143,8 @@ void link_take_bye(struct link *link, const struct frame *frame)
     if (frame->status == BYE_RAIL)
         link_part(link, BYE_RAIL);
     else
-        session_fail(link->session, frame->status == BYE_CLOSED ? TBR_CLOSED
-                                    : frame->status == BYE_LOST ? TBR_PEER_LOST
-                                                                : TBR_PEER_ABORTED);
+        session_fail(link->session,
+                     end_statuses[frame->status < BYE_REASONS ? frame->status : BYE_ABORTED]);
 }
 
 bool link_is_done(const struct link *link)

@@ -30,8 +30,9 @@ struct answer {
     struct rows *rows;
 };
 
-/* A bounded queue that grows as needed. What does not fit is dropped; the peer asks again. */
-struct backlog {
+/* A bounded queue of acks or answers. It grows as needed. What does not fit is dropped; the peer
+ * asks again. */
+struct fifo {
     uint8_t *entries;
     size_t first, count, capacity;
 };
@@ -46,6 +47,7 @@ struct run_list {
 struct piece_owner {
     struct op *op;
     const struct region *region;
+    uint64_t read, key; /* with `region`: the sequence and the key of the read that it answers */
     struct extent extent;
     struct run_list *runs; /* if it does not lie together */
     uint8_t *copy;
@@ -71,6 +73,7 @@ struct placement {
     bool is_watched;         /* it lies behind a gate */
     bool is_indirect;        /* no rail can store it, as when it spans parts of `region` */
     const struct rows *rows; /* in the place of `target` */
+    struct runs runs;        /* if a read or a receive has runs: those that take the payload */
     struct held *held;       /* it came early, and `target` lies in this */
     struct link **claim;     /* names this link as the stripe's one writer */
     const struct region *region;
@@ -89,8 +92,13 @@ struct link_rx {
     size_t remaining;
     uint8_t *stage;        /* with `is_staged`, it goes here first */
     struct space arriving; /* where the read in progress puts it */
-    struct rows *rows;     /* the last that came, for the stripe with this sequence */
+    uint8_t *destination;  /* where link_digest is to store the stage, if it lies together */
+    enum { UNSTORED, STORED, STORE_REFUSED } outcome;
+    struct rows *rows; /* the last that came, for the stripe with this sequence */
     uint64_t rows_sequence;
+    struct held *due; /* their turn has come */
+    struct held *storing;
+    struct placement storing_place;
     uint32_t crc;
     bool spoiled, busy, is_staged;
 };
@@ -106,9 +114,9 @@ struct link {
     unsigned ring_load; /* frames that the stripes in flight may take of either ring */
     uint64_t queued_bytes, stripes_sent, stripes_served;
     struct flow flows[DIRECTIONS];
-    struct backlog acks, answers;
+    struct fifo acks, answers;
     size_t queued_offsets; /* of the rows of `answers` */
-    unsigned patient_acks, turn;
+    unsigned delayed_acks, turn;
     bool acks_due;
     struct link_tx tx;
     struct link_rx rx;
@@ -131,6 +139,7 @@ static inline bool link_scatters(const struct link *link, uint64_t row_bytes)
 /* link.c */
 void links_rank(struct session *session);
 bool link_is_usable(const struct link *link);
+enum bye_reason bye_reason_of(int end_status);
 void link_part(struct link *link, enum bye_reason reason);
 void link_take_bye(struct link *link, const struct frame *frame);
 
@@ -152,6 +161,7 @@ void pacing_round_trip(struct link *link, uint64_t sample_ns);
 
 /* liveness.c */
 void liveness_expect_answer(struct session *session);
+void liveness_note_round_trip(struct session *session);
 void liveness_answered(struct link *link);
 void liveness_take_pong(struct link *link, const struct frame *frame);
 
@@ -168,17 +178,18 @@ bool run_list_add_space(struct run_list **list, const struct space *space);
 bool link_tx_init(struct link_tx *tx);
 void link_tx_destroy(struct link *link);
 bool link_tx_has_room(const struct link *link);
-void link_tx_add(struct link *link, struct frame frame, const uint8_t *payload,
+/* False, with nothing added, if the payload's memory refused. */
+bool link_tx_add(struct link *link, struct frame frame, const uint8_t *payload,
                  struct piece_owner owner);
 void link_tx_detach(struct link *link, const struct op *op, const struct region *region);
+bool link_tx_detach_read(struct link *link, uint64_t sequence);
+void link_tx_detach_gate(struct link *link, uint32_t gate);
 void link_tx_detach_all(struct link *link);
 
 /* link_rx.c */
 bool link_rx_init(struct link_rx *rx);
 void link_rx_divert(struct link *link);
 bool placement_claim(struct link *link, const struct frame *frame, struct link **claim,
-                     struct placement *placement);
-void placement_check(struct session *session, const struct frame *frame,
                      struct placement *placement);
 void placement_release(struct placement *placement);
 

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "session.h"
-#include "util/store.h"
 
 /* What is read past a frame may be the start of a large payload, and must then be copied. So the
  * lookahead is short after a large frame, and grows while frames are small. */
@@ -34,7 +33,7 @@ void placement_release(struct placement *placement)
     *placement = (struct placement){.status = placement->status};
 }
 
-/* The rest of the payload that the link is storing goes nowhere, and the stripe is asked for again.
+/* Discards the rest of the payload that the link is storing, so that the stripe is asked for again.
  * The link must not be reading now. */
 void link_rx_divert(struct link *link)
 {
@@ -43,7 +42,7 @@ void link_rx_divert(struct link *link)
     link->rx.placement.status = RETRY_BUSY;
 }
 
-/* A later attempt takes over from an earlier one, whose rail has probably stalled. */
+/* Makes the link the stripe's writer. A later attempt displaces one whose rail may have stalled. */
 bool placement_claim(struct link *link, const struct frame *frame, struct link **claim,
                      struct placement *placement)
 {
@@ -71,7 +70,7 @@ static void place_answer(struct link *link, const struct frame *frame, struct pl
 {
     struct stripe *stripe = stripe_find(link->session, frame->sequence);
     placement->status = RETRY_BUSY;
-    if (!stripe)
+    if (!stripe || stripe->frame.type == FRAME_READ_DONE)
         return;
     if (stripe->frame.type != FRAME_READ || !is_answer(frame->status) ||
         frame->status == TBR_CANCELLED || frame->status == STRIPE_HELD ||
@@ -80,6 +79,7 @@ static void place_answer(struct link *link, const struct frame *frame, struct pl
     } else if (placement_claim(link, frame, &stripe->writer, placement)) {
         placement->status = frame->status;
         placement->target = stripe->data;
+        placement->runs = stripe->runs;
         placement->read = stripe;
     }
 }
@@ -90,10 +90,10 @@ static void finish_answer(struct link *link, const struct frame *frame, struct p
     struct stripe *stripe = stripe_find(link->session, frame->sequence);
     if (!placement->status && payload) {
         struct space space = space_of(placement->read);
-        if ((placement->read->op->request.flags & TBR_WATCHED) && !space.runs)
-            store_in_order(placement->target, payload, frame->length);
-        else
-            space_store(&space, 0, payload, frame->length);
+        bool in_order = (placement->read->op->request.flags & TBR_WATCHED) && !space.runs;
+        if (in_order ? !try_store_in_order(placement->target, payload, frame->length)
+                     : !try_space_store(&space, 0, payload, frame->length))
+            placement->status = TBR_FAULT;
     }
     link->stats.bytes_received += frame->length;
     placement_release(placement);
@@ -110,8 +110,10 @@ static bool take_ack(struct link *link, const struct ack *ack)
         struct stripe *stripe = stripe_find(link->session, ack->sequence + at);
         if (!stripe)
             continue;
-        bool was_given_up = !stripe->op || stripe->op->status || stripe->op->is_notification;
-        if (stripe->frame.type == FRAME_READ || (ack->status == TBR_CANCELLED && !was_given_up) ||
+        const struct frame *frame = &stripe->frame;
+        bool may_be_void = !stripe->op || stripe->op->status ||
+                           (frame->type == FRAME_MESSAGE && (frame->flags & FLAG_NEEDS_SUCCESS));
+        if (frame->type == FRAME_READ || (ack->status == TBR_CANCELLED && !may_be_void) ||
             (ack->status == STRIPE_HELD && !stripe->frame.after))
             return false;
         stripe_answered(link, stripe, ack->attempt, ack->status, ack->value);
@@ -140,55 +142,30 @@ static const struct op *op_of(const struct placement *placement)
     return placement->read ? placement->read->op : NULL;
 }
 
-/* The sender drops a message that is refused, and its receive fails then. */
 static void refuse_store(struct placement *placement)
 {
-    placement->status = TBR_FAULT;
-    if (placement->message && placement->message->receive)
-        placement->message->receive->status = TBR_FAULT;
-}
-
-/* A stripe that came damaged may be one that a shm rail could not store. */
-static bool is_suspect(const struct frame *frame, const struct placement *placement)
-{
-    const struct op *op = op_of(placement);
-    return (frame->flags & FLAG_CAREFUL) || (op && (op->request.flags & TBR_INTO_A_FILE)) ||
-           (placement->region && (placement->region->rights & TBR_MAPS_A_FILE));
-}
-
-void placement_check(struct session *session, const struct frame *frame,
-                     struct placement *placement)
-{
-    if (placement->status || placement->held)
-        return;
-    size_t nbytes = frame->type == FRAME_COMPARE_SWAP ? sizeof(uint64_t) : frame->length;
-    struct space space = placement->read
-                             ? space_of(placement->read)
-                             : (struct space){.data = placement->target, .nbytes = nbytes};
-    bool spans_parts = placement->is_indirect && !placement->rows;
-    if (spans_parts
-            ? parts_refuse(session, placement->region, frame->offset, nbytes)
-            : space.data && space_refuses(session, is_suspect(frame, placement), &space, true))
-        refuse_store(placement);
+    /* A stripe gets its final status only in its turn. */
+    placement->status = placement->held ? RETRY_BUSY : TBR_FAULT;
+    if (placement->message)
+        message_refuse(placement->message);
 }
 
 static void place(struct link *link, const struct frame *frame, struct placement *placement)
 {
     *placement = (struct placement){0};
-    if (link->parting || link->session->verdict)
+    if (link->parting || link->session->end_status)
         placement->status = RETRY_BUSY;
     else if (frame->type == FRAME_ANSWER)
         place_answer(link, frame, placement);
     else
         target_place(link, frame, placement);
-    placement_check(link->session, frame, placement);
 }
 
-/* Without `payload`, it is in its place already. */
+/* Carries out a frame that has arrived whole. Without `payload`, that is in its place already. */
 static void finish(struct link *link, const struct frame *frame, struct placement *placement,
                    const uint8_t *payload)
 {
-    if (link->parting || link->session->verdict)
+    if (link->parting || link->session->end_status)
         placement_release(placement);
     else if (frame->type == FRAME_ANSWER)
         finish_answer(link, frame, placement, payload);
@@ -215,6 +192,7 @@ static void take_whole(struct link *link, const struct frame *frame, const uint8
     } else if (frame->type == FRAME_ROWS) {
         rows_take(link, frame, payload);
     } else if (frame->type == FRAME_PING) {
+        link->session->peer_is_closing |= (frame->flags & FLAG_CLOSING) != 0;
         link_answer(link, frame, TBR_OK);
     } else if (frame->type == FRAME_PONG) {
         liveness_take_pong(link, frame);
@@ -223,7 +201,7 @@ static void take_whole(struct link *link, const struct frame *frame, const uint8
 
 static bool goes_direct(struct link *link, const struct frame *frame)
 {
-    if (frame->length <= INLINE_PAYLOAD || (frame->flags & FLAG_CAREFUL))
+    if (frame->length <= INLINE_PAYLOAD || (frame->flags & FLAG_BOUNCE))
         return false;
     if (frame->type != FRAME_WRITE)
         return frame->type == FRAME_ANSWER || frame->type == FRAME_MESSAGE;
@@ -240,9 +218,10 @@ static struct space next_space(const struct link_rx *rx)
         return (struct space){.data = rx->stage + done, .nbytes = rx->remaining};
     struct space space = {.nbytes = rx->remaining,
                           .extent = extent_of(op_of(placement), placement->region)};
-    if (!placement->status && placement->read) {
-        space = space_of(placement->read);
-        space.nbytes = rx->remaining;
+    if (!placement->status && op_of(placement)) {
+        uint64_t cursor = placement->read ? placement->read->cursor : rx->frame.offset;
+        space =
+            space_in(op_of(placement), &placement->runs, placement->target, cursor, rx->remaining);
         if (space.runs)
             space.skipped += done;
         else
@@ -267,20 +246,25 @@ static void advance_direct(struct link *link, size_t nbytes)
     bool checked = rx->frame.flags & FLAG_CHECKED;
     if (!rx->placement.status && (rx->spoiled || (checked && rx->crc != rx->frame.payload_crc)))
         rx->placement.status = RETRY_DAMAGED;
+    if (rx->outcome == STORE_REFUSED)
+        refuse_store(&rx->placement);
+    const uint8_t *unstored = rx->is_staged && rx->outcome == UNSTORED ? rx->stage : NULL;
     rx->spoiled = false;
-    finish(link, &rx->frame, &rx->placement, rx->is_staged ? rx->stage : NULL);
+    rx->outcome = UNSTORED;
+    finish(link, &rx->frame, &rx->placement, unstored);
 }
 
-/* A rail stores in any order, and before the checksum is known. Only writes promise an order. */
+/* Whether the payload must pass through private memory. A rail stores in any order, and before the
+ * checksum is known. Only writes promise an order. */
 static bool needs_stage(const struct link *link, const struct frame *frame,
                         const struct placement *placement)
 {
+    size_t runs = placement->runs.count;
+    if (runs > 1 && (runs > MOST_ROWS || !link_scatters(link, frame->length / runs)))
+        return true;
     const struct stripe *read = placement->read;
     if (!read)
         return placement->is_watched;
-    size_t runs = read->runs.count;
-    if (runs > 1 && (runs > MOST_ROWS || !link_scatters(link, read->nbytes / runs)))
-        return true;
     return (read->op->request.flags & TBR_WATCHED) && (frame->flags & FLAG_CHECKED);
 }
 
@@ -303,11 +287,10 @@ static void begin_direct(struct link *link, const struct frame *frame)
     const uint8_t *early = rx->buffer + rx->start;
     size_t nbytes = smaller(rx->end - rx->start, frame->length);
     struct space space = next_space(rx);
-    if (space.data) {
-        space_store(&space, 0, early, nbytes);
-        if (frame->flags & FLAG_CHECKED)
-            rx->crc = crc32c(0, early, nbytes);
-    }
+    if (space.data && !try_space_store(&space, 0, early, nbytes))
+        refuse_store(&rx->placement);
+    else if (space.data && (frame->flags & FLAG_CHECKED))
+        rx->crc = crc32c(0, early, nbytes);
     rx->start += nbytes;
     advance_direct(link, nbytes);
 }
@@ -332,9 +315,9 @@ static void end_frame_at_probe(struct link *link, const uint8_t *arrived, size_t
 {
     struct link_rx *rx = &link->rx;
     struct frame probe;
-    if (!link->traits.lossy || !arrived || nbytes < sizeof probe)
+    if (!link->traits.lossy || !arrived || nbytes < sizeof probe ||
+        !try_copy(&probe, arrived + nbytes - sizeof probe, sizeof probe))
         return;
-    memcpy(&probe, arrived + nbytes - sizeof probe, sizeof probe);
     if (probe.length || probe.type >= FRAME_FIRST_STRIPE || !is_header(link, &probe))
         return;
     if (rx->remaining) {
@@ -346,7 +329,7 @@ static void end_frame_at_probe(struct link *link, const uint8_t *arrived, size_t
     take_whole(link, &probe, NULL);
 }
 
-/* Returns false when it needs more bytes. */
+/* Takes one frame from the buffer. Returns false when it needs more bytes. */
 static bool parse_frame(struct link *link)
 {
     struct link_rx *rx = &link->rx;
@@ -397,6 +380,12 @@ static void make_room(struct link *link)
     }
 }
 
+static uint8_t *destination_of(const struct placement *placement)
+{
+    bool is_scattered = placement->rows || placement->runs.count > 1;
+    return placement->status || is_scattered ? NULL : placement->target;
+}
+
 unsigned link_expect(struct link *link, struct space spaces[2])
 {
     assert(!link->rx.busy || link->rx.remaining);
@@ -405,6 +394,7 @@ unsigned link_expect(struct link *link, struct space spaces[2])
     unsigned count = 0;
     rx->busy = true;
     rx->arriving = rx->remaining ? next_space(rx) : (struct space){0};
+    rx->destination = rx->remaining && rx->is_staged ? destination_of(&rx->placement) : NULL;
     /* Even what is discarded must be looked at, for end_frame_at_probe. */
     if (rx->remaining && !rx->arriving.data && link->traits.lossy) {
         spaces[0] = rx->arriving =
@@ -422,14 +412,15 @@ void link_digest(struct link *link, size_t nbytes, bool spoiled)
 {
     struct link_rx *rx = &link->rx;
     rx->spoiled |= spoiled;
-    if (!rx->arriving.data || !(rx->frame.flags & FLAG_CHECKED))
-        return;
-    nbytes = smaller(nbytes, rx->remaining);
-    for (size_t done = 0; done < nbytes;) {
-        struct iovec run = space_run(&rx->arriving, done, nbytes - done);
-        rx->crc = crc32c(rx->crc, run.iov_base, run.iov_len);
-        done += run.iov_len;
-    }
+    if (nbytes && rx->arriving.data && (rx->frame.flags & FLAG_CHECKED))
+        rx->spoiled |= !try_space_crc(&rx->arriving, smaller(nbytes, rx->remaining), &rx->crc);
+    bool is_intact =
+        !rx->spoiled && (!(rx->frame.flags & FLAG_CHECKED) || rx->crc == rx->frame.payload_crc);
+    /* Here the copy holds up no other rail. */
+    if (rx->destination && nbytes >= rx->remaining && is_intact)
+        rx->outcome = try_store_in_order(rx->destination, rx->stage, rx->frame.length)
+                          ? STORED
+                          : STORE_REFUSED;
 }
 
 /* A rail that could not load is left in the middle of a frame, and must be dialled again. */

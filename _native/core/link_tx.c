@@ -13,7 +13,6 @@
 #define BATCH_BYTES (16 * INLINE_PAYLOAD)
 /* A rail gathers narrower runs more slowly than a copy of ours does. */
 #define NARROW_RUN (INLINE_PAYLOAD / 8)
-#define PREFETCHED_BYTES (2 * KIB)
 
 bool link_tx_init(struct link_tx *tx)
 {
@@ -51,28 +50,11 @@ static uint8_t *reserve(struct link_tx *tx, size_t nbytes)
     return start;
 }
 
-/* The CPU cannot foresee where the next run begins, so each is fetched during the one before. */
-static uint32_t crc_of(const struct piece *piece)
-{
-    if (!piece->runs)
-        return crc32c(0, piece->data, piece->nbytes);
-    uint32_t crc = 0;
-    const struct tbr_run *run = piece->runs->first;
-    for (uint64_t start = 0; start < piece->nbytes; start = run++->end) {
-        if (run->end < piece->nbytes)
-            for (size_t at = 0; at < smaller(run[1].end - run->end, PREFETCHED_BYTES); at += 64)
-                __builtin_prefetch((const uint8_t *)run[1].memory + at);
-        crc = crc32c(crc, run->memory, run->end - start);
-    }
-    return crc;
-}
-
-static void seal(const struct link *link, uint8_t *header, const struct piece *payload)
+static void seal(const struct link *link, uint8_t *header, uint32_t payload_crc)
 {
     struct frame frame;
     memcpy(&frame, header, sizeof frame);
-    if (frame.flags & FLAG_CHECKED)
-        frame.payload_crc = crc_of(payload);
+    frame.payload_crc = payload_crc;
     frame.header_crc = frame_crc(&frame, link->traits.options.salt_out);
     memcpy(header, &frame, sizeof frame);
 }
@@ -92,55 +74,97 @@ static void privatise(struct link *link, unsigned at)
     assert(!link->tx.busy);
     struct piece *piece = &link->tx.pieces[at];
     uint8_t *copy = malloc(piece->nbytes);
-    if (copy)
-        piece_load(piece, copy, piece->nbytes);
-    else
+    if (!copy)
         link_fail(link, ENOMEM);
+    else if (!try_piece_load(piece, copy, piece->nbytes))
+        link_meet_fault(link, false);
     *piece = (struct piece){.data = copy, .nbytes = piece->nbytes};
     release_owner(link, &link->tx.owners[at]);
     link->tx.owners[at].copy = copy;
 }
 
-void link_tx_add(struct link *link, struct frame frame, const uint8_t *payload,
+/* Copies a payload. With FLAG_BOUNCE, its source may be memory that bypasses the cache. */
+static bool try_load(const struct frame *frame, const struct piece *piece, uint8_t *target)
+{
+    return (frame->flags & FLAG_BOUNCE) && !piece->runs
+               ? try_copy_uncached(target, piece->data, piece->nbytes)
+               : try_piece_load(piece, target, piece->nbytes);
+}
+
+static bool add_inline(struct link *link, const struct frame *frame, const struct piece *piece,
+                       bool is_users)
+{
+    uint8_t *payload = link->tx.buffer + link->tx.used + sizeof *frame;
+    if (!is_users)
+        piece_load(piece, payload, piece->nbytes);
+    else if (piece->nbytes && !try_load(frame, piece, payload))
+        return false;
+    uint8_t *header = reserve(&link->tx, sizeof *frame + piece->nbytes);
+    memcpy(header, frame, sizeof *frame);
+    seal(link, header, frame->flags & FLAG_CHECKED ? crc32c(0, payload, piece->nbytes) : 0);
+    return true;
+}
+
+/* Adds a payload as its own piece. It probes first, since a fault in a write breaks the rail. */
+static bool add_apart(struct link *link, const struct frame *frame, struct piece piece,
+                      struct piece_owner owner)
+{
+    bool needs_gathering = piece.runs && !(link->traits.least_row_bytes &&
+                                           piece.nbytes / piece.runs->count >= NARROW_RUN);
+    uint8_t *copy = NULL;
+    if ((needs_gathering || (frame->flags & FLAG_BOUNCE)) && !(copy = malloc(piece.nbytes)))
+        link_fail(link, ENOMEM);
+    if (copy ? !try_load(frame, &piece, copy)
+             : !try_piece_probe(&piece, link->session->has_met_fault)) {
+        free(copy);
+        return false;
+    }
+    if (copy) {
+        free(owner.runs);
+        owner = (struct piece_owner){.copy = copy};
+        piece = (struct piece){.data = copy, .nbytes = piece.nbytes};
+    }
+    owner.unsealed_header = memcpy(reserve(&link->tx, sizeof *frame), frame, sizeof *frame);
+    if (owner.op)
+        owner.op->holds++;
+    add_piece(&link->tx, piece, owner);
+    return true;
+}
+
+bool link_tx_add(struct link *link, struct frame frame, const uint8_t *payload,
                  struct piece_owner owner)
 {
-    struct link_tx *tx = &link->tx;
-    bool is_data = frame_carries_data(&frame);
-    bool is_inline = frame.length <= INLINE_PAYLOAD;
+    bool is_data = frame_carries_data(&frame), is_inline = frame.length <= INLINE_PAYLOAD;
     frame.magic = FRAME_MAGIC;
     if (frame.length && (!is_data || link->traits.options.checksum))
         frame.flags |= FLAG_CHECKED;
-    link->stats.bytes_sent += is_data ? frame.length : 0;
-
-    uint8_t *header = reserve(tx, sizeof frame + (is_inline ? frame.length : 0));
-    memcpy(header, &frame, sizeof frame);
     struct piece piece = {payload, frame.length, owner.extent,
                           owner.runs ? &owner.runs->runs : NULL, 0};
-    if (is_inline) {
-        piece_load(&piece, header + sizeof frame, frame.length);
-        seal(link, header, &(struct piece){.data = header + sizeof frame, .nbytes = frame.length});
+    bool is_added = is_inline ? add_inline(link, &frame, &piece, owner.op || owner.region)
+                              : add_apart(link, &frame, piece, owner);
+    if (is_inline || !is_added)
         free(owner.runs);
-        return;
-    }
-    owner.unsealed_header = header;
-    if (owner.op)
-        owner.op->holds++;
-    add_piece(tx, piece, owner);
-    bool needs_gathering = piece.runs && !(link->traits.least_row_bytes &&
-                                           frame.length / piece.runs->count >= NARROW_RUN);
-    if (needs_gathering || (frame.flags & FLAG_CAREFUL))
-        privatise(link, tx->count - 1);
+    link->stats.bytes_sent += is_data && is_added ? frame.length : 0;
+    link->session->has_met_fault |= !is_added;
+    return is_added;
 }
 
 const struct piece *link_seal(struct link *link, unsigned *count)
 {
     struct link_tx *tx = &link->tx;
+    *count = tx->count - tx->first;
     for (unsigned at = tx->first; at < tx->count; at++) {
-        if (tx->owners[at].unsealed_header)
-            seal(link, tx->owners[at].unsealed_header, &tx->pieces[at]);
+        uint8_t *header = tx->owners[at].unsealed_header;
+        struct space payload = space_of_piece(&tx->pieces[at]);
+        uint32_t crc = 0;
+        if (!header)
+            continue;
+        if ((header[offsetof(struct frame, flags)] & FLAG_CHECKED) &&
+            !try_space_crc(&payload, payload.nbytes, &crc))
+            return NULL;
+        seal(link, header, crc);
         tx->owners[at].unsealed_header = NULL;
     }
-    *count = tx->count - tx->first;
     return &tx->pieces[tx->first];
 }
 
@@ -174,6 +198,29 @@ void link_tx_detach(struct link *link, const struct op *op, const struct region 
     struct link_tx *tx = &link->tx;
     for (unsigned at = tx->first; at < tx->count && !tx->busy; at++)
         if (op ? tx->owners[at].op == op : tx->owners[at].region == region)
+            privatise(link, at);
+}
+
+/* Likewise for the answers to a read. Returns false if the rail is writing one. */
+bool link_tx_detach_read(struct link *link, uint64_t sequence)
+{
+    struct link_tx *tx = &link->tx;
+    for (unsigned at = tx->first; at < tx->count; at++) {
+        if (!tx->owners[at].region || tx->owners[at].read != sequence)
+            continue;
+        if (tx->busy)
+            return false;
+        privatise(link, at);
+    }
+    return true;
+}
+
+/* Likewise for the answers to all reads through a gate. The session must be quiet. */
+void link_tx_detach_gate(struct link *link, uint32_t gate)
+{
+    struct link_tx *tx = &link->tx;
+    for (unsigned at = tx->first; at < tx->count; at++)
+        if (tx->owners[at].region && tx->owners[at].key >> 32 == gate)
             privatise(link, at);
 }
 

@@ -10,10 +10,14 @@
 #define TAIL_PATIENCE (12 * MILLISECOND)
 #define SILENT_AFTER (750 * MILLISECOND)
 #define LINGER (500 * MILLISECOND)
-#define NEWS_INTERVAL (40 * MILLISECOND)
+#define EVENT_INTERVAL (40 * MILLISECOND)
 #define SPARES_LIFE SECOND
 #define EARLY_PROBES 6
 #define LATE_PROBES 3
+/* What depends on the peer's timeout grows no further beyond this one. */
+#define USUAL_TIMEOUT (10 * SECOND)
+#define FUTILE_TRIPS 5
+#define FUTILE_SPACING (250 * MILLISECOND)
 
 static uint64_t heartbeat(const struct session *session)
 {
@@ -30,10 +34,28 @@ void liveness_expect_answer(struct session *session)
     session->deadline = smaller(session->deadline, session->now + BUSY_TICK);
 }
 
+/* Ends a session whose round trips succeed while its oldest stripe never does. Where small frames
+ * pass and full ones vanish, rails keep coming up, so the peer is never silent for long. */
+void liveness_note_round_trip(struct session *session)
+{
+    if (session->futile.sequence != session->oldest_sequence ||
+        session->oldest_sequence == session->next_sequence) {
+        session->futile.sequence = session->oldest_sequence;
+        session->futile.count = 0;
+    } else if (session->now - session->futile.last_at >= FUTILE_SPACING) {
+        if (!session->futile.count++)
+            session->futile.first_at = session->now;
+        session->futile.last_at = session->now;
+    }
+    if (session->futile.count >= FUTILE_TRIPS &&
+        session->now - session->futile.first_at > smaller(session->timeout, USUAL_TIMEOUT))
+        session_fail(session, TBR_NO_PROGRESS);
+}
+
 void liveness_answered(struct link *link)
 {
     link->answered_at = link->session->now;
-    link->session->news |= link->silent;
+    link->session->has_event |= link->silent;
     link->silent = false;
 }
 
@@ -44,6 +66,7 @@ void liveness_take_pong(struct link *link, const struct frame *frame)
     if (pinged_at > link->pinged_at)
         return;
     liveness_answered(link);
+    liveness_note_round_trip(session);
     link->ping_awaited_since = 0;
     if (link->stalled && pinged_at >= link->stalled_at) {
         link->delay = smaller(2 * link->delay + TAIL_PATIENCE, session->now - pinged_at);
@@ -64,7 +87,7 @@ static uint64_t oldest_since(const struct list *stripes)
     return stripe ? stripe->since : NEVER;
 }
 
-/* At the tail of a transfer an idle link may as well try, if it would have finished by now. */
+/* How long until a stripe is overdue. Less if an idle link would have finished it by now. */
 static uint64_t patience(const struct link *link, enum direction direction)
 {
     const struct session *session = link->session;
@@ -107,14 +130,15 @@ static void watch_for_stall(struct link *link)
 }
 
 /* Writing to a DMA ring that nobody has open can hang its cable, so it gets only a few probes. If
- * the session has nothing better, some more are spread over the time until the peer is lost. */
+ * the session has nothing better, some more follow, ever more rarely, until the peer is lost. */
 static bool may_probe_ring(const struct link *link)
 {
     const struct session *session = link->session;
     if (link->probes < EARLY_PROBES)
         return session->now - link->pinged_at > BUSY_TICK << (link->probes + link->probes / 2);
-    uint64_t period = session->timeout / LATE_PROBES + 1;
+    uint64_t period = smaller(session->timeout, USUAL_TIMEOUT) / LATE_PROBES + 1;
     return link_is_usable(link) && link->pinged_at > session->heard_at &&
+           session->now - link->pinged_at >= (session->now - session->heard_at) / 4 &&
            (session->now - session->heard_at) / period >
                (link->pinged_at - session->heard_at) / period;
 }
@@ -130,7 +154,7 @@ static void nurse_stalled(struct link *link)
         link->ping_due = true;
     if (!link->silent &&
         smaller(stalled_for, session->now - link->answered_at) > SILENT_AFTER + 4 * link->delay)
-        link->silent = session->news = true;
+        link->silent = session->has_event = true;
 }
 
 /* Returns how long the link can go without another look. */
@@ -162,8 +186,10 @@ static void judge_peer(struct session *session)
     /* The silence began at the first ping that went unanswered, up to a heartbeat later. */
     if (session->now - session->heard_at > session->timeout + heartbeat(session))
         session_fail(session, TBR_PEER_LOST);
-    else if (session->closing && session->now - session->progress_at > session->timeout)
-        session_fail(session, TBR_ABORTED);
+    else if (session->closing && session->peer_is_closing && session->open_offers &&
+             !list_empty(&session->live) && session->oldest_sequence == session->next_sequence &&
+             session->now - session->progress_at > session->timeout)
+        session_fail(session, TBR_DEADLOCK);
 }
 
 void session_tick(struct session *session, uint64_t now)
@@ -186,13 +212,13 @@ void session_tick(struct session *session, uint64_t now)
     uint64_t pause = list_empty(&session->held_by_peer) ? heartbeat(session) : BUSY_TICK;
     for (unsigned at = 0; at < session->link_count; at++)
         pause = smaller(pause, tick_link(session->links[at]));
-    if (session->measured && session->now - session->news_at >= NEWS_INTERVAL) {
+    if (session->measured && session->now - session->event_at >= EVENT_INTERVAL) {
         session->measured = false;
-        session->news = true;
-        session->news_at = session->now;
+        session->has_event = true;
+        session->event_at = session->now;
     }
     if (session->measured)
-        pause = smaller(pause, NEWS_INTERVAL);
+        pause = smaller(pause, EVENT_INTERVAL);
     judge_peer(session);
     session->deadline = session->finished && !session->link_count ? NEVER : session->now + pause;
     session_advance(session);

@@ -8,7 +8,7 @@
 #include "reduce.h"
 #include "session.h"
 
-/* Also measures the remote range, if the runs are the rows. */
+/* Checks the runs, and if they are the rows, also measures the remote range. */
 static bool check_runs(struct op *op, size_t element_bytes)
 {
     const struct tbr_request *request = &op->request;
@@ -21,9 +21,11 @@ static bool check_runs(struct op *op, size_t element_bytes)
             return false;
         op->low = rows ? smaller(op->low, rows[at]) : op->low;
         op->high = rows ? larger(op->high, rows[at] + end - start) : op->high;
+        op->run = request->opcode == TBR_RECEIVE ? at + 1 : 0;
     }
     return request->opcode == TBR_READ || request->opcode == TBR_SEND ||
-           request->opcode == TBR_WRITE || request->opcode == TBR_ACCUMULATE;
+           request->opcode == TBR_WRITE || request->opcode == TBR_ACCUMULATE ||
+           request->opcode == TBR_RECEIVE;
 }
 
 static bool measure_rows(struct op *op)
@@ -67,7 +69,7 @@ static bool prepare(struct op *op)
     size_t element_bytes = accumulates ? reduction_element_bytes(request->reduction) : 1;
     if (!element_bytes || ((request->nbytes | request->row_bytes) & (element_bytes - 1)))
         return false;
-    if (request->runs && !check_runs(op, element_bytes))
+    if (request->runs ? !check_runs(op, element_bytes) : request->pace != NULL)
         return false;
     if (request->opcode == TBR_WRITE_PACKED) {
         op->high = UINT64_MAX;
@@ -115,11 +117,25 @@ void op_release(struct op *op)
         free(op);
 }
 
+static void halt_if_refused(struct op *op)
+{
+    if (op->status && op->status < TBR_CANCELLED && (op->request.flags & TBR_HALTS) &&
+        !opcode_receives(op->request.opcode) && !op->has_halted) {
+        op->has_halted = true;
+        op->channel->halts++;
+    }
+}
+
 void op_report(struct session *session, struct op *op)
 {
     if (op->reported)
         return;
+    halt_if_refused(op);
+    op->value = op->has_halted ? 1 : op->value;
     op->reported = true;
+    if (op->request.pace)
+        op->request.pace->operation = NULL;
+    op->request.pace = NULL;
     session->host.report(session->host.context, op);
 }
 
@@ -128,6 +144,8 @@ void op_enlist(struct op *op, struct channel *channel, struct list *queue)
     assert(op->state == OP_NEW && list_empty(&op->queue_node));
     atomic_store_explicit(&op->owners, 2, memory_order_relaxed);
     op->state = OP_WAITING;
+    if (op->request.pace)
+        op->request.pace->operation = op;
     op->channel = channel;
     op->index = channel->next_index++;
     list_append(queue, &op->queue_node);
@@ -156,9 +174,7 @@ static void leave_write(struct op *notification)
 {
     struct op *write = notification->partner;
     notification->partner = write->partner = NULL;
-    /* If the peer dropped the notification because the write failed, the write's answer says why.
-     */
-    if (!write->status && !write->reported && notification->status != TBR_CANCELLED)
+    if (!write->status && !write->reported)
         write->status = notification->status;
     op_let_go(notification->channel->session, write);
 }
@@ -168,13 +184,14 @@ void op_end(struct op *op)
     assert(op->state != OP_NEW && op->state != OP_ENDED && !op->unsettled);
     struct channel *channel = op->channel;
     op->state = OP_ENDED;
+    halt_if_refused(op);
     op->holds++;
     list_remove(&op->queue_node);
     list_remove(&op->live_node);
     channel_retire(channel, op);
     if (op->partner && op->is_notification)
         leave_write(op);
-    else if (op->partner && op->status && op->partner->state <= OP_OFFERED)
+    else if (op->partner && op->status)
         op_abandon(op->partner, op->status);
     /* A second copy of a stripe may be stuck in the batch of a stalled rail. */
     if (op->holds > 1)
@@ -200,6 +217,9 @@ void op_stripe_settled(struct op *op, const struct frame *frame, int status, uin
         op->missing--;
     if (!op->reported)
         op->value = value;
+    /* A message that was turned away goes again. */
+    if (frame->type == FRAME_MESSAGE && status == TBR_CANCELLED)
+        status = TBR_OK;
     if (status && !op->status) {
         op->status = status;
         cut_no_more(op);
@@ -207,14 +227,42 @@ void op_stripe_settled(struct op *op, const struct frame *frame, int status, uin
     end_if_settled(op);
 }
 
-/* A read changes nothing at the peer, so its stripes need no answer. */
-static void forget_reads(struct session *session, struct op *op)
+/* Continues an operation after its host has raised the allowance of its pace. */
+void op_go_on(struct op *op)
+{
+    if (op->state == OP_WAITING) {
+        channel_schedule(op->channel);
+    } else if (op->state == OP_PAUSED &&
+               op->cursor < smaller(op->request.nbytes, op_allowance(op))) {
+        cut_in_turn(op);
+    } else if (op->state == OP_PAUSED && op_allowance(op) > op->request.nbytes) {
+        op->state = OP_CUT;
+        end_if_settled(op);
+    }
+}
+
+/* How many of its first bytes no stripe needs any more. It must have runs. */
+uint64_t op_settled_bytes(const struct op *op)
+{
+    struct session *session = op->channel->session;
+    uint64_t nbytes = op->status ? 0 : op->cursor;
+    for (uint64_t at = session->oldest_sequence; op->unsettled && at < session->next_sequence;
+         at++) {
+        const struct stripe *stripe = stripe_find(session, at);
+        if (stripe && stripe->op == op)
+            nbytes = smaller(nbytes, stripe->cursor);
+    }
+    return nbytes;
+}
+
+/* Retires the operation's read stripes, so that their answers cannot land in the buffer. */
+static void retire_reads(struct session *session, struct op *op)
 {
     uint64_t end = session->next_sequence;
     for (uint64_t sequence = session->oldest_sequence; sequence < end; sequence++) {
         struct stripe *stripe = stripe_find(session, sequence);
-        if (stripe && stripe->op == op)
-            stripe_settle(session, stripe, op->status, 0);
+        if (stripe && stripe->op == op && stripe->frame.type == FRAME_READ)
+            stripe_retire_read(session, stripe, op->status);
     }
 }
 
@@ -235,7 +283,7 @@ void op_abandon(struct op *op, int status)
     } else if (op->state != OP_ENDED) {
         cut_no_more(op);
         if (op->request.opcode == TBR_READ && op->unsettled)
-            forget_reads(session, op);
+            retire_reads(session, op);
         else
             end_if_settled(op);
     }

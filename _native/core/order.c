@@ -80,7 +80,7 @@ void channel_retire(struct channel *channel, struct op *op)
     channel_schedule(channel);
 }
 
-/* Alone, an operation is shared among the links. Behind others it need not be. */
+/* The size of its stripes. Alone, it is shared among the links. Behind others it need not be. */
 static uint64_t chained_stripe_bytes(const struct op *op, const struct stripe *last)
 {
     const struct session *session = op->channel->session;
@@ -115,8 +115,9 @@ static enum start start_chained(struct channel *channel, struct op *op, const st
     }
 }
 
-/* Nothing may be chained to a read: if it is repeated, it must not see a later write. And since the
- * peer does not hold one, it follows the chain only if all of that is ahead of it on one link. */
+/* Starts a small operation outside the chain. Nothing may be chained to a read: if it is repeated,
+ * it must not see a later write. And since the peer does not hold one, it follows the chain only if
+ * all of that is ahead of it on one link. */
 static enum start start_small_loose(struct channel *channel, struct op *op,
                                     const struct stripe *after)
 {
@@ -137,7 +138,7 @@ static enum start start_small_loose(struct channel *channel, struct op *op,
 static enum start start_memory_op(struct channel *channel)
 {
     struct op *op = LIST_FIRST(&channel->waiting, struct op, queue_node);
-    if (!op || channel->active >= ACTIVE_LIMIT)
+    if (!op || !op_allowance(op) || channel->active >= ACTIVE_LIMIT)
         return AWAITS_ITS_CHANNEL;
     if (must_follow_loose(channel, op)) {
         op->has_waited = true;
@@ -164,7 +165,7 @@ static enum start start_memory_op(struct channel *channel)
     return STARTED;
 }
 
-/* Returns false if something could start but for the lack of room. */
+/* Starts all that can start. Returns false if something more could, but for the lack of room. */
 bool channel_advance(struct channel *channel)
 {
     unsigned outcomes;

@@ -29,14 +29,14 @@ uint64_t pacing_ring_bytes(const struct link *link)
     return link->traits.ring_frames ? ring_share(link) * RING_FRAME_BYTES : UINT64_MAX;
 }
 
-/* With room for headers, and for the records of an encrypted rail. */
+/* How many frames these bytes take, with headers and the records of an encrypted rail. */
 unsigned pacing_ring_frames(const struct link *link, uint64_t nbytes)
 {
     nbytes += nbytes / 256 + RING_FRAME_BYTES / 16;
     return link->traits.ring_frames ? (unsigned)(nbytes / RING_FRAME_BYTES) + 1 : 0;
 }
 
-/* Bulk leaves room for small stripes. One that was cut for a larger ring goes alone. */
+/* Whether a stripe fits. Bulk leaves room for small ones. One cut for a larger ring goes alone. */
 bool pacing_fits_ring(const struct link *link, uint64_t nbytes)
 {
     if (!link->ring_load)
@@ -47,7 +47,7 @@ bool pacing_fits_ring(const struct link *link, uint64_t nbytes)
 
 /* ---- Windows ---- */
 
-/* A new rail earns its window, since it may turn out to be very slow. */
+/* The link's window. A new rail's grows by what it delivers, since it may be very slow. */
 static uint64_t window_of(const struct link *link, enum direction direction)
 {
     const struct flow *flow = &link->flows[direction];
@@ -145,8 +145,11 @@ uint64_t pacing_share(const struct link *link, enum direction direction)
 {
     const struct session *session = link->session;
     const struct flow *flow = &link->flows[direction];
-    uint64_t window = window_of(link, direction), backlog = session->backlog[direction];
-    if (!backlog || flow->bytes - flow->small_bytes >= window || !link_is_usable(link) ||
+    uint64_t backlog = session->backlog[direction];
+    if (!backlog)
+        return 0;
+    uint64_t window = window_of(link, direction);
+    if (flow->bytes - flow->small_bytes >= window || !link_is_usable(link) ||
         !stripes_have_room(session, true))
         return 0;
     /* Bulk must not keep taking the room that a queued stripe waits for. */
@@ -189,7 +192,7 @@ static void measure(struct link *link, struct flow *flow, uint64_t nbytes, uint6
     link->session->measured = true;
 }
 
-/* Falls fast and rises slowly: a thread that was asleep says little about the rail. */
+/* Updates the round trip. It falls fast and rises slowly, since a thread may have slept. */
 void pacing_round_trip(struct link *link, uint64_t sample_ns)
 {
     if (!link->rtt)
@@ -205,7 +208,7 @@ void pacing_delivered(struct link *link, const struct stripe *stripe)
     struct flow *flow = &link->flows[stripe_direction(stripe)];
     uint64_t now = link->session->now, age = now - stripe->since;
     flow->lifetime_bytes += stripe->nbytes;
-    if (stripe->frame.flags & FLAG_PATIENT)
+    if (stripe->frame.flags & FLAG_DELAYED_ACK)
         return;
     link->delay = (7 * link->delay + age) / 8;
     if (stripe->led_the_way && stripe->nbytes >= LEAST_SHARE && is_untried(flow))

@@ -1,9 +1,6 @@
 /* Regions whose parts lie in different buffers. A stripe within one part is placed like any other.
  * A write that spans several goes through private memory. */
-#include <string.h>
-
 #include "session.h"
-#include "util/store.h"
 
 static uint64_t end_of(const struct region *part)
 {
@@ -23,7 +20,7 @@ size_t parts_before(const struct region *whole, uint64_t address)
     return low;
 }
 
-/* The placement's region is the whole, and becomes the part if one holds all the bytes. */
+/* Places a range. The placement's region is the whole, and becomes the part if one holds it all. */
 int parts_locate(uint64_t address, uint64_t nbytes, struct placement *placement)
 {
     const struct region *whole = placement->region;
@@ -48,30 +45,18 @@ static struct space next_run(const struct region *whole, uint64_t address, size_
                           .nbytes = smaller(nbytes, end_of(part) - address)};
 }
 
-bool parts_refuse(struct session *session, const struct region *whole, uint64_t address,
-                  size_t nbytes)
-{
-    bool is_suspect = (whole->rights & TBR_MAPS_A_FILE) || session->has_met_fault;
-    for (size_t done = 0; is_suspect && done < nbytes;) {
-        struct space run = next_run(whole, address + done, nbytes - done);
-        if (memory_refuses(session, true, run.data, run.nbytes, true))
-            return true;
-        done += run.nbytes;
-    }
-    return false;
-}
-
-void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
+bool parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
                    size_t nbytes)
 {
     for (size_t done = 0; done < nbytes;) {
         struct space run = next_run(whole, address + done, nbytes - done);
-        if (whole->rights & TBR_BEHIND_GATES)
-            store_in_order(run.data, bytes + done, run.nbytes);
-        else
-            memcpy(run.data, bytes + done, run.nbytes);
+        if (whole->rights & TBR_BEHIND_GATES
+                ? !try_store_in_order(run.data, bytes + done, run.nbytes)
+                : !try_copy(run.data, bytes + done, run.nbytes))
+            return false;
         done += run.nbytes;
     }
+    return true;
 }
 
 bool parts_list(const struct region *whole, uint64_t address, size_t nbytes, struct run_list **list)

@@ -1,4 +1,4 @@
-/* The runs of memory that the core and the rails hand each other. */
+/* The memory that the core and the rails hand each other: pieces to write, spaces to read into. */
 #ifndef TBR_PIECE_H
 #define TBR_PIECE_H
 
@@ -55,14 +55,15 @@ struct space {
     size_t skipped;
 };
 
-/* A copy would wait for memory at the start of each row, until the CPU has seen where it goes. */
+/* Prefetches a row. A copy would otherwise wait for memory at the start of each. */
 static inline void row_prefetch(const void *row, size_t nbytes)
 {
     for (size_t at = 0; at < nbytes && at < 512; at += 64)
         __builtin_prefetch((const uint8_t *)row + at, 1, 2);
 }
 
-static inline struct iovec runs_at(const struct runs *runs, uint64_t position, size_t nbytes)
+/* The number of the run that holds this byte. */
+static inline size_t runs_find(const struct runs *runs, uint64_t position)
 {
     size_t low = 0, high = runs->count - 1;
     while (low < high) {
@@ -72,6 +73,20 @@ static inline struct iovec runs_at(const struct runs *runs, uint64_t position, s
         else
             high = middle;
     }
+    return low;
+}
+
+/* The runs that hold these bytes, of which there is at least one. */
+static inline struct runs runs_around(const struct runs *runs, uint64_t position, size_t nbytes)
+{
+    size_t low = runs_find(runs, position), high = runs_find(runs, position + nbytes - 1);
+    return (struct runs){runs->first + low, low ? runs->first[low - 1].end : runs->start,
+                         high - low + 1};
+}
+
+static inline struct iovec runs_at(const struct runs *runs, uint64_t position, size_t nbytes)
+{
+    size_t low = runs_find(runs, position);
     const struct tbr_run *run = &runs->first[low];
     uint64_t within = position - (low ? run[-1].end : runs->start), left = run->end - position;
     return (struct iovec){(uint8_t *)run->memory + within, left < nbytes ? left : nbytes};
@@ -106,7 +121,7 @@ static inline void space_store(const struct space *space, size_t start, const ui
     }
 }
 
-/* For reading only. */
+/* The piece as a space, for reading only. */
 static inline struct space space_of_piece(const struct piece *piece)
 {
     return (struct space){.data = (uint8_t *)piece->data,

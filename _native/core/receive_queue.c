@@ -42,6 +42,14 @@ void message_free(void *message)
     free(message);
 }
 
+/* Refuses the message's further stripes, so the sender drops it, and its receive then fails. */
+void message_refuse(struct message *message)
+{
+    message->is_refused = true;
+    if (message->receive)
+        message->receive->status = TBR_FAULT;
+}
+
 static uint64_t seam(const struct session *session, uint64_t offset)
 {
     return scramble(offset ^ session->seed);
@@ -68,6 +76,22 @@ static void bind(struct message *message, struct op *receive)
     message->data = receive->request.local;
 }
 
+/* Copies a message from private memory into a receive's buffer. */
+static bool try_hand_over(const struct message *message, const struct op *receive)
+{
+    struct runs runs = runs_of_receive(receive);
+    struct space buffer = {.data = receive->request.local, .runs = runs.count ? &runs : NULL};
+    return try_space_store(&buffer, 0, message->data, message->size);
+}
+
+/* Copies a message from the buffer of its receive into private memory. */
+static bool try_take_back(const struct message *message, uint8_t *copy)
+{
+    struct runs runs = runs_of_receive(message->receive);
+    struct piece buffer = {.data = message->data, .runs = runs.count ? &runs : NULL};
+    return try_piece_load(&buffer, copy, message->size);
+}
+
 /* ---- Credit and offers ---- */
 
 static void mark_due(struct session *session, struct receive_queue *queue)
@@ -77,19 +101,19 @@ static void mark_due(struct session *session, struct receive_queue *queue)
 
 static bool hold(struct session *session, struct receive_queue *queue, uint64_t size)
 {
-    struct credit *total = &session->held[queue->lane & 1];
-    if (size > LANE_CREDIT_BYTES - queue->held.bytes ||
+    struct credit *total = &session->buffered[queue->lane & 1];
+    if (size > LANE_CREDIT_BYTES - queue->buffered.bytes ||
         size > SESSION_CREDIT_BYTES - total->bytes || total->messages >= SESSION_CREDIT_MESSAGES)
         return false;
-    queue->held.bytes += size;
-    queue->held.messages++;
+    queue->buffered.bytes += size;
+    queue->buffered.messages++;
     total->bytes += size;
     total->messages++;
     return true;
 }
 
-/* Credit goes back in batches, and if it can, with other output. An open offer shows that the peer
- * is short of it now. */
+/* Notes credit to return. It goes back in batches, and if it can, with other output. An open offer
+ * shows that the peer is short of it now. */
 static void owe(struct session *session, struct receive_queue *queue, uint64_t size)
 {
     queue->owed.bytes += size;
@@ -104,13 +128,14 @@ static void owe(struct session *session, struct receive_queue *queue, uint64_t s
 
 static void return_credit(struct session *session, struct receive_queue *queue)
 {
-    assert(queue->owed.bytes <= queue->held.bytes && queue->owed.messages <= queue->held.messages);
+    assert(queue->owed.bytes <= queue->buffered.bytes &&
+           queue->owed.messages <= queue->buffered.messages);
     struct stripe *stripe = stripe_new(session, NULL, FRAME_CREDIT);
-    stripe->frame.flags = FLAG_PATIENT;
+    stripe->frame.flags = FLAG_DELAYED_ACK;
     stripe->frame.lane = queue->lane;
     stripe->frame.key = queue->owed.messages;
     stripe->frame.size = queue->owed.bytes;
-    struct credit *accounts[] = {&queue->held, &session->held[queue->lane & 1]};
+    struct credit *accounts[] = {&queue->buffered, &session->buffered[queue->lane & 1]};
     for (int at = 0; at < 2; at++) {
         accounts[at]->bytes -= queue->owed.bytes;
         accounts[at]->messages -= queue->owed.messages;
@@ -143,10 +168,10 @@ void receive_queues_send_due(struct session *session)
     }
 }
 
-/* A link is about to write anyway. */
+/* Returns credit early, since a link is about to write anyway. */
 void receive_queues_add_credit(struct session *session)
 {
-    if (!session->may_return_credit || session->verdict)
+    if (!session->may_return_credit || session->end_status)
         return;
     mark_due(session, session->may_return_credit);
     session->may_return_credit = NULL;
@@ -199,26 +224,26 @@ static bool deliver_one(struct session *session, struct receive_queue *queue)
     struct op *receive = LIST_FIRST(&queue->receives, struct op, queue_node);
     bool offered = !message && queue->offer.open && queue->offer.number == queue->next_number;
     uint64_t size = message ? message->size : queue->offer.size;
-    if (message && message->dropped) {
+    if (message && message->dropped && !message->is_refused) {
         consume(session, queue, message);
     } else if (!receive) {
         return false;
+    } else if (message && message->dropped) {
+        consume(session, queue, message);
+        conclude(session, receive, TBR_FAULT, 0);
     } else if (!(message && message->whole) &&
                (session->finished || (session->peer_closed && !message))) {
         if (message)
             release_data(message);
-        conclude(session, receive, session->finished ? session->verdict : TBR_CLOSED, 0);
+        conclude(session, receive, session->finished ? session->end_status : TBR_CLOSED, 0);
     } else if (receive->status && !(message && message->receive)) {
         conclude(session, receive, receive->status, 0);
     } else if ((message || offered) && size > receive->request.nbytes) {
         conclude(session, receive, TBR_TOO_BIG, size);
-    } else if (message && message->whole && !message->receive &&
-               memory_refuses(session, receive->request.flags & TBR_INTO_A_FILE,
-                              receive->request.local, size, true)) {
+    } else if (message && message->whole && !message->receive && size &&
+               !try_hand_over(message, receive)) {
         conclude(session, receive, TBR_FAULT, 0);
     } else if (message && message->whole) {
-        if (!message->receive && size)
-            memcpy(receive->request.local, message->data, size);
         consume(session, queue, message);
         conclude(session, receive, TBR_OK, size);
     } else {
@@ -235,7 +260,7 @@ void receive_queue_deliver(struct session *session, struct receive_queue *queue)
     }
 }
 
-/* Nothing more will arrive. */
+/* Ends the receives that wait in vain, once nothing more will arrive. */
 void receive_queues_wake(struct session *session)
 {
     for (size_t at = 0; at < session->channels.capacity; at++) {
@@ -278,20 +303,19 @@ bool receive_queue_is_filling(const struct op *op)
     return message_filling(op) != NULL;
 }
 
-/* The message goes on into private memory, and the next receive finds it there. */
+/* Moves a message out of its receive into private memory, where the next receive finds it. */
 static void unbind(struct session *session, struct message *message)
 {
     uint8_t *copy = spares_take(&session->spares, message->size);
     if (!copy)
         session_fail(session, TBR_NO_MEMORY);
-    else if ((message->landed || message->writers) && !message->receive->status)
-        memcpy(copy, message->data, message->size);
-    else if (message->landed || message->writers)
-        memset(copy, 0, message->size);
+    else if ((message->landed || message->writers) && !message->is_refused)
+        message->is_refused = !try_take_back(message, copy);
     for (unsigned at = 0; at < session->link_count; at++) {
         struct link *link = session->links[at];
         if (link->rx.placement.message != message)
             continue;
+        link->rx.placement.runs = (struct runs){0};
         if (copy)
             link->rx.placement.target = copy + link->rx.frame.offset;
         else
@@ -405,6 +429,7 @@ bool receive_queue_take_drop(struct session *session, struct receive_queue *queu
     if (charged) {
         release_data(message);
         message->dropped = true;
+        message->is_refused |= frame->status == TBR_FAULT;
     } else if (message) {
         message_free(table_remove(&session->messages, message_key(queue, frame->key)));
     }

@@ -30,20 +30,19 @@ void rows_take(struct link *link, const struct frame *frame, const uint8_t *payl
         session_fail(link->session, TBR_NO_MEMORY);
 }
 
-/* NULL if their frame was lost. */
+/* The rows that were announced for this stripe, or NULL if their frame was lost. */
 static struct rows *rows_of(const struct link *link, const struct frame *frame)
 {
     return link->rx.rows_sequence == frame->sequence ? link->rx.rows : NULL;
 }
 
 /* Whether rows can be stored there with no check of each. */
-static bool is_plain(const struct session *session, const struct region *region)
+static bool is_plain(const struct region *region)
 {
-    return region && !(region->rights & (TBR_IN_PARTS | TBR_MAPS_A_FILE)) &&
-           !session->has_met_fault;
+    return region && !(region->rights & TBR_IN_PARTS);
 }
 
-/* Rows that all lie in one part of a region belong to that part. */
+/* Checks the rows' whole range. If it lies in one part of a region, they belong to that part. */
 static int locate_all(struct session *session, const struct frame *frame, unsigned right,
                       struct placement *placement)
 {
@@ -65,8 +64,7 @@ bool rows_go_direct(struct link *link, const struct frame *frame)
     struct placement placement = {0};
     locate_all(link->session, frame, TBR_MAY_WRITE, &placement);
     const struct rows *rows = rows_of(link, frame);
-    return rows && link_scatters(link, rows->row_bytes) &&
-           is_plain(link->session, placement.region);
+    return rows && link_scatters(link, rows->row_bytes) && is_plain(placement.region);
 }
 
 static bool lie_within(const struct rows *rows, uint64_t low, uint64_t nbytes)
@@ -77,7 +75,7 @@ static bool lie_within(const struct rows *rows, uint64_t low, uint64_t nbytes)
     return fits;
 }
 
-/* For a write or an accumulate, whose header spans all rows of its operation. */
+/* Places the rows of a write or an accumulate, whose header spans all rows of its operation. */
 int rows_place(struct link *link, const struct frame *frame, struct placement *placement)
 {
     struct session *session = link->session;
@@ -92,7 +90,7 @@ int rows_place(struct link *link, const struct frame *frame, struct placement *p
     if (status)
         return status;
     placement->rows = rows;
-    placement->is_indirect = !is_plain(session, placement->region);
+    placement->is_indirect = !is_plain(placement->region);
     rows->base = (uintptr_t)placement->region->memory - placement->region->origin;
     return TBR_OK;
 }

@@ -58,6 +58,7 @@ static void announce(struct op *op, enum frame_type type)
     stripe->frame.offset = op->index; /* tells this offer from an earlier one of the same number */
     stripe->frame.size = op->request.nbytes;
     stripe->frame.flags = op->charged ? FLAG_CHARGED : 0;
+    stripe->frame.status = op->status == TBR_FAULT ? TBR_FAULT : TBR_OK;
     stripe_dispatch(session, stripe);
 }
 
@@ -99,7 +100,7 @@ static enum start pursue_offer(struct op *op)
     return STARTED;
 }
 
-/* Where earlier stripes keep the links busy, sharing a middle one among them would gain no time. */
+/* Whether it goes whole. While the links are busy, sharing a middle-sized one gains no time. */
 static bool is_one_stripe(const struct op *op)
 {
     const struct session *session = op->channel->session;
@@ -115,11 +116,11 @@ static enum start start_small(struct op *op, bool follows_chain)
 {
     struct session *session = op->channel->session;
     /* A notification names its own write, so that the peer can drop it if that fails. */
-    bool needs_success = op->partner && op->partner->state != OP_ENDED;
+    bool names_write = op->partner && op->partner->state != OP_ENDED;
     struct stripe *after = NULL;
     if (follows_chain)
-        after = stripe_find(session, needs_success ? op->partner->number : op->channel->chain_end);
-    assert(after || !needs_success);
+        after = stripe_find(session, names_write ? op->partner->number : op->channel->chain_end);
+    assert(after || !names_write);
     struct link *link = pacing_next_in_chain(session, after, op->request.nbytes);
     if (!link || !(after ? stripes_may_chain(session, 1, op->request.nbytes)
                          : stripes_have_room(session, false)))
@@ -127,11 +128,24 @@ static enum start start_small(struct op *op, bool follows_chain)
     take_number(op);
     charge(op);
     struct stripe *stripe = cut_now(op, op->request.nbytes, link, after);
-    stripe->frame.flags |= needs_success ? FLAG_NEEDS_SUCCESS : 0;
+    if (after && (op->is_notification || (op->request.flags & TBR_HALTS)))
+        stripe->frame.flags |= FLAG_NEEDS_SUCCESS;
     return STARTED;
 }
 
-/* Abandoned messages queue here, ahead of the others, to tell the peer. */
+/* Resends a message that the peer turned away, with no trace, as an earlier stripe had failed. */
+static enum start start_again(struct op *op)
+{
+    if (op->channel->halts)
+        return AWAITS_ITS_CHANNEL;
+    op->dropping = false;
+    op->cursor = op->run = op->missing = 0;
+    op->state = OP_WAITING;
+    cut_in_turn(op);
+    return STARTED;
+}
+
+/* Tells the peer of a message that did not land. Those queue ahead of the others. */
 static enum start start_drop(struct op *op)
 {
     if (!stripes_have_room(op->channel->session, false))
@@ -146,10 +160,10 @@ enum start send_queue_start(struct channel *channel, enum lane_kind kind)
     struct send_queue *queue = &channel->send_queues[kind];
     struct op *op = LIST_FIRST(&queue->waiting, struct op, queue_node);
     if (op && op->dropping)
-        return start_drop(op);
+        return op->status ? start_drop(op) : start_again(op);
     if (queue->offered)
         return pursue_offer(queue->offered);
-    if (!op || channel_has_earlier(channel, op, false))
+    if (!op || channel->halts || !op_allowance(op) || channel_has_earlier(channel, op, false))
         return AWAITS_ITS_CHANNEL;
     bool follows_chain = channel_has_earlier(channel, op, true);
     if (has_credit(op) && is_one_stripe(op))
@@ -164,7 +178,7 @@ enum start send_queue_start(struct channel *channel, enum lane_kind kind)
     return STARTED;
 }
 
-/* The message has no stripe in flight. */
+/* Ends a message that has no stripe in flight, or queues it again if it did not land. */
 void send_queue_message_settled(struct op *op)
 {
     assert(!op->unsettled);
@@ -187,7 +201,7 @@ void send_queue_message_settled(struct op *op)
     op_end(op);
 }
 
-/* Only the first message of each size class is looked at, however many wait. */
+/* Starts offers that now have credit. It looks only at the first of each size class. */
 static void spend_session_credit(struct list starved[SIZE_CLASSES])
 {
     for (struct list *waiting = starved; waiting < starved + SIZE_CLASSES; waiting++) {

@@ -57,7 +57,7 @@ struct channel *session_channel(struct session *session, uint32_t number)
     return session->recent_channel = channel;
 }
 
-/* Threads read the clock before they get the lock, so times may come out of order. */
+/* Advances the time, never backwards: threads read the clock before they get the lock. */
 void session_enter(struct session *session, uint64_t now)
 {
     session->now = larger(session->now, now);
@@ -76,7 +76,7 @@ static void advance_closing(struct session *session)
 /* Starts all that can start. Every call from the host ends with this. */
 void session_advance(struct session *session)
 {
-    if (session->verdict)
+    if (session->end_status)
         return;
     receive_queues_send_due(session);
     struct channel *channel;
@@ -120,7 +120,7 @@ static int refusal(const struct session *session, const struct op *op)
 {
     if (op->status || is_receive(op))
         return op->status;
-    return session->verdict ? session->verdict : session->closing ? TBR_CLOSED : TBR_OK;
+    return session->end_status ? session->end_status : session->closing ? TBR_CLOSED : TBR_OK;
 }
 
 void session_post(struct session *session, struct op *op, uint64_t now)
@@ -172,7 +172,27 @@ void session_cancel(struct session *session, struct op *op, uint64_t now)
     session_advance(session);
 }
 
-/* The latest go first, so that none starts because an earlier one has ended. */
+int64_t session_pace(struct session *session, struct tbr_pace *pace, uint64_t allowed, uint64_t now)
+{
+    if (pace->operation && allowed > pace->allowed) {
+        session_enter(session, now);
+        pace->allowed = allowed;
+        op_go_on(pace->operation);
+        session_advance(session);
+    }
+    return pace->operation ? (int64_t)op_settled_bytes(pace->operation) : -1;
+}
+
+void session_fail_paced(struct session *session, struct tbr_pace *pace, uint64_t now)
+{
+    assert(session_is_quiet(session));
+    session_enter(session, now);
+    if (pace->operation)
+        op_abandon(pace->operation, TBR_FAULT);
+    session_advance(session);
+}
+
+/* Cancels a group's operations, latest first, so that none starts as an earlier one ends. */
 void session_cancel_group(struct session *session, uint32_t group, uint64_t now)
 {
     assert(group && session_is_quiet(session));
@@ -182,6 +202,17 @@ void session_cancel_group(struct session *session, uint32_t group, uint64_t now)
         node = node->previous;
         if (op->request.group == group && !op->reported)
             op_abandon(op, TBR_CANCELLED);
+    }
+    session_advance(session);
+}
+
+void session_resume(struct session *session, uint32_t number, uint64_t now)
+{
+    session_enter(session, now);
+    struct channel *channel = table_find(&session->channels, number);
+    if (channel && channel->halts) {
+        channel->halts--;
+        channel_schedule(channel);
     }
     session_advance(session);
 }
@@ -199,36 +230,32 @@ void session_fail(struct session *session, int status)
 {
     assert(status != TBR_OK);
     /* Once the peer has closed and all our work is done, nothing can be lost any more. */
-    if (!session->verdict)
-        session->verdict = session->peer_closed && session->close_sent ? TBR_CLOSED : status;
+    if (!session->end_status)
+        session->end_status = session->peer_closed && session->close_sent ? TBR_CLOSED : status;
 }
 
-int session_verdict(const struct session *session)
+int session_end_status(const struct session *session)
 {
-    return session->verdict;
-}
-
-static enum bye_reason bye_reason_of(int verdict)
-{
-    return verdict == TBR_CLOSED ? BYE_CLOSED : verdict == TBR_PEER_LOST ? BYE_LOST : BYE_ABORTED;
+    return session->end_status;
 }
 
 void session_finish(struct session *session, uint64_t now)
 {
-    assert(session->verdict && !session->finished && session_is_quiet(session));
+    assert(session->end_status && !session->finished && session_is_quiet(session));
     session_enter(session, now);
-    session->finished = session->news = true;
+    session->finished = session->has_event = true;
     for (unsigned at = 0; at < session->link_count; at++) {
         struct link *link = session->links[at];
         link_rx_divert(link);
         link_tx_detach_all(link);
-        link_part(link, bye_reason_of(session->verdict));
+        link_part(link, bye_reason_of(session->end_status));
     }
     while (session->oldest_sequence != session->next_sequence)
-        stripe_settle(session, stripe_find(session, session->oldest_sequence), session->verdict, 0);
+        stripe_settle(session, stripe_find(session, session->oldest_sequence), session->end_status,
+                      0);
     struct op *op;
     while ((op = LIST_FIRST(&session->live, struct op, live_node)))
-        op_abandon(op, session->verdict);
+        op_abandon(op, session->end_status);
     receive_queues_wake(session);
 }
 
@@ -237,11 +264,11 @@ bool session_finished(const struct session *session)
     return session->finished;
 }
 
-bool session_take_news(struct session *session)
+bool session_take_event(struct session *session)
 {
-    bool news = session->news;
-    session->news = false;
-    return news;
+    bool has_event = session->has_event;
+    session->has_event = false;
+    return has_event;
 }
 
 uint64_t session_load(const struct session *session)

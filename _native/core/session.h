@@ -5,6 +5,7 @@
 #include "core.h"
 #include "link.h"
 #include "spares.h"
+#include "user_memory.h"
 #include "util/table.h"
 #include "wire.h"
 
@@ -44,7 +45,7 @@ struct stripe {
     uint64_t since;       /* when it was given to its link */
     uint64_t position;    /* among the stripes sent on its link; 0 while it is queued */
     uint32_t nbytes, row_count;
-    bool is_small, led_the_way, is_due;
+    bool is_small, led_the_way, is_due, was_resent;
     /* An answer that overtook its predecessor's is kept until then, on a list of that stripe's. */
     bool is_answered;
     uint8_t status;
@@ -65,8 +66,9 @@ struct receipt {
     uint64_t sequence, value;
     struct link *writer;
     struct held *successors; /* those that wait for a stripe with this entry */
-    uint8_t status;
+    uint8_t status, attempt; /* the second is that of a read */
     bool done, is_held;
+    bool chain_has_failed; /* at this stripe or before it */
 };
 
 struct credit {
@@ -85,9 +87,10 @@ struct message {
     uint64_t number, size, landed;
     uint64_t seams; /* sums to 0 if the stripes tile the message exactly */
     uint8_t *data;
-    struct op *receive; /* set while `data` is its buffer */
+    struct op *receive; /* set while it goes into that one's `local`, which is `data`, or runs */
     unsigned writers;
     bool charged, whole, dropped;
+    bool is_refused; /* by memory at either end, which its receive is told */
 };
 
 /* The receiving half of a lane. */
@@ -95,7 +98,7 @@ struct receive_queue {
     uint32_t lane;
     uint64_t next_number;
     struct list receives;
-    struct credit held, owed; /* `owed` is the part of `held` that was received */
+    struct credit buffered, owed; /* `owed` is the part of `buffered` that was received */
     struct {
         uint64_t number, size, id;
         bool open, grant_due;
@@ -111,6 +114,7 @@ struct channel {
     /* Started memory operations. The peer itself keeps the chained ones in order. */
     struct list chained, loose;
     unsigned active, loose_writers;
+    unsigned halts;       /* refusals that the host has yet to resume after */
     uint64_t chain_end;   /* the sequence of the last chained stripe */
     bool chain_is_spread; /* over several links */
     struct list bulk[DIRECTIONS];
@@ -122,12 +126,18 @@ struct channel {
 struct session {
     struct session_host host;
     uint64_t now, seed, timeout;
-    uint64_t heard_at, progress_at, deadline, news_at;
-    int verdict;
-    bool closing, close_sent, close_acknowledged, peer_closed, finished, news, measured;
+    uint64_t heard_at, progress_at, deadline, event_at;
+    /* The round trips that links have made while this stripe stayed the oldest. */
+    struct {
+        uint64_t sequence, first_at, last_at;
+        unsigned count;
+    } futile;
+    int end_status;
+    bool closing, close_sent, close_acknowledged, peer_is_closing, peer_closed, finished, has_event,
+        measured;
     bool defers_acks;
     bool excused;       /* the last tick came late, and judged nothing */
-    bool has_met_fault; /* so all memory is checked before it is used */
+    bool has_met_fault; /* so all memory is probed before a rail loads it */
 
     struct link *links[TBR_MAX_RAILS];
     unsigned link_count;
@@ -148,7 +158,7 @@ struct session {
     struct list held_by_peer;     /* stripes that wait there for their turn */
     struct list bulk[DIRECTIONS]; /* channels that take turns to be cut into stripes */
     uint64_t backlog[DIRECTIONS]; /* their bytes */
-    struct credit used[LANE_KINDS], held[LANE_KINDS];
+    struct credit used[LANE_KINDS], buffered[LANE_KINDS];
     struct receive_queue *may_return_credit;
     uint64_t open_offers, messages_landed;
     struct list starved[LANE_KINDS][SIZE_CLASSES]; /* offers that lack only the session's credit */
@@ -170,21 +180,32 @@ static inline struct extent extent_of(const struct op *op, const struct region *
     return op ? (struct extent){op, op->request.local, op->request.nbytes} : (struct extent){0};
 }
 
-/* Its local bytes. */
-static inline struct space space_of(const struct stripe *stripe)
+/* An operation's local bytes from `cursor` on. They begin at `data`, and lie in `runs`, if any. */
+static inline struct space space_in(const struct op *op, const struct runs *runs, uint8_t *data,
+                                    uint64_t cursor, size_t nbytes)
 {
-    const struct runs *runs = &stripe->runs;
-    struct space space = {.data = stripe->data, .nbytes = stripe->nbytes};
+    struct space space = {.data = data, .nbytes = nbytes};
     if (runs->count)
-        space.extent =
-            (struct extent){stripe->op, runs->first->memory, runs->first->end - runs->start};
+        space.extent = (struct extent){op, runs->first->memory, runs->first->end - runs->start};
     else
-        space.extent = extent_of(stripe->op, NULL);
+        space.extent = extent_of(op, NULL);
     if (runs->count > 1) {
         space.runs = runs;
-        space.skipped = stripe->cursor;
+        space.skipped = cursor;
     }
     return space;
+}
+
+/* The stripe's local bytes. */
+static inline struct space space_of(const struct stripe *stripe)
+{
+    return space_in(stripe->op, &stripe->runs, stripe->data, stripe->cursor, stripe->nbytes);
+}
+
+/* The runs of a receive's buffer. There are none if it lies together. */
+static inline struct runs runs_of_receive(const struct op *receive)
+{
+    return (struct runs){receive->request.runs, 0, receive->run};
 }
 
 static inline struct receipt *receipt_of(struct session *session, uint64_t sequence)
@@ -192,7 +213,7 @@ static inline struct receipt *receipt_of(struct session *session, uint64_t seque
     return &session->receipts[sequence % RECEIPTS];
 }
 
-/* For assertions. */
+/* Whether no link is reading or writing. For assertions. */
 static inline bool session_is_quiet(const struct session *session)
 {
     for (unsigned at = 0; at < session->link_count; at++)
@@ -211,6 +232,12 @@ void op_report(struct session *session, struct op *op);
 void op_enlist(struct op *op, struct channel *channel, struct list *queue);
 void op_let_go(struct session *session, struct op *op);
 void op_stripe_settled(struct op *op, const struct frame *frame, int status, uint64_t value);
+void op_go_on(struct op *op);
+uint64_t op_settled_bytes(const struct op *op);
+static inline uint64_t op_allowance(const struct op *op)
+{
+    return op->request.pace ? op->request.pace->allowed : UINT64_MAX;
+}
 void op_abandon(struct op *op, int status);
 void op_end(struct op *op);
 
@@ -238,6 +265,7 @@ struct message *receive_queue_admit(struct session *session, struct receive_queu
                                     const struct frame *frame);
 void receive_queue_landed(struct session *session, struct receive_queue *queue,
                           struct message *message, const struct frame *frame);
+void message_refuse(struct message *message);
 bool receive_queue_take_offer(struct session *session, struct receive_queue *queue,
                               const struct frame *frame);
 bool receive_queue_take_drop(struct session *session, struct receive_queue *queue,
@@ -258,6 +286,7 @@ enum direction stripe_direction(const struct stripe *stripe);
 void stripe_assign(struct stripe *stripe, struct link *link);
 void stripe_dispatch(struct session *session, struct stripe *stripe);
 void stripe_settle(struct session *session, struct stripe *stripe, int status, uint64_t value);
+void stripe_retire_read(struct session *session, struct stripe *stripe, int status);
 void stripe_answered(struct link *link, struct stripe *stripe, uint8_t attempt, int status,
                      uint64_t value);
 void stripes_lost_before(struct link *link, enum direction direction, uint64_t position);
@@ -275,10 +304,6 @@ void cut_no_more(struct op *op);
 struct stripe *cut_next(struct link *link, enum direction direction, uint64_t nbytes);
 
 /* access.c */
-bool memory_refuses(struct session *session, bool is_suspect, uint8_t *memory, size_t nbytes,
-                    bool for_storing);
-bool space_refuses(struct session *session, bool is_suspect, const struct space *space,
-                   bool for_storing);
 int region_locate(struct session *session, uint64_t key, uint64_t offset, uint64_t nbytes,
                   uint64_t reach, unsigned right, struct placement *placement);
 bool write_spans_parts(struct session *session, const struct frame *frame);
@@ -286,9 +311,7 @@ void gate_bar(struct session *session, uint64_t key);
 
 /* parts.c */
 int parts_locate(uint64_t address, uint64_t nbytes, struct placement *placement);
-bool parts_refuse(struct session *session, const struct region *whole, uint64_t address,
-                  size_t nbytes);
-void parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
+bool parts_scatter(const struct region *whole, uint64_t address, const uint8_t *bytes,
                    size_t nbytes);
 bool parts_list(const struct region *whole, uint64_t address, size_t nbytes,
                 struct run_list **list);
@@ -310,6 +333,7 @@ void rows_free_kept(struct link *link, struct rows *rows);
 /* target.c */
 /* Ends the session of a peer that broke the protocol, and returns a status for its stripe. */
 int target_reject(struct session *session);
+bool target_read_is_over(struct session *session, uint64_t sequence);
 void target_place(struct link *link, const struct frame *frame, struct placement *placement);
 void target_finish(struct link *link, const struct frame *frame, struct placement *placement,
                    const uint8_t *payload);

@@ -12,9 +12,9 @@ struct spares {
     bool were_used;
 };
 
-/* NULL if memory ran out. */
+/* Returns a block of at least this size, or NULL if memory ran out. */
 void *spares_take(struct spares *spares, size_t nbytes);
-/* To the spares that it came from. It may be NULL. */
+/* Returns a block, which may be NULL, to the spares that it came from. */
 void spares_give_back(void *memory);
 /* Frees them, unless any was taken since the last call. */
 void spares_trim(struct spares *spares);

@@ -38,7 +38,7 @@ struct stripe *stripe_new(struct session *session, struct op *op, enum frame_typ
     return stripe;
 }
 
-/* NULL once that is settled. */
+/* The stripe that this one follows, or NULL once that is settled. */
 static struct stripe *predecessor_of(struct session *session, const struct stripe *stripe)
 {
     const struct frame *frame = &stripe->frame;
@@ -107,8 +107,10 @@ static void resend(struct session *session, struct stripe *stripe)
 {
     if (stripe->link && stripe->position)
         stripe->link->stats.retransmits++;
-    if (stripe->position)
+    if (stripe->position) {
         stripe->frame.attempt++;
+        stripe->was_resent = true;
+    }
     unassign(stripe);
     stripe->position = 0;
     stripe_dispatch(session, stripe);
@@ -147,12 +149,39 @@ void stripe_settle(struct session *session, struct stripe *stripe, int status, u
     }
 }
 
-/* So that chained operations also end in their order. */
+/* Ends a read by telling the peer first. A copy may still be on its way, or wait for its answer
+ * there, and the owner may free the memory once the read has ended. */
+void stripe_retire_read(struct session *session, struct stripe *stripe, int status)
+{
+    assert(stripe->frame.type == FRAME_READ && !stripe->answered_successors);
+    if (!stripe->position && !stripe->was_resent) {
+        stripe_settle(session, stripe, status, 0);
+        return;
+    }
+    if (stripe->writer)
+        link_rx_divert(stripe->writer);
+    unassign(stripe);
+    session->holdable_bytes -= stripe->frame.after ? frame_held_bytes(&stripe->frame) : 0;
+    *stripe =
+        (struct stripe){.frame = {.type = FRAME_READ_DONE, .sequence = stripe->frame.sequence},
+                        .op = stripe->op,
+                        .is_small = true,
+                        .status = (uint8_t)status};
+    list_init(&stripe->node);
+    stripe_dispatch(session, stripe);
+    liveness_expect_answer(session);
+}
+
+/* Settles the stripe after its predecessor, so that chained operations also end in their order. */
 static void settle_in_turn(struct session *session, struct stripe *stripe, int status,
                            uint64_t value)
 {
     struct stripe *before = predecessor_of(session, stripe);
-    if (!before || stripe->frame.type == FRAME_READ) {
+    if (stripe->frame.type == FRAME_READ_DONE) {
+        stripe_settle(session, stripe, stripe->status, 0);
+    } else if (stripe->frame.type == FRAME_READ && stripe->was_resent) {
+        stripe_retire_read(session, stripe, status);
+    } else if (!before || stripe->frame.type == FRAME_READ) {
         stripe_settle(session, stripe, status, value);
     } else if (!stripe->is_answered) {
         unassign(stripe);
@@ -182,7 +211,8 @@ void stripe_answered(struct link *link, struct stripe *stripe, uint8_t attempt, 
     if (is_latest)
         stripes_lost_before(link, stripe_direction(stripe), stripe->position);
     if (status <= TBR_CANCELLED) {
-        /* A held stripe's status comes on its predecessor's link, and may overtake the news. */
+        /* A held stripe's status comes on its predecessor's link, and may overtake the ack that it
+         * is held. */
         if (is_latest || (is_in_flight && stripe->frame.after))
             pacing_delivered(stripe->link, stripe);
         settle_in_turn(session, stripe, status, value);
@@ -193,7 +223,7 @@ void stripe_answered(struct link *link, struct stripe *stripe, uint8_t attempt, 
     } else if (is_latest) {
         /* Perhaps no rail is at fault, and the memory at one end changes as it moves. */
         if (status == RETRY_DAMAGED)
-            stripe->frame.flags |= FLAG_CAREFUL;
+            stripe->frame.flags |= FLAG_BOUNCE;
         resend(session, stripe);
     }
 }
@@ -205,7 +235,7 @@ static void resend_all(struct session *session, struct list *stripes)
         resend(session, stripe);
 }
 
-/* The link must not be usable. */
+/* Moves all stripes of a link to the others. It must not be usable. */
 void stripes_evacuate(struct link *link)
 {
     assert(!link_is_usable(link));
@@ -214,14 +244,14 @@ void stripes_evacuate(struct link *link)
     resend_all(link->session, &link->queued);
 }
 
-/* The session must have a usable link. */
+/* Dispatches the stripes that wait for a link. The session must have a usable one. */
 void stripes_reassign(struct session *session)
 {
     resend_all(session, &session->unassigned);
 }
 
-/* No link answers for a held stripe. If its predecessor has been settled for a whole tick, its
- * status was lost, and probably those behind it too. The peer answers a second copy of each. */
+/* Resends held stripes, which no link times. If one's predecessor has been settled for a whole
+ * tick, its status was lost, and probably those behind it too. The peer answers each copy. */
 void stripes_watch_held(struct session *session)
 {
     struct list *all = &session->held_by_peer;

@@ -3,7 +3,7 @@
 
 #include "reduce.h"
 #include "session.h"
-#include "util/store.h"
+#include "util/faults.h"
 
 static const struct receipt *predecessor(struct session *session, const struct frame *frame)
 {
@@ -37,7 +37,13 @@ static int place_message(struct session *session, const struct frame *frame,
         return target_reject(session);
     message->writers++;
     placement->message = message;
-    placement->target = frame->length ? message->data + frame->offset : NULL;
+    if (frame->length && message->receive && message->receive->request.runs) {
+        struct runs all = runs_of_receive(message->receive);
+        placement->runs = runs_around(&all, frame->offset, frame->length);
+        placement->target = runs_at(&placement->runs, frame->offset, 1).iov_base;
+    } else {
+        placement->target = frame->length ? message->data + frame->offset : NULL;
+    }
     return TBR_OK;
 }
 
@@ -82,6 +88,7 @@ static int place_by_type(struct session *session, const struct frame *frame,
     case FRAME_ACCUMULATE:
         return place_accumulate(session, frame, placement);
     case FRAME_PACKED:
+    case FRAME_READ_DONE:
         return TBR_OK;
     case FRAME_VOID:
         return TBR_CANCELLED;
@@ -104,14 +111,28 @@ static int place_in_turn(struct link *link, const struct frame *frame, struct pl
         placement->target = placement->held ? placement->held->payload : NULL;
         return placement->held ? TBR_OK : RETRY_BUSY;
     }
-    if (before && before->status && (frame->flags & FLAG_NEEDS_SUCCESS))
-        return frame->type == FRAME_MESSAGE ? TBR_CANCELLED : before->status;
+    if (before && (frame->flags & FLAG_NEEDS_SUCCESS)) {
+        if (frame->type == FRAME_MESSAGE ? before->chain_has_failed : before->status)
+            return frame->type == FRAME_MESSAGE ? TBR_CANCELLED : before->status;
+    }
     return place_by_type(session, frame, placement);
 }
 
-/* A read is never held: its sender may forget it, and so could not count it. */
-static int place_read(struct session *session, const struct frame *frame)
+/* Whether the read's sender no longer waits for it, so the owner may have freed the memory. */
+bool target_read_is_over(struct session *session, uint64_t sequence)
 {
+    const struct receipt *receipt = receipt_of(session, sequence);
+    return receipt->sequence != sequence || receipt->done;
+}
+
+/* A read is never held. Each attempt is answered once, though a lossy rail may repeat it. */
+static int place_read(struct session *session, const struct frame *frame, struct receipt *receipt)
+{
+    if (receipt->sequence == frame->sequence && receipt->attempt == frame->attempt)
+        return RETRY_BUSY;
+    receipt->sequence = frame->sequence;
+    receipt->attempt = frame->attempt;
+    receipt->done = false;
     if (frame->after && !predecessor(session, frame))
         return RETRY_EARLY;
     return frame->size > TBR_MAX_STRIPE ? target_reject(session) : TBR_OK;
@@ -121,14 +142,14 @@ void target_place(struct link *link, const struct frame *frame, struct placement
 {
     struct session *session = link->session;
     struct receipt *receipt = receipt_of(session, frame->sequence);
-    if (frame->type == FRAME_READ) {
-        placement->status = place_read(session, frame);
-    } else if (receipt->sequence > frame->sequence ||
-               (receipt->sequence == frame->sequence && receipt->done)) {
+    if (receipt->sequence > frame->sequence ||
+        (receipt->sequence == frame->sequence && receipt->done)) {
         placement->status = RETRY_BUSY;
     } else if (frame->after >= STRIPE_WINDOW ||
                ((receipt->writer || receipt->is_held) && receipt->sequence != frame->sequence)) {
         placement->status = target_reject(session);
+    } else if (frame->type == FRAME_READ) {
+        placement->status = place_read(session, frame, receipt);
     } else if (receipt->is_held) {
         placement->status = STRIPE_HELD;
     } else if (placement_claim(link, frame, &receipt->writer, placement)) {
@@ -149,16 +170,31 @@ static uint64_t apply_atomic(const struct frame *frame, uint8_t *target, const u
     return operands[1];
 }
 
-static void apply_accumulate(const struct session_host *host, const struct frame *frame,
-                             uint8_t *target, const uint8_t *payload)
+static bool try_atomic(const struct frame *frame, uint8_t *target, const uint8_t *payload,
+                       uint64_t *value)
 {
-    for (size_t done = 0, nbytes; done < frame->length; done += nbytes) {
-        nbytes =
-            smaller(frame->length - done, GUARD_BYTES - (uintptr_t)(target + done) % GUARD_BYTES);
+    TRY_ACCESS(*value = apply_atomic(frame, target, payload));
+}
+
+static bool try_reduce(unsigned reduction, uint8_t *target, const uint8_t *operands, size_t nbytes)
+{
+    TRY_ACCESS(reduce(reduction, target, target, operands, nbytes));
+}
+
+/* Applies an atomic or an accumulate, under the host's guard. */
+static int modify(const struct session_host *host, const struct frame *frame, uint8_t *target,
+                  const uint8_t *payload, uint64_t *value)
+{
+    bool accumulates = frame->type == FRAME_ACCUMULATE, works = true;
+    size_t length = accumulates ? frame->length : sizeof(uint64_t);
+    for (size_t done = 0, nbytes; works && done < length; done += nbytes) {
+        nbytes = smaller(length - done, GUARD_BYTES - (uintptr_t)(target + done) % GUARD_BYTES);
         host->guard(host->context, target + done, true);
-        reduce(frame->lane, target + done, target + done, payload + done, nbytes);
+        works = accumulates ? try_reduce(frame->lane, target + done, payload + done, nbytes)
+                            : try_atomic(frame, target, payload, value);
         host->guard(host->context, target + done, false);
     }
+    return works ? TBR_OK : TBR_FAULT;
 }
 
 /* A peer may not announce a write that it could not have made. */
@@ -176,7 +212,9 @@ static int land_message(struct session *session, const struct frame *frame,
 {
     struct message *message = placement->message;
     struct receive_queue *queue = &channel_of(session, frame)->receive_queues[frame->lane & 1];
-    int status = (frame->lane & 1) == NOTIFICATIONS ? check_notification(session, payload) : TBR_OK;
+    int status = message->is_refused ? TBR_FAULT : TBR_OK;
+    if (!status && (frame->lane & 1) == NOTIFICATIONS)
+        status = check_notification(session, payload);
     placement_release(placement);
     if (!status)
         receive_queue_landed(session, queue, message, frame);
@@ -209,16 +247,21 @@ static bool take_lane_control(struct session *session, const struct frame *frame
     }
 }
 
-static void store(const struct placement *placement, uint64_t offset, const uint8_t *bytes,
-                  size_t nbytes)
+static int store(const struct placement *placement, uint64_t offset, const uint8_t *bytes,
+                 size_t nbytes)
 {
     assert(placement->target || placement->is_indirect || !nbytes);
-    if (placement->is_indirect)
-        parts_scatter(placement->region, offset, bytes, nbytes);
-    else if (placement->is_watched || nbytes <= sizeof(uint64_t))
-        store_in_order(placement->target, bytes, nbytes);
-    else
-        memcpy(placement->target, bytes, nbytes);
+    if (!nbytes)
+        return TBR_OK;
+    if (placement->runs.count > 1) {
+        struct space space = {.runs = &placement->runs, .skipped = offset};
+        return try_space_store(&space, 0, bytes, nbytes) ? TBR_OK : TBR_FAULT;
+    }
+    bool works = placement->is_indirect ? parts_scatter(placement->region, offset, bytes, nbytes)
+                 : placement->is_watched || nbytes <= sizeof(uint64_t)
+                     ? try_store_in_order(placement->target, bytes, nbytes)
+                     : try_copy(placement->target, bytes, nbytes);
+    return works ? TBR_OK : TBR_FAULT;
 }
 
 int session_store(struct session *session, uint64_t key, uint64_t offset, const uint8_t *bytes,
@@ -226,9 +269,16 @@ int session_store(struct session *session, uint64_t key, uint64_t offset, const 
 {
     struct placement placement = {0};
     int status = region_locate(session, key, offset, nbytes, 0, TBR_MAY_WRITE, &placement);
-    if (!status)
-        store(&placement, offset, bytes, nbytes);
-    return status;
+    return status ? status : store(&placement, offset, bytes, nbytes);
+}
+
+/* Stops answers to a read from using its memory. One still queued is dropped in its turn. */
+static int end_read(struct session *session, uint64_t sequence)
+{
+    for (unsigned at = 0; at < session->link_count; at++)
+        if (!link_tx_detach_read(session->links[at], sequence))
+            return RETRY_BUSY;
+    return TBR_OK;
 }
 
 static int apply_packed(struct session *session, const struct frame *frame, const uint8_t *payload,
@@ -255,19 +305,17 @@ static int apply(struct session *session, const struct frame *frame, struct plac
 {
     switch (frame->type) {
     case FRAME_WRITE:
+        return payload ? store(placement, frame->offset, payload, frame->length) : TBR_OK;
     case FRAME_MESSAGE:
-        if (payload)
-            store(placement, frame->offset, payload, frame->length);
-        return placement->message ? land_message(session, frame, placement, payload) : TBR_OK;
+        if (payload && store(placement, frame->offset, payload, frame->length))
+            message_refuse(placement->message);
+        return land_message(session, frame, placement, payload);
     case FRAME_FETCH_ADD:
     case FRAME_COMPARE_SWAP:
-        session->host.guard(session->host.context, placement->target, true);
-        *value = apply_atomic(frame, placement->target, payload);
-        session->host.guard(session->host.context, placement->target, false);
-        return TBR_OK;
     case FRAME_ACCUMULATE:
-        apply_accumulate(&session->host, frame, placement->target, payload);
-        return TBR_OK;
+        return modify(&session->host, frame, placement->target, payload, value);
+    case FRAME_READ_DONE:
+        return end_read(session, frame->sequence);
     case FRAME_PACKED:
         return apply_packed(session, frame, payload, value);
     case FRAME_CLOSE:
@@ -283,27 +331,25 @@ static int apply_rows(struct session *session, const struct frame *frame,
                       const struct placement *whole, const uint8_t *payload)
 {
     const struct rows *rows = whole->rows;
-    if (frame->type == FRAME_WRITE && !whole->is_indirect) {
-        space_store(&(struct space){.rows = rows}, 0, payload, frame->length);
-        return TBR_OK;
-    }
+    if (frame->type == FRAME_WRITE && !whole->is_indirect)
+        return try_space_store(&(struct space){.rows = rows}, 0, payload, frame->length)
+                   ? TBR_OK
+                   : TBR_FAULT;
     /* Each row is placed and applied as a stripe of its own would be. */
     struct frame row = *frame;
     row.size = row.length = (uint32_t)rows->row_bytes;
     for (size_t at = 0; at < rows->count; at++, payload += row.length) {
         struct placement placement = {0};
         row.offset = rows->offsets[at];
-        placement.status = place_by_type(session, &row, &placement);
-        placement_check(session, &row, &placement);
-        if (placement.status)
-            return placement.status;
-        apply(session, &row, &placement, payload, NULL);
+        int status = place_by_type(session, &row, &placement);
+        if (status || (status = apply(session, &row, &placement, payload, NULL)))
+            return status;
     }
     return TBR_OK;
 }
 
 static void carry_out(struct link *link, const struct frame *frame, struct placement *placement,
-                      const uint8_t *payload, struct held **due)
+                      const uint8_t *payload)
 {
     struct session *session = link->session;
     struct receipt *receipt = receipt_of(session, frame->sequence);
@@ -316,10 +362,12 @@ static void carry_out(struct link *link, const struct frame *frame, struct place
     if (status && status <= TBR_CANCELLED)
         gate_bar(session, frame->key);
     if (status <= TBR_CANCELLED) {
+        const struct receipt *before = frame->after ? predecessor(session, frame) : NULL;
+        receipt->chain_has_failed = status || (before && before->chain_has_failed);
         receipt->value = value;
         receipt->status = (uint8_t)status;
         receipt->done = true;
-        held_release(session, frame->sequence, due);
+        held_release(session, frame->sequence, &link->rx.due);
     }
     if (receipt->sequence == frame->sequence && receipt->done)
         link_acknowledge(link, frame, receipt->status, receipt->value);
@@ -327,21 +375,92 @@ static void carry_out(struct link *link, const struct frame *frame, struct place
         link_acknowledge(link, frame, status, 0);
 }
 
-/* Its predecessor may have been carried out while it arrived. */
+/* Holds an early stripe, or makes it due if its predecessor was carried out while it arrived. */
 static void hold(struct link *link, const struct frame *frame, struct placement *placement,
-                 const uint8_t *payload, struct held **due)
+                 const uint8_t *payload)
 {
     struct held *held = placement->held;
     if (payload)
         memcpy(held->payload, payload, frame->length);
     placement->held = NULL;
     placement_release(placement);
+    receipt_of(link->session, frame->sequence)->is_held = true;
     if (predecessor(link->session, frame)) {
-        *due = held;
+        held->next = link->rx.due;
+        link->rx.due = held;
     } else {
         held_keep(held);
         link_acknowledge(link, frame, STRIPE_HELD, 0);
     }
+}
+
+/* Takes the first stripe that is due, and finds its place. */
+static struct held *place_due(struct link *link, struct placement *placement)
+{
+    struct session *session = link->session;
+    struct held *held = link->rx.due;
+    link->rx.due = held->next;
+    *placement = (struct placement){0};
+    /* Only a peer that reuses the numbers in its window can make it early again. */
+    placement->status = session->end_status ? RETRY_BUSY
+                        : predecessor(session, &held->frame)
+                            ? place_in_turn(link, &held->frame, placement)
+                            : target_reject(session);
+    return held;
+}
+
+static void finish_held(struct link *link, struct held *held, struct placement *placement,
+                        const uint8_t *payload)
+{
+    receipt_of(link->session, held->frame.sequence)->is_held = false;
+    if (link->session->end_status)
+        placement_release(placement);
+    else
+        carry_out(link, &held->frame, placement, payload);
+    held_free(held);
+}
+
+/* Carries out due stripes up to the first large write, whose copy would hold up other rails. */
+static void carry_out_due(struct link *link)
+{
+    struct held *held;
+    while ((held = link->rx.due) &&
+           (held->frame.type != FRAME_WRITE || held->frame.length <= INLINE_PAYLOAD)) {
+        struct placement placement;
+        place_due(link, &placement);
+        finish_held(link, held, &placement, held->payload);
+    }
+}
+
+static void finish_storing(struct link *link, const uint8_t *payload)
+{
+    finish_held(link, link->rx.storing, &link->rx.storing_place, payload);
+    carry_out_due(link);
+    session_advance(link->session);
+}
+
+bool link_place_held(struct link *link)
+{
+    struct link_rx *rx = &link->rx;
+    while (rx->due) {
+        rx->storing = place_due(link, &rx->storing_place);
+        if (!rx->storing_place.status && !rx->storing_place.is_indirect)
+            return true;
+        finish_storing(link, rx->storing->payload);
+    }
+    return false;
+}
+
+void link_store_held(struct link *link)
+{
+    const struct held *held = link->rx.storing;
+    struct placement *placement = &link->rx.storing_place;
+    placement->status = store(placement, held->frame.offset, held->payload, held->frame.length);
+}
+
+void link_finish_held(struct link *link)
+{
+    finish_storing(link, NULL);
 }
 
 void target_finish(struct link *link, const struct frame *frame, struct placement *placement,
@@ -356,18 +475,9 @@ void target_finish(struct link *link, const struct frame *frame, struct placemen
     }
     if (frame_carries_data(frame))
         link->stats.bytes_received += frame->length;
-    struct held *due = NULL;
-    (placement->held && !placement->status ? hold : carry_out)(link, frame, placement, payload,
-                                                               &due);
-    for (struct held *held; (held = due); held_free(held)) {
-        due = held->next;
-        if (session->verdict)
-            continue;
-        struct placement turn = {0};
-        /* Only a peer that reuses the numbers in its window can make it early again. */
-        turn.status = predecessor(session, &held->frame) ? place_in_turn(link, &held->frame, &turn)
-                                                         : target_reject(session);
-        placement_check(session, &held->frame, &turn);
-        carry_out(link, &held->frame, &turn, held->payload, &due);
-    }
+    if (placement->held && !placement->status)
+        hold(link, frame, placement, payload);
+    else
+        carry_out(link, frame, placement, payload);
+    carry_out_due(link);
 }

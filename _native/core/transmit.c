@@ -5,59 +5,59 @@
 #include "session.h"
 
 /* An honest peer has at most a window of stripes unanswered, besides a few repeats. */
-#define BACKLOG_LIMIT (2 * STRIPE_WINDOW)
+#define FIFO_LIMIT (2 * STRIPE_WINDOW)
 #define ACKS_PER_FRAME (INLINE_PAYLOAD / sizeof(struct ack))
 #define GATHER_STRIPES 64
-#define MOST_PATIENT_ACKS 2
+#define MOST_DELAYED_ACKS 2
 
-static void *backlog_at(const struct backlog *backlog, size_t index, size_t entry_size)
+static void *fifo_at(const struct fifo *fifo, size_t index, size_t entry_size)
 {
-    return backlog->entries + (backlog->first + index) * entry_size;
+    return fifo->entries + (fifo->first + index) * entry_size;
 }
 
-static void *backlog_push(struct backlog *backlog, size_t entry_size)
+static void *fifo_push(struct fifo *fifo, size_t entry_size)
 {
-    if (backlog->count >= BACKLOG_LIMIT)
+    if (fifo->count >= FIFO_LIMIT)
         return NULL;
-    if (backlog->first + backlog->count == backlog->capacity) {
-        size_t capacity = larger(2 * backlog->count, 16);
+    if (fifo->first + fifo->count == fifo->capacity) {
+        size_t capacity = larger(2 * fifo->count, 16);
         uint8_t *entries = malloc(capacity * entry_size);
         if (!entries)
             return NULL;
-        if (backlog->count)
-            memcpy(entries, backlog_at(backlog, 0, entry_size), backlog->count * entry_size);
-        free(backlog->entries);
-        *backlog = (struct backlog){entries, 0, backlog->count, capacity};
+        if (fifo->count)
+            memcpy(entries, fifo_at(fifo, 0, entry_size), fifo->count * entry_size);
+        free(fifo->entries);
+        *fifo = (struct fifo){entries, 0, fifo->count, capacity};
     }
-    return backlog_at(backlog, backlog->count++, entry_size);
+    return fifo_at(fifo, fifo->count++, entry_size);
 }
 
-static void backlog_drop(struct backlog *backlog, size_t count)
+static void fifo_drop(struct fifo *fifo, size_t count)
 {
-    backlog->count -= count;
-    backlog->first = backlog->count ? backlog->first + count : 0;
+    fifo->count -= count;
+    fifo->first = fifo->count ? fifo->first + count : 0;
 }
 
 void link_acknowledge(struct link *link, const struct frame *frame, int status, uint64_t value)
 {
-    struct backlog *acks = &link->acks;
+    struct fifo *acks = &link->acks;
     /* Several in a row show that there is no traffic for their answers to ride on. */
-    if ((frame->flags & FLAG_PATIENT) && !status && link->patient_acks++ < MOST_PATIENT_ACKS)
+    if ((frame->flags & FLAG_DELAYED_ACK) && !status && link->delayed_acks++ < MOST_DELAYED_ACKS)
         liveness_expect_answer(link->session);
     else
         link->acks_due = true;
-    struct ack *ack = acks->count ? backlog_at(acks, acks->count - 1, sizeof *ack) : NULL;
+    struct ack *ack = acks->count ? fifo_at(acks, acks->count - 1, sizeof *ack) : NULL;
     if (ack && ack->sequence + ack->count == frame->sequence && ack->count < UINT8_MAX &&
         ack->status == status && ack->attempt == frame->attempt && ack->value == value)
         ack->count++;
-    else if ((ack = backlog_push(acks, sizeof *ack)))
+    else if ((ack = fifo_push(acks, sizeof *ack)))
         *ack = (struct ack){frame->sequence, value, 1, frame->attempt, (uint8_t)status, {0}};
 }
 
-/* The region is looked up only when the answer is sent, so that it may be closed meanwhile. */
+/* Queues an answer. Its region is looked up only when it is sent, so it may close meanwhile. */
 void link_answer(struct link *link, const struct frame *frame, int status)
 {
-    struct answer *answer = backlog_push(&link->answers, sizeof *answer);
+    struct answer *answer = fifo_push(&link->answers, sizeof *answer);
     struct rows *rows = NULL;
     if (answer && !status && frame->type == FRAME_READ && (frame->flags & FLAG_ROWS))
         status = rows_keep(link, frame, &rows);
@@ -69,7 +69,7 @@ void link_answer(struct link *link, const struct frame *frame, int status)
             .nbytes = (uint32_t)frame->size,
             .type = frame->type == FRAME_PING ? FRAME_PONG : FRAME_ANSWER,
             .attempt = frame->attempt,
-            .flags = frame->flags & FLAG_CAREFUL,
+            .flags = frame->flags & FLAG_BOUNCE,
             .status = (uint8_t)status,
             .rows = rows,
         };
@@ -77,9 +77,9 @@ void link_answer(struct link *link, const struct frame *frame, int status)
 
 static void drop_answer(struct link *link)
 {
-    const struct answer *answer = backlog_at(&link->answers, 0, sizeof *answer);
+    const struct answer *answer = fifo_at(&link->answers, 0, sizeof *answer);
     rows_free_kept(link, answer->rows);
-    backlog_drop(&link->answers, 1);
+    fifo_drop(&link->answers, 1);
 }
 
 void link_drop_answers(struct link *link)
@@ -98,11 +98,11 @@ static void send_acks(struct link *link)
     while (link->acks.count && link_tx_has_room(link)) {
         size_t count = smaller(link->acks.count, ACKS_PER_FRAME);
         struct frame frame = {.type = FRAME_ACK, .length = (uint32_t)(count * sizeof(struct ack))};
-        send_plain(link, frame, backlog_at(&link->acks, 0, sizeof(struct ack)));
-        backlog_drop(&link->acks, count);
+        send_plain(link, frame, fifo_at(&link->acks, 0, sizeof(struct ack)));
+        fifo_drop(&link->acks, count);
     }
     link->acks_due = link->acks.count != 0;
-    link->patient_acks = 0;
+    link->delayed_acks = 0;
 }
 
 static void send_ping(struct link *link)
@@ -112,8 +112,10 @@ static void send_ping(struct link *link)
     link->pinged_at = link->session->now;
     if (!link->ping_awaited_since)
         link->ping_awaited_since = link->pinged_at;
-    struct frame ping = {
-        .type = FRAME_PING, .sequence = link->stripes_sent, .offset = link->pinged_at};
+    struct frame ping = {.type = FRAME_PING,
+                         .flags = link->session->closing ? FLAG_CLOSING : 0,
+                         .sequence = link->stripes_sent,
+                         .offset = link->pinged_at};
     send_plain(link, ping, NULL);
 }
 
@@ -123,6 +125,8 @@ static int load(struct session *session, const struct answer *answer, const uint
 {
     const struct rows *rows = answer->rows;
     struct placement source = {0};
+    if (target_read_is_over(session, answer->sequence))
+        return RETRY_BUSY;
     for (size_t at = 0; at < (rows ? rows->count : 1); at++) {
         uint64_t offset = rows ? rows->offsets[at] : answer->offset;
         size_t nbytes = rows ? rows->row_bytes : answer->nbytes;
@@ -133,24 +137,23 @@ static int load(struct session *session, const struct answer *answer, const uint
                                : rows && !run_list_add(&owner->runs, source.target, nbytes))
             return RETRY_BUSY;
     }
-    struct space space = {.data = source.target, .nbytes = answer->nbytes};
+    owner->read = answer->sequence;
+    owner->key = answer->key;
     if (owner->runs) {
-        space.runs = &owner->runs->runs;
         owner->region = session->recent_region; /* the whole, if it is in parts */
     } else {
         *bytes = source.target;
         owner->region = source.region;
         owner->extent = extent_of(NULL, source.region);
     }
-    bool maps_a_file = owner->region->rights & TBR_MAPS_A_FILE;
-    return space_refuses(session, maps_a_file, &space, false) ? TBR_FAULT : TBR_OK;
+    return TBR_OK;
 }
 
 static bool send_answer(struct link *link)
 {
     if (!link->answers.count)
         return false;
-    const struct answer *answer = backlog_at(&link->answers, 0, sizeof *answer);
+    const struct answer *answer = fifo_at(&link->answers, 0, sizeof *answer);
     struct frame frame = {.type = answer->type,
                           .flags = answer->flags,
                           .attempt = answer->attempt,
@@ -162,8 +165,13 @@ static bool send_answer(struct link *link)
     if (answer->type == FRAME_ANSWER && !frame.status) {
         frame.status = (uint8_t)load(link->session, answer, &bytes, &owner);
         frame.length = frame.status ? 0 : answer->nbytes;
+        frame.flags |= owner.region && (owner.region->rights & TBR_IS_UNCACHED) ? FLAG_BOUNCE : 0;
     }
-    link_tx_add(link, frame, bytes, owner);
+    if (!link_tx_add(link, frame, bytes, owner)) {
+        frame.status = TBR_FAULT;
+        frame.length = 0;
+        send_plain(link, frame, NULL);
+    }
     drop_answer(link);
     return true;
 }
@@ -177,17 +185,20 @@ static void send_rows(struct link *link, const struct stripe *stripe)
     send_plain(link, frame, stripe->rows);
 }
 
-/* Likewise for a stripe of ours. */
-static int load_own(struct session *session, const struct stripe *stripe, struct piece_owner *owner)
+/* Adds a stripe of ours to the batch. Returns why it could not, if it could not. */
+static int send_with_payload(struct link *link, const struct stripe *stripe)
 {
     struct space space = space_of(stripe);
-    *owner = (struct piece_owner){.op = stripe->op};
-    if (space_refuses(session, false, &space, false))
-        return TBR_FAULT;
-    if (space.runs)
-        return run_list_add_space(&owner->runs, &space) ? TBR_OK : TBR_NO_MEMORY;
-    owner->extent = space.extent;
-    return TBR_OK;
+    struct piece_owner owner = {.op = stripe->op};
+    if (!space.runs) {
+        owner.extent = space.extent;
+    } else if (!run_list_add_space(&owner.runs, &space)) {
+        free(owner.runs);
+        return TBR_NO_MEMORY;
+    }
+    if (stripe->frame.flags & FLAG_ROWS)
+        send_rows(link, stripe);
+    return link_tx_add(link, stripe->frame, stripe->data, owner) ? TBR_OK : TBR_FAULT;
 }
 
 static void send_stripe(struct link *link, struct stripe *stripe)
@@ -200,19 +211,20 @@ static void send_stripe(struct link *link, struct stripe *stripe)
     link->queued_bytes -= stripe->nbytes;
     link->ring_load += pacing_ring_frames(link, stripe_cost(stripe));
     stripe->position = ++link->stripes_sent;
-    struct piece_owner owner = {0};
-    if (frame.length && !stripe->op->status &&
-        (stripe->op->status = load_own(link->session, stripe, &owner)))
+    if (frame.length && !stripe->op->status) {
+        if (!(stripe->op->status = send_with_payload(link, stripe)))
+            return;
         cut_no_more(stripe->op);
+    }
     /* The buffer may be gone. The void uses up the number, so that no earlier copy can land. */
-    if (frame.length && stripe->op->status) {
+    if (frame.length) {
         frame.type = FRAME_VOID;
         frame.length = 0;
         frame.flags &= (uint8_t)~FLAG_ROWS;
     }
     if (frame.flags & FLAG_ROWS)
         send_rows(link, stripe);
-    link_tx_add(link, frame, stripe->data, owner);
+    send_plain(link, frame, NULL);
 }
 
 static bool send_bulk(struct link *link, enum direction direction)
@@ -223,7 +235,7 @@ static bool send_bulk(struct link *link, enum direction direction)
     return share != 0;
 }
 
-/* NULL also if it must wait for room in the ring. */
+/* The link's next queued stripe. NULL if there is none, or if it must wait for room in the ring. */
 static struct stripe *next_queued(const struct link *link)
 {
     struct stripe *stripe = LIST_FIRST(&link->queued, struct stripe, node);

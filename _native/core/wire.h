@@ -1,4 +1,4 @@
-/* The wire format, version 2. docs/protocol.md explains it. */
+/* The wire format, version 3. docs/protocol.md explains it. */
 #ifndef TBR_WIRE_H
 #define TBR_WIRE_H
 
@@ -59,22 +59,32 @@ enum frame_type {
     FRAME_CLOSE = 26,
     FRAME_ACCUMULATE = 27,
     FRAME_PACKED = 28,
+    FRAME_READ_DONE = 29,
 };
 
 enum frame_flag {
     FLAG_CHECKED = 1,       /* payload_crc is set */
-    FLAG_CAREFUL = 2,       /* the payload moves between private copies */
-    FLAG_NEEDS_SUCCESS = 4, /* it fails if the stripe named by `after` did */
+    FLAG_BOUNCE = 2,        /* the payload moves between private copies */
+    FLAG_NEEDS_SUCCESS = 4, /* it fails if the stripe named by `after` did, or a message's chain */
     FLAG_CHARGED = 8,       /* the message uses credit */
-    FLAG_PATIENT = 16, /* the acknowledgement may wait for other output, or for the next tick */
-    FLAG_ROWS = 32,    /* the payload is several rows, whose offsets came in a FRAME_ROWS */
+    FLAG_DELAYED_ACK = 16, /* the acknowledgement may wait for other output, or for the next tick */
+    FLAG_ROWS = 32,        /* the payload is several rows, whose offsets came in a FRAME_ROWS */
+    FLAG_CLOSING = 64,     /* of a ping: its sender waits to close */
 };
 
 /* Besides an enum tbr_status, a stripe can be answered with a reason to send it again, or with the
- * news that it is held until its turn. Its status then follows unasked. */
+ * word that it is held until its turn. Its status then follows unasked. */
 enum interim_status { RETRY_DAMAGED = 64, RETRY_BUSY = 65, RETRY_EARLY = 66, STRIPE_HELD = 67 };
 
-enum bye_reason { BYE_RAIL = 0, BYE_CLOSED = 1, BYE_ABORTED = 2, BYE_LOST = 3 };
+enum bye_reason {
+    BYE_RAIL,
+    BYE_CLOSED,
+    BYE_ABORTED,
+    BYE_LOST,
+    BYE_NO_PROGRESS,
+    BYE_DEADLOCK,
+    BYE_REASONS
+};
 
 /* A lane is a channel's messages or its notifications: channel << 1 | kind. */
 enum lane_kind { MESSAGES = 0, NOTIFICATIONS = 1, LANE_KINDS = 2 };

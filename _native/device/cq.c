@@ -1,6 +1,9 @@
 /* Completion queues. */
 #include "device.h"
 
+/* A caller that has just got a completion polls its other queues before it acts on that. */
+#define ACTING (2 * MICROSECOND)
+
 const char *tbr_wc_meaning(unsigned status)
 {
     static const char *const meanings[] = {
@@ -57,12 +60,12 @@ void tbr_cq_set_channel(tbr_cq *cq, tbr_events *channel)
 
 int cq_take(tbr_cq *cq, uint32_t wanted, struct tbr_wc *completions)
 {
-    uint32_t held = cq->count, count = (uint32_t)smaller(wanted, held);
+    uint32_t ready = cq->count, count = (uint32_t)smaller(wanted, ready);
     for (uint32_t at = 0; at < count; at++) {
         completions[at] = cq->entries[cq->first];
         cq->first = cq->first + 1 < cq->capacity ? cq->first + 1 : 0;
     }
-    atomic_store_explicit(&cq->count, held - count, memory_order_relaxed);
+    atomic_store_explicit(&cq->count, ready - count, memory_order_relaxed);
     return (int)count;
 }
 
@@ -126,28 +129,24 @@ void cq_add(tbr_cq *cq, tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
     }
 }
 
-/* A caller that finds nothing is in a loop. It must not keep the lock or the core from others. */
-static int find_nothing(tbr_device *device)
-{
-    uint64_t since = atomic_load_explicit(&device->idle_since, memory_order_relaxed);
-    if (since)
-        os_pause(since);
-    else
-        atomic_store_explicit(&device->idle_since, os_now(), memory_order_relaxed);
-    return 0;
-}
-
 int tbr_cq_poll(tbr_cq *cq, int count, struct tbr_wc *completions)
 {
     tbr_device *device = cq->device;
     if (count < 0)
         return -refuse(EINVAL, "the number of completions cannot be negative");
-    if (!cq->count && device->contenders)
-        return find_nothing(device);
+    uint64_t found_at = atomic_load_explicit(&device->found_at, memory_order_relaxed);
+    if (!cq->count && os_now() < found_at + ACTING)
+        return 0;
+    if (!cq->count && device->contenders) {
+        spin_pause(found_at);
+        return 0;
+    }
     device_lock(device);
     if (!cq->count)
         device_attend(device, !cq->arming);
     int taken = cq_take(cq, (uint32_t)count, completions);
+    if (taken)
+        atomic_store_explicit(&device->found_at, os_now(), memory_order_relaxed);
     bool is_broken = cq->has_overflowed && !taken && !cq->count;
     /* With nothing to poll for, the caller may now watch its memory. */
     if (taken && !device->sends_pending && !device->receives_pending)
@@ -156,9 +155,9 @@ int tbr_cq_poll(tbr_cq *cq, int count, struct tbr_wc *completions)
     if (is_broken)
         return -refuse(EOVERFLOW, "the completion queue has overflowed; make it as large as the "
                                   "queues that complete into it");
+    /* A caller that finds nothing is in a loop, and must not keep the core from others. */
     if (!taken)
-        return find_nothing(device);
-    atomic_store_explicit(&device->idle_since, 0, memory_order_relaxed);
+        spin_pause(found_at);
     return taken;
 }
 

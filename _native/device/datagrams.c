@@ -9,11 +9,11 @@
 #define PATIENCE (500 * MILLISECOND)
 /* For each peer, whether it has a connection yet or not. */
 #define MOST_DATAGRAMS_PENDING 1024
-#define MOST_BACKLOGS 1024
+#define MOST_OUTBOXES 1024
 #define USES_OWN_QKEY UINT32_C(0x80000000)
 
 /* What was sent to a GID before it had a connection. */
-struct backlog_of_gid {
+struct outbox {
     struct list node, messages;
     uint8_t gid[TBR_GID_BYTES];
     unsigned count;
@@ -60,26 +60,26 @@ void tbr_ah_free(tbr_ah *ah)
 
 /* ---- GIDs that have no connection ---- */
 
-static struct backlog_of_gid *find_backlog(tbr_device *device, const uint8_t *gid)
+static struct outbox *find_outbox(tbr_device *device, const uint8_t *gid)
 {
-    FOR_EACH (struct backlog_of_gid, backlog, &device->backlogs, node)
-        if (!memcmp(backlog->gid, gid, TBR_GID_BYTES))
-            return backlog;
+    FOR_EACH (struct outbox, outbox, &device->outboxes, node)
+        if (!memcmp(outbox->gid, gid, TBR_GID_BYTES))
+            return outbox;
     return NULL;
 }
 
 static void want(tbr_device *device, const uint8_t *gid)
 {
-    if (peer_find(device, gid) || find_backlog(device, gid) || device->is_stopping ||
-        device->backlog_count == MOST_BACKLOGS)
+    if (peer_find(device, gid) || find_outbox(device, gid) || device->is_stopping ||
+        device->outbox_count == MOST_OUTBOXES)
         return;
-    struct backlog_of_gid *backlog = calloc(1, sizeof *backlog);
-    if (!backlog)
+    struct outbox *outbox = calloc(1, sizeof *outbox);
+    if (!outbox)
         return;
-    memcpy(backlog->gid, gid, TBR_GID_BYTES);
-    list_init(&backlog->messages);
-    list_append(&device->backlogs, &backlog->node);
-    device->backlog_count++;
+    memcpy(outbox->gid, gid, TBR_GID_BYTES);
+    list_init(&outbox->messages);
+    list_append(&device->outboxes, &outbox->node);
+    device->outbox_count++;
     device->unannounced++;
 }
 
@@ -89,11 +89,11 @@ bool tbr_device_next_wanted(tbr_device *device, uint8_t *gid)
         return false;
     bool is_found = false;
     device_lock(device);
-    FOR_EACH (struct backlog_of_gid, backlog, &device->backlogs, node) {
-        if (!backlog->is_announced && !is_found) {
-            backlog->is_announced = is_found = true;
+    FOR_EACH (struct outbox, outbox, &device->outboxes, node) {
+        if (!outbox->is_announced && !is_found) {
+            outbox->is_announced = is_found = true;
             device->unannounced--;
-            memcpy(gid, backlog->gid, TBR_GID_BYTES);
+            memcpy(gid, outbox->gid, TBR_GID_BYTES);
         }
     }
     device_unlock(device);
@@ -110,32 +110,32 @@ static void wake_senders(tbr_device *device)
 
 void datagrams_release(tbr_device *device, const uint8_t *gid, struct peer *peer)
 {
-    struct backlog_of_gid *backlog = find_backlog(device, gid);
-    if (!backlog)
+    struct outbox *outbox = find_outbox(device, gid);
+    if (!outbox)
         return;
-    FOR_EACH (struct device_message, message, &backlog->messages, node) {
+    FOR_EACH (struct device_message, message, &outbox->messages, node) {
         list_remove(&message->node);
         if (peer)
             peer_post(peer, message, 0, false);
         else
             free(message);
     }
-    list_remove(&backlog->node);
-    device->backlog_count--;
-    device->unannounced -= !backlog->is_announced;
-    free(backlog);
+    list_remove(&outbox->node);
+    device->outbox_count--;
+    device->unannounced -= !outbox->is_announced;
+    free(outbox);
     wake_senders(device);
 }
 
 void datagrams_drop_all(tbr_device *device)
 {
-    FOR_EACH (struct backlog_of_gid, backlog, &device->backlogs, node)
-        datagrams_release(device, backlog->gid, NULL);
+    FOR_EACH (struct outbox, outbox, &device->outboxes, node)
+        datagrams_release(device, outbox->gid, NULL);
 }
 
 /* ---- Sending ---- */
 
-/* Returns false once the wait has lasted too long, since other peers' datagrams wait behind it. */
+/* Waits for room. Returns false after too long, since other peers' datagrams wait behind it. */
 static bool await_room(tbr_qp *qp, uint64_t *crowded_since)
 {
     uint64_t now = os_now();
@@ -151,18 +151,18 @@ bool datagram_send(tbr_qp *qp, struct send *send)
 {
     struct device_message *message = send->copy;
     struct peer *peer = peer_find(qp->device, message->dgid);
-    struct backlog_of_gid *backlog = peer ? NULL : find_backlog(qp->device, message->dgid);
+    struct outbox *outbox = peer ? NULL : find_outbox(qp->device, message->dgid);
     qp->requester.deadline = 0;
-    if (peer ? peer->is_lost : !backlog)
+    if (peer ? peer->is_lost : !outbox)
         return true;
-    if ((peer ? peer->datagrams_pending : backlog->count) >= MOST_DATAGRAMS_PENDING)
-        return !await_room(qp, peer ? &peer->crowded_since : &backlog->crowded_since);
+    if ((peer ? peer->datagrams_pending : outbox->count) >= MOST_DATAGRAMS_PENDING)
+        return !await_room(qp, peer ? &peer->crowded_since : &outbox->crowded_since);
     send->copy = NULL;
     if (peer) {
         peer_post(peer, message, 0, false);
     } else {
-        list_append(&backlog->messages, &message->node);
-        backlog->count++;
+        list_append(&outbox->messages, &message->node);
+        outbox->count++;
     }
     return true;
 }
@@ -174,7 +174,7 @@ void datagram_sent(struct peer *peer)
     wake_senders(peer->device);
 }
 
-/* The data is copied now, and any error is reported in its turn. Returns the status. */
+/* Copies the data into a message now. Returns the status, which is reported in its turn. */
 static uint8_t prepare(tbr_qp *qp, struct send *send, const struct tbr_datagram_wr *request)
 {
     const struct tbr_ah_attr *path = &request->ah->attr;
@@ -198,10 +198,15 @@ static uint8_t prepare(tbr_qp *qp, struct send *send, const struct tbr_datagram_
         .is_solicited = (send->wr.send_flags & TBR_SEND_SOLICITED) != 0,
     };
     memcpy(message->dgid, path->dgid, TBR_GID_BYTES);
+    bool is_whole = send_gather(qp, send, message->bytes + sizeof header, send->nbytes);
+    /* After a fault the copy is blanked, and addressed to no queue pair. */
+    if (!is_whole) {
+        header.to_qp = 0;
+        memset(message->bytes + sizeof header, 0, send->nbytes);
+    }
     memcpy(message->bytes, &header, sizeof header);
-    send_gather(qp, send, message->bytes + sizeof header, send->nbytes);
     want(qp->device, path->dgid);
-    return TBR_WC_SUCCESS;
+    return is_whole ? TBR_WC_SUCCESS : TBR_WC_LOC_PROT_ERR;
 }
 
 static int post(tbr_qp *qp, const struct tbr_datagram_wr *request)
@@ -233,7 +238,7 @@ int tbr_qp_post_datagrams(tbr_qp *qp, const struct tbr_datagram_wr *requests, un
 
 /* ---- Receiving ---- */
 
-/* A program that has only just run out of receives is about to post more. */
+/* Keeps a datagram if receives have only just run out, since more are likely. Else drops it. */
 static enum reception await_receive(tbr_qp *qp)
 {
     uint64_t now = os_now(), end = qp->receives->emptied_at + PATIENCE;
@@ -263,10 +268,10 @@ static uint8_t land(tbr_qp *qp, struct grh grh, const uint8_t *payload, size_t n
     struct tbr_sge sges[TBR_MAX_SGE];
     if (sizeof grh + nbytes > length_of(receive->sges, receive->num_sge))
         return TBR_WC_LOC_LEN_ERR;
-    if (!list_is_usable(pd, sges, list_cut(receive->sges, sizeof grh + nbytes, sges), true))
+    if (!list_is_usable(pd, sges, list_cut(receive->sges, sizeof grh + nbytes, sges), true) ||
+        !list_store(pd, sges, 0, (const uint8_t *)&grh, sizeof grh) ||
+        !list_store(pd, sges, sizeof grh, payload, nbytes))
         return TBR_WC_LOC_PROT_ERR;
-    list_store(pd, sges, 0, (const uint8_t *)&grh, sizeof grh);
-    list_store(pd, sges, sizeof grh, payload, nbytes);
     return TBR_WC_SUCCESS;
 }
 

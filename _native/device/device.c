@@ -46,10 +46,10 @@ tbr_device *tbr_device_new(tbr_engine *engine)
         return refuse_new(ENOMEM, "out of memory");
     device->engine = engine;
     pthread_mutex_init(&device->lock, NULL);
-    struct list *lists[] = {&device->peers,    &device->qps,       &device->cqs,
-                            &device->pds,      &device->timed,     &device->event_queues,
-                            &device->runnable, &device->mailboxes, &device->srqs,
-                            &device->ahs,      &device->backlogs,  &device->crowded};
+    struct list *lists[] = {
+        &device->peers,        &device->qps,      &device->cqs,       &device->pds,  &device->timed,
+        &device->event_queues, &device->runnable, &device->mailboxes, &device->srqs, &device->ahs,
+        &device->outboxes,     &device->crowded,  &device->replying};
     for (size_t at = 0; at < sizeof lists / sizeof *lists; at++)
         list_init(lists[at]);
     for (size_t at = 0; at < sizeof device->secret / sizeof *device->secret; at++)
@@ -72,20 +72,20 @@ static bool has_unsent(tbr_device *device)
 {
     bool has_any = false;
     FOR_EACH (struct peer, peer, &device->peers, node)
-        has_any |= (peer->notes_pending || peer->datagrams_pending) && !peer->is_lost;
+        has_any |= (peer->controls_pending || peer->datagrams_pending) && !peer->is_lost;
     return has_any;
 }
 
-/* A peer's send is complete only once our ack has reached it, and a datagram before it has left. */
+/* Waits briefly for our acks, which peers' sends need, and for datagrams that we reported sent. */
 static void say_farewell(tbr_device *device)
 {
     uint64_t began = os_now();
     while (has_unsent(device) && os_now() - began < FAREWELL_PATIENCE)
-        if (!device_reap(device, NULL, TBR_POLL_LAST))
+        if (!device_reap(device, TBR_POLL_LAST))
             nanosleep(&(struct timespec){.tv_nsec = 100 * MICROSECOND}, NULL);
 }
 
-/* The exit may come from a signal's handler, on a thread that holds the lock. */
+/* Says goodbye at exit. The lock has a timeout, since a signal's handler may exit holding it. */
 void tbr_device_farewell(tbr_device *device)
 {
     struct timespec deadline;

@@ -12,8 +12,10 @@
 #include <string.h>
 
 #include "aiotbrdma_verbs.h"
+#include "core/user_memory.h"
 #include "messages.h"
 #include "os/os.h"
+#include "os/spin.h"
 #include "util/list.h"
 #include "util/numbers.h"
 #include "util/table.h"
@@ -25,15 +27,10 @@
 /* With more operations in flight, a request may wait a moment to travel with others. */
 #define FEW_OPERATIONS 8
 #define LARGEST_PACKED 1024u
-/* Reads of middle size overlap each other. They arrive in private memory, and are stored in turn.
+/* Reads up to this size overlap each other. They arrive in private memory, and are stored in turn.
  */
 #define LARGEST_STAGED (256 * KIB)
 #define MOST_STAGED 64
-
-#define FOR_EACH(type, entry, head, member) \
-    for (struct list *entry##_at = (head)->next, *entry##_next; \
-         entry##_next = entry##_at->next, entry##_at != (head); entry##_at = entry##_next) \
-        for (type *entry = CONTAINER_OF(entry##_at, type, member); entry; entry = NULL)
 
 /* An operation's user_data is a pointer with one of the first two in its low bit. Or it is a
  * generation, whose top bit is set, above a request's index or FETCH. */
@@ -46,26 +43,27 @@ struct tbr_device {
     tbr_queue *queue;
     pthread_mutex_t lock;
     atomic_uint contenders;
-    bool is_closed, has_unsubmitted;
-    uint64_t head; /* of the queue's completions */
+    bool is_closed, has_unsubmitted, has_output; /* receives alone can wait for the next poll */
+    uint64_t head;                               /* of the queue's completions */
 
     struct list peers, qps, cqs, pds, event_queues;
     struct list runnable; /* queue pairs with something to do */
     struct list timed;    /* queue pairs with a deadline */
+    struct list replying; /* queue pairs whose ack waits for the caller's reply */
     struct list mailboxes, srqs, ahs;
-    struct list backlogs; /* datagrams for GIDs that have no connection yet */
+    struct list outboxes; /* datagrams for GIDs that have no connection yet */
     struct list crowded;  /* queue pairs whose next datagram waits for room */
-    unsigned backlog_count;
-    atomic_uint unannounced; /* backlogs that tbr_device_next_wanted has not given */
+    unsigned outbox_count;
+    atomic_uint unannounced; /* outboxes that tbr_device_next_wanted has not given */
     bool holds_datagrams;    /* one that has come waits for a receive */
     uint8_t gid[TBR_GID_BYTES];
     struct table numbers, generations, regions;
-    uint32_t last_number, last_generation, last_domain, last_key;
+    uint32_t slot, last_number, last_generation, last_domain, last_key;
     uint64_t last_loan, secret[4];
     tbr_qp *recent_qp;
     const struct mr *recent_mr;
     uint64_t sends_pending, receives_pending;
-    unsigned exposed_regions;
+    unsigned exposed_regions, uncached_regions;
 
     pthread_t thread;
     int kick_fd;
@@ -73,8 +71,8 @@ struct tbr_device {
     bool stands_by; /* the thread is not watching the queue, since a caller polls it */
     bool has_lease; /* that caller reads the rails, and the engine's threads do not */
     uint64_t polled_at, wakes_at;
-    uint64_t drives_from; /* until then, callers leave the rails to the engine's threads */
-    _Atomic uint64_t idle_since;
+    uint64_t drives_from;      /* until then, callers leave the rails to the engine's threads */
+    _Atomic uint64_t found_at; /* when a caller that polls last got a completion */
 };
 
 struct tbr_events {
@@ -98,6 +96,7 @@ struct mr {
     uint64_t nbytes, iova;
     uint32_t key;
     unsigned access;
+    bool is_uncached;
 };
 
 enum arming { UNARMED, FOR_SOLICITED, FOR_ANY };
@@ -120,7 +119,7 @@ struct qp_channel {
     struct peer *peer;
     tbr_qp *qp;
     uint16_t number;
-    uint16_t carrier; /* the connection's channel */
+    uint16_t carrier; /* its number among the connection's channels */
     uint32_t arrived, taken;
     uint32_t sizes[STANDING_RECEIVES];
     _Alignas(8) uint8_t buffers[STANDING_RECEIVES][MESSAGE_BYTES];
@@ -142,7 +141,7 @@ struct peer {
     uint8_t gid[TBR_GID_BYTES];
     tbr_connection *outgoing, *incoming;
     bool is_lost;
-    unsigned channel_count, notes_pending, datagrams_pending;
+    unsigned channel_count, controls_pending, datagrams_pending;
     uint64_t receives_pending;
     uint64_t crowded_since; /* when it was found to have no room for datagrams, or 0 */
     struct qp_channel *datagrams, *channels[QP_CHANNELS];
@@ -158,6 +157,7 @@ struct send {
     uint16_t packed, operations; /* the second are the engine's, still pending */
     uint8_t status;
     bool awaits_ack;
+    bool is_uncached; /* some of its memory may be */
 };
 
 struct receive {
@@ -214,8 +214,11 @@ struct responder {
     uint32_t served, acknowledged;
     unsigned fetches, abandoned; /* reads that are pending, and that were cancelled */
     bool has_fetched, is_deaf;
-    bool is_vouched_for; /* the next envelope's write came before the gate was barred */
+    bool has_enclosed_ack; /* envelopes can be cancelled, so the goodbye repeats it */
+    bool is_vouched_for;   /* the next envelope's write came before the gate was barred */
     uint64_t deadline;
+    uint64_t served_at; /* of the last request, until the caller posts */
+    unsigned replies;   /* to how many requests in a row it has replied */
 };
 
 struct tbr_qp {
@@ -225,12 +228,12 @@ struct tbr_qp {
     tbr_events *alarms;
     uint64_t tag;
     tbr_srq *receives, own_receives;
-    struct list node, runnable_node, timed_node, waiting_node, crowded_node;
+    struct list node, runnable_node, timed_node, waiting_node, crowded_node, replying_node;
     uint32_t number, type;
     struct tbr_qp_cap cap;
     struct tbr_qp_attr attr;
     bool signals_all;
-    bool is_doomed; /* a completion of its was lost */
+    bool is_doomed; /* a full completion queue has lost one of its completions */
 
     /* From RTR on. */
     uint32_t generation;
@@ -243,7 +246,7 @@ struct tbr_qp {
 
 /* device.c */
 void device_lock(tbr_device *device);
-/* Does all that has become possible first. */
+/* Does all the work that has become possible, and then unlocks. */
 void device_unlock(tbr_device *device);
 int refuse(int error, const char *why);
 void *refuse_new(int error, const char *why);
@@ -253,7 +256,7 @@ struct tbr_request *device_request(tbr_device *device, tbr_connection *connectio
                                    uint16_t channel, uint64_t user_data);
 void device_submit(tbr_device *device);
 void device_advance(tbr_device *device);
-bool device_reap(tbr_device *device, tbr_connection *drive, unsigned flags);
+bool device_reap(tbr_device *device, unsigned flags);
 void device_attend(tbr_device *device, bool drives);
 void device_hand_back(tbr_device *device, bool wakes_thread);
 void device_wake_by(tbr_device *device, uint64_t deadline);
@@ -268,12 +271,14 @@ void events_leave(tbr_events *events, uint64_t tag);
 unsigned rights_of(unsigned access);
 /* Where the bytes are, or NULL if the domain does not allow this. They must not be empty. */
 uint8_t *memory_of(const tbr_pd *pd, const struct tbr_sge *sge, bool for_writing);
+bool list_is_uncached(const tbr_pd *pd, const struct tbr_sge *sges, uint32_t count);
 uint64_t length_of(const struct tbr_sge *sges, uint32_t count);
 bool list_is_usable(const tbr_pd *pd, const struct tbr_sge *sges, uint32_t count, bool for_writing);
 /* The entries that the first `nbytes` fill, cut to size. Returns their count. */
 uint32_t list_cut(const struct tbr_sge *sges, uint64_t nbytes, struct tbr_sge *cut);
 /* Stores in order, after the first `skipped` bytes. The list must be usable. */
-void list_store(const tbr_pd *pd, const struct tbr_sge *sges, uint64_t skipped,
+/* False if the memory refused. */
+bool list_store(const tbr_pd *pd, const struct tbr_sge *sges, uint64_t skipped,
                 const uint8_t *bytes, size_t nbytes);
 
 /* cq.c */
@@ -284,9 +289,9 @@ void cq_add(tbr_cq *cq, tbr_qp *qp, struct tbr_wc completion, bool is_solicited)
 void qp_schedule(tbr_qp *qp);
 void qp_set_deadline(tbr_qp *qp, uint64_t *deadline, uint64_t delay_ns);
 void qp_reset(tbr_qp *qp);
-/* Moves it to ERR. The status tells the partner whether that is to blame. */
+/* Moves it to ERR. The status tells the partner whether one of its requests is to blame. */
 void qp_fail(tbr_qp *qp, uint8_t status);
-/* For a failure that no completion of its own shows. */
+/* Raises an asynchronous event, for a failure that no completion of its own shows. */
 void qp_alarm_for(tbr_qp *qp, uint8_t status);
 
 /* peers.c */
@@ -294,7 +299,7 @@ void peer_take_message_back(struct device_message *message);
 void peer_take_arrival(struct qp_channel *channel, uint64_t status, uint64_t nbytes);
 struct peer *peer_find(tbr_device *device, const uint8_t *gid);
 struct device_message *message_new(uint16_t carrier, size_t nbytes);
-/* Takes the message. */
+/* Posts the message to the engine, and takes ownership of it. */
 void peer_post(struct peer *peer, struct device_message *message, uint32_t generation,
                bool may_wait);
 /* Returns where the message's bytes go, until the device submits. NULL if the peer was dropped. */
@@ -305,10 +310,10 @@ void peer_free(struct peer *peer);
 void peers_lend_channel(tbr_qp *qp);
 void qp_channel_advance(struct qp_channel *channel);
 
-/* notes.c */
-void note_send(tbr_qp *qp, struct note note);
-void note_greet(tbr_qp *qp, uint8_t flags);
-bool note_take(struct peer *peer, const struct note *note);
+/* control.c */
+void control_send(tbr_qp *qp, struct control control);
+void control_greet(tbr_qp *qp, uint8_t flags);
+bool control_take(struct peer *peer, const struct control *control);
 
 /* requester.c */
 int requester_post(tbr_qp *qp, const struct tbr_wr *wr);
@@ -316,7 +321,7 @@ int requester_post(tbr_qp *qp, const struct tbr_wr *wr);
 int requester_append(tbr_qp *qp, const struct tbr_wr *wr);
 bool requester_has_room(const tbr_qp *qp);
 void requester_advance(tbr_qp *qp);
-bool requester_take_ack(tbr_qp *qp, const struct note *ack);
+bool requester_take_ack(tbr_qp *qp, uint32_t served, uint32_t receives, uint8_t status);
 bool requester_is_sure_of(const tbr_qp *qp, const struct send *send);
 void requester_lose_partner(tbr_qp *qp);
 void requester_time_out(tbr_qp *qp);
@@ -329,7 +334,7 @@ bool requester_lose_key(tbr_qp *qp, uint32_t key);
 void issue(tbr_qp *qp, struct send *send, uint32_t index);
 bool send_is_usable(const tbr_qp *qp, const struct send *send);
 /* Copies the last `nbytes` of its data. */
-void send_gather(const tbr_qp *qp, const struct send *send, uint8_t *target, size_t nbytes);
+bool send_gather(const tbr_qp *qp, const struct send *send, uint8_t *target, size_t nbytes);
 /* Starts the waiting small writes as one operation, if there are several. Returns how many. */
 uint32_t issue_packed(tbr_qp *qp);
 
@@ -347,6 +352,10 @@ void receives_flush(tbr_qp *qp, bool reports);
 enum reception { TAKEN, NOT_YET, MALFORMED };
 enum reception responder_take(tbr_qp *qp, const uint8_t *bytes, size_t nbytes);
 void responder_acknowledge(tbr_qp *qp, uint8_t status);
+/* Returns false if the ack is worth keeping for the reply that the caller is expected to post. */
+bool responder_acknowledge_if_due(tbr_qp *qp);
+void responder_enclose_ack(tbr_qp *qp, struct envelope *envelope);
+void responder_note_post(tbr_qp *qp);
 void responder_take_completion(tbr_qp *qp, uint64_t status);
 void responder_stop(tbr_qp *qp);
 void responder_flush(tbr_qp *qp, bool reports);
@@ -371,7 +380,7 @@ static inline uint64_t engines_key(const tbr_pd *pd, uint32_t key)
     return (uint64_t)pd->number << 32 | key;
 }
 
-/* An address that wraps must not reach the start of a region. */
+/* Adds with saturation, since an address that wraps must not reach the start of a region. */
 static inline uint64_t address_plus(uint64_t address, uint64_t offset)
 {
     return smaller(address, UINT64_MAX - offset) + offset;
@@ -416,10 +425,12 @@ static inline bool may_be_packed(const struct send *send)
            send->nbytes - 1 < LARGEST_PACKED && !(send->wr.send_flags & TBR_SEND_FENCE);
 }
 
-static inline bool is_staged(const struct send *send)
+/* Whether the next request is a read through private memory. Not a small one behind others. */
+static inline bool is_staged(const tbr_qp *qp, const struct send *send)
 {
-    return send->wr.opcode == TBR_WR_RDMA_READ && send->nbytes > TBR_ONE_STRIPE &&
-           send->nbytes <= LARGEST_STAGED;
+    const struct requester *requester = &qp->requester;
+    return send->wr.opcode == TBR_WR_RDMA_READ && send->nbytes - 1 < LARGEST_STAGED &&
+           (send->nbytes > TBR_ONE_STRIPE || requester->reads || !requester->operations);
 }
 
 static inline bool consumes_receive(uint32_t opcode)

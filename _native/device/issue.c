@@ -8,7 +8,7 @@ static uint8_t *local_of(const tbr_qp *qp, const struct send *send, uint32_t at)
                                                  : memory_of(qp->pd, sge, false);
 }
 
-/* It takes effect after all earlier ones of the queue pair. */
+/* Adds an engine's operation, which takes effect after all earlier ones of the queue pair. */
 static struct tbr_request *add_operation(tbr_qp *qp, struct send *send, uint32_t index,
                                          uint8_t opcode)
 {
@@ -17,7 +17,8 @@ static struct tbr_request *add_operation(tbr_qp *qp, struct send *send, uint32_t
         device_request(qp->device, qp->channel->peer->outgoing, opcode,
                        CHANNEL_OF(qp->partner.channel), (uint64_t)qp->generation << 32 | index);
     request->flags = qp->requester.operations < FEW_OPERATIONS ? TBR_FENCE | TBR_PROMPT : TBR_FENCE;
-    request->flags |= TBR_WATCHED;
+    request->flags |=
+        send->is_uncached && opcode == TBR_WRITE ? TBR_WATCHED | TBR_UNCACHED : TBR_WATCHED;
     request->group = qp->generation;
     request->key = (uint64_t)qp->partner.generation << 32 | send->wr.rkey;
     request->offset = send->wr.remote_addr;
@@ -37,7 +38,7 @@ static void move(tbr_qp *qp, struct send *send, uint32_t index, uint8_t opcode, 
     request->beyond = send->nbytes - start - nbytes;
 }
 
-/* The stripes of a read land in any order, so a large end goes apart, and last. */
+/* Reads into the list. Stripes land in any order, so a large read's tail goes apart, and last. */
 static void read_list(tbr_qp *qp, struct send *send, uint32_t index)
 {
     for (uint32_t at = 0, done = 0; done < send->nbytes; done += send->wr.sg_list[at++].length) {
@@ -51,8 +52,8 @@ static void read_list(tbr_qp *qp, struct send *send, uint32_t index)
     }
 }
 
-/* The engine keeps the stripes of each of these operations in order. It cuts at multiples of a word
- * from the start, so what it may cut must start on one. */
+/* Writes one range, as operations whose stripes the engine keeps in order. It cuts at multiples of
+ * a word from the start, so what it may cut must start on one. */
 static void write_run(tbr_qp *qp, struct send *send, uint32_t index, uint32_t start, uint8_t *local,
                       uint32_t nbytes)
 {
@@ -81,7 +82,7 @@ static void write_list(tbr_qp *qp, struct send *send, uint32_t index, uint32_t e
     }
 }
 
-/* All that is pending is other such reads, so it needs no fence. */
+/* Reads into private memory. All that is pending is other such reads, so it needs no fence. */
 static void stage(tbr_qp *qp, struct send *send, uint32_t index)
 {
     if (!(send->staged = malloc(send->nbytes))) {
@@ -100,9 +101,9 @@ static bool lend(tbr_qp *qp, struct send *send)
     tbr_device *device = qp->device;
     uint64_t key = scramble(scramble(++device->last_loan) ^ device->secret[0]) | 1, offset = 0;
     bool is_whole = send->wr.num_sge == 1;
+    unsigned rights = TBR_MAY_READ | (send->is_uncached ? TBR_IS_UNCACHED : 0u);
     if (tbr_register(device->engine, key, is_whole ? local_of(qp, send, 0) : NULL, send->nbytes, 0,
-                     is_whole ? TBR_MAY_READ : TBR_MAY_READ | TBR_IN_PARTS,
-                     qp->channel->peer->outgoing))
+                     is_whole ? rights : rights | TBR_IN_PARTS, qp->channel->peer->outgoing))
         return false;
     send->loan = key;
     for (uint32_t at = 0; !is_whole && at < send->wr.num_sge;
@@ -113,14 +114,16 @@ static bool lend(tbr_qp *qp, struct send *send)
     return true;
 }
 
-void send_gather(const tbr_qp *qp, const struct send *send, uint8_t *target, size_t nbytes)
+bool send_gather(const tbr_qp *qp, const struct send *send, uint8_t *target, size_t nbytes)
 {
     for (uint32_t at = send->wr.num_sge; nbytes;) {
         size_t length = send->wr.sg_list[--at].length, taken = smaller(length, nbytes);
         nbytes -= taken;
-        if (taken)
-            memcpy(target + nbytes, local_of(qp, send, at) + length - taken, taken);
+        if (taken && !(send->is_uncached ? try_copy_uncached : try_copy)(
+                         target + nbytes, local_of(qp, send, at) + length - taken, taken))
+            return false;
     }
+    return true;
 }
 
 static void announce(tbr_qp *qp, struct send *send, uint32_t index)
@@ -149,9 +152,16 @@ static void announce(tbr_qp *qp, struct send *send, uint32_t index)
         .address = address_plus(send->wr.remote_addr, send->nbytes - carried),
         .opcode = (uint8_t)send->wr.opcode,
         .is_solicited = (send->wr.send_flags & TBR_SEND_SOLICITED) != 0,
-        .rnr_retry = (uint8_t)qp->attr.rnr_retry,
+        .rnr_retry = qp->type == TBR_QPT_UC ? RETRY_FOR_EVER : (uint8_t)qp->attr.rnr_retry,
     };
-    send_gather(qp, send, (uint8_t *)(envelope + 1), carried);
+    /* On a fault the envelope is queued already, so it is blanked, and no generation takes it. */
+    if (!send_gather(qp, send, (uint8_t *)(envelope + 1), carried)) {
+        memset(envelope, 0, sizeof *envelope + carried);
+        send->status = TBR_WC_LOC_PROT_ERR;
+        send->awaits_ack = false;
+    } else {
+        responder_enclose_ack(qp, envelope);
+    }
 }
 
 bool send_is_usable(const tbr_qp *qp, const struct send *send)
@@ -177,7 +187,7 @@ void issue(tbr_qp *qp, struct send *send, uint32_t index)
     } else if (consumes_receive(wr->opcode) || !send->nbytes) {
         /* An empty write or read has no key to check, but still needs a responder. */
         announce(qp, send, index);
-    } else if (is_staged(send)) {
+    } else if (is_staged(qp, send)) {
         stage(qp, send, index);
     } else if (wr->opcode == TBR_WR_RDMA_READ) {
         read_list(qp, send, index);
@@ -202,7 +212,8 @@ uint32_t issue_packed(tbr_qp *qp)
             break;
         memset(pack + used + size - 8, 0, 8);
         memcpy(pack + used, &write, sizeof write);
-        memcpy(pack + used + sizeof write, local, write.nbytes);
+        if (!try_copy(pack + used + sizeof write, local, write.nbytes))
+            break;
         used += size;
     }
     if (!count) {

@@ -95,7 +95,7 @@ void tbr_mailbox_free(tbr_mailbox *mailbox)
     free(mailbox);
 }
 
-/* The queue has room for two writes a slot, and one more. */
+/* Posts a write, which always fits: the queue has room for two a slot, and one more. */
 static void write_to_peer(tbr_mailbox *mailbox, struct tbr_sge sge, uint64_t offset, uint32_t flags,
                           uint64_t wr_id)
 {
@@ -131,7 +131,7 @@ static bool send_letter(tbr_mailbox *mailbox)
     return true;
 }
 
-/* The peer hears of free slots along with a letter, or when half of them are due. */
+/* Tells the peer of free slots, along with a letter or when half of them are due. */
 static bool return_slots(tbr_mailbox *mailbox, bool rides_along)
 {
     uint64_t received = TBR_MAILBOX_ACQUIRE(&mailbox->header->received);

@@ -1,6 +1,5 @@
 /* Protection domains and memory regions. */
 #include "device.h"
-#include "util/store.h"
 
 enum {
     CHANGING = TBR_ACCESS_REMOTE_WRITE | TBR_ACCESS_REMOTE_ATOMIC,
@@ -64,7 +63,8 @@ static int enter(tbr_device *device, struct mr *mr, bool in_parts)
     if (device->is_closed)
         return refuse(EBADF, "the device is closed");
     mr->key = next_key(device);
-    unsigned rights = rights_of(mr->access) | TBR_BEHIND_GATES | (in_parts ? TBR_IN_PARTS : 0u);
+    unsigned rights = rights_of(mr->access) | TBR_BEHIND_GATES | (in_parts ? TBR_IN_PARTS : 0u) |
+                      (mr->is_uncached ? TBR_IS_UNCACHED : 0u);
     if (!table_insert(&device->regions, mr->key, mr) ||
         tbr_register(device->engine, engines_key(mr->pd, mr->key), mr->memory, mr->nbytes, mr->iova,
                      rights, NULL)) {
@@ -72,6 +72,7 @@ static int enter(tbr_device *device, struct mr *mr, bool in_parts)
         return refuse(ENOMEM, "out of memory");
     }
     mr->pd->users++;
+    device->uncached_regions += mr->is_uncached;
     device->exposed_regions += rights_of(mr->access) != 0;
     return 0;
 }
@@ -89,7 +90,13 @@ int tbr_mr_new(tbr_pd *pd, void *memory, uint64_t nbytes, uint64_t iova, unsigne
     struct mr *mr = malloc(sizeof *mr);
     if (!mr)
         return refuse(ENOMEM, "out of memory");
-    *mr = (struct mr){pd, in_parts ? NULL : memory, nbytes, iova, 0, access};
+    *mr = (struct mr){pd,
+                      in_parts ? NULL : memory,
+                      nbytes,
+                      iova,
+                      0,
+                      access,
+                      !in_parts && nbytes && os_memory_is_drivers(memory)};
     device_lock(pd->device);
     int error = enter(pd->device, mr, in_parts);
     *key = mr->key;
@@ -122,6 +129,7 @@ void tbr_mr_free(tbr_pd *pd, uint32_t key)
     device->recent_mr = NULL;
     pd->users -= mr != NULL;
     device->exposed_regions -= mr && rights_of(mr->access);
+    device->uncached_regions -= mr && mr->is_uncached;
     free(mr);
     FOR_EACH (tbr_qp, qp, &device->qps, node)
         if ((qp->pd == pd && requester_lose_key(qp, key)) ||
@@ -162,6 +170,16 @@ bool list_is_usable(const tbr_pd *pd, const struct tbr_sge *sges, uint32_t count
     return true;
 }
 
+bool list_is_uncached(const tbr_pd *pd, const struct tbr_sge *sges, uint32_t count)
+{
+    for (uint32_t at = 0; pd->device->uncached_regions && at < count; at++) {
+        const struct mr *mr = table_find(&pd->device->regions, sges[at].lkey);
+        if (mr && mr->is_uncached)
+            return true;
+    }
+    return false;
+}
+
 uint32_t list_cut(const struct tbr_sge *sges, uint64_t nbytes, struct tbr_sge *cut)
 {
     uint32_t count = 0;
@@ -174,15 +192,16 @@ uint32_t list_cut(const struct tbr_sge *sges, uint64_t nbytes, struct tbr_sge *c
     return count;
 }
 
-void list_store(const tbr_pd *pd, const struct tbr_sge *sges, uint64_t skipped,
+bool list_store(const tbr_pd *pd, const struct tbr_sge *sges, uint64_t skipped,
                 const uint8_t *bytes, size_t nbytes)
 {
     for (; nbytes; sges++) {
         size_t lead = smaller(skipped, sges->length), length = smaller(sges->length - lead, nbytes);
-        if (length)
-            store_in_order(memory_of(pd, sges, true) + lead, bytes, length);
+        if (length && !try_store_in_order(memory_of(pd, sges, true) + lead, bytes, length))
+            return false;
         skipped -= lead;
         bytes += length;
         nbytes -= length;
     }
+    return true;
 }

@@ -4,26 +4,26 @@
 
 #include "aiotbrdma_verbs.h"
 
-/* Queue-pair channel 0 carries notes, and its second channel datagrams. Each other one is lent to a
- * queue pair, which fetches large sends on the second. */
+/* Queue-pair channel 0 carries control messages, and its second channel datagrams. Each other one
+ * is lent to a queue pair, which fetches large sends on the second. */
 #define QP_CHANNELS (TBR_MAX_QP + 1)
 #define CHANNEL_OF(number) ((uint16_t)(TBR_FIRST_DEVICE_CHANNEL + 2 * (number)))
 #define FETCH_CHANNEL_OF(number) ((uint16_t)(CHANNEL_OF(number) + 1))
-#define NOTE_CHANNEL CHANNEL_OF(0)
+#define CONTROL_CHANNEL CHANNEL_OF(0)
 #define DATAGRAM_CHANNEL FETCH_CHANNEL_OF(0)
 
-enum note_type {
-    NOTE_HELLO = 1,
-    NOTE_ABSENT = 2,
-    NOTE_ACK = 3,
-    NOTE_GONE = 4,
-    NOTE_WRITTEN = 5,
+enum control_type {
+    CONTROL_HELLO = 1,
+    CONTROL_ABSENT = 2,
+    CONTROL_ACK = 3,
+    CONTROL_GONE = 4,
+    CONTROL_WRITTEN = 5,
 };
 
 enum hello_flag { WANTS_HELLO = 1, WANTS_ABSENT = 2 };
 
 /* A generation is one stay of a queue pair in RTR and RTS. Its number is also that of its gate. */
-struct note {
+struct control {
     uint8_t type, flags;
     uint8_t status; /* an ack's refusal of the next request; why the sender is gone */
     uint8_t access;
@@ -32,13 +32,16 @@ struct note {
     uint32_t receives; /* an ack's credit: so many of the next envelopes will find a receive */
 };
 
-/* A request that the responder must see. Its last bytes follow, or all of them. */
+/* An envelope is the header of a request that the responder's device must see: a send, a write with
+ * an immediate, or an empty request. Its last bytes follow, or all of them. */
 struct envelope {
     uint32_t to_generation, from_generation;
     uint32_t nbytes, imm_data;
     uint64_t key;     /* where a send's other bytes can be read; a write's rkey */
     uint64_t address; /* where a write's last bytes belong */
-    uint8_t opcode, is_solicited, rnr_retry, reserved[5];
+    uint8_t opcode, is_solicited, rnr_retry;
+    uint8_t has_ack, reserved[4];
+    uint32_t served, receives; /* as in an ack */
 };
 
 /* Its payload follows. */
@@ -49,7 +52,7 @@ struct datagram {
 
 #define MOST_CARRIED 65536u
 #define MESSAGE_BYTES (sizeof(struct envelope) + MOST_CARRIED)
-_Static_assert(sizeof(struct note) == 28 && sizeof(struct envelope) == 40 &&
+_Static_assert(sizeof(struct control) == 28 && sizeof(struct envelope) == 48 &&
                    sizeof(struct datagram) == 24,
                "no padding");
 

@@ -2,7 +2,7 @@
 #include "device.h"
 
 /* A peer that makes us answer, and takes no answers, is dropped. */
-#define MOST_NOTES_PENDING 131072
+#define MOST_CONTROLS_PENDING 131072
 
 struct peer *peer_find(tbr_device *device, const uint8_t *gid)
 {
@@ -18,14 +18,14 @@ static bool waits_for(const tbr_qp *qp, const uint8_t *gid)
            !memcmp(qp->attr.dgid, gid, TBR_GID_BYTES);
 }
 
-/* The failure of its receives then tells the queue pairs. */
+/* Aborts its connections. The queue pairs learn of it when the standing receives fail. */
 void peer_abort(struct peer *peer, int status)
 {
     tbr_connection_abort(peer->outgoing, status);
     tbr_connection_abort(peer->incoming, status);
 }
 
-/* One whose partner has said goodbye stays as it is, as on a card. */
+/* Fails a lost peer's queue pairs. One whose partner has said goodbye stays, as on a card. */
 static void lose(struct peer *peer)
 {
     peer->is_lost = true;
@@ -58,12 +58,12 @@ void peer_post(struct peer *peer, struct device_message *message, uint32_t gener
                bool may_wait)
 {
     message->peer = peer;
-    peer->notes_pending += message->carrier == NOTE_CHANNEL;
+    peer->controls_pending += message->carrier == CONTROL_CHANNEL;
     peer->datagrams_pending += message->carrier == DATAGRAM_CHANNEL;
     list_append(&peer->messages, &message->node);
     struct tbr_request *request = device_request(
         peer->device, peer->outgoing, TBR_SEND, message->carrier, (uintptr_t)message | TAG_MESSAGE);
-    request->flags = may_wait ? 0 : TBR_PROMPT | TBR_PATIENT;
+    request->flags = may_wait ? 0 : TBR_PROMPT | TBR_DELAYED_ACK;
     request->group = generation;
     request->local = message->bytes;
     request->nbytes = message->nbytes;
@@ -75,7 +75,7 @@ void *peer_send(struct peer *peer, uint16_t channel, uint32_t generation, size_t
     if (peer->is_lost)
         return NULL;
     struct device_message *message = message_new(CHANNEL_OF(channel), nbytes);
-    if (!message || (!channel && peer->notes_pending == MOST_NOTES_PENDING)) {
+    if (!message || (!channel && peer->controls_pending == MOST_CONTROLS_PENDING)) {
         peer_abort(peer, message ? TBR_PEER_FAULTY : TBR_NO_MEMORY);
         free(message);
         return NULL;
@@ -86,7 +86,7 @@ void *peer_send(struct peer *peer, uint16_t channel, uint32_t generation, size_t
 
 void peer_take_message_back(struct device_message *message)
 {
-    message->peer->notes_pending -= message->carrier == NOTE_CHANNEL;
+    message->peer->controls_pending -= message->carrier == CONTROL_CHANNEL;
     if (message->carrier == DATAGRAM_CHANNEL)
         datagram_sent(message->peer);
     list_remove(&message->node);
@@ -110,7 +110,7 @@ static struct qp_channel *open_channel(struct qp_channel *channel, struct peer *
 {
     memset(channel, 0, offsetof(struct qp_channel, buffers));
     channel->peer = peer;
-    channel->number = (uint16_t)((carrier - NOTE_CHANNEL) / 2);
+    channel->number = (uint16_t)((carrier - CONTROL_CHANNEL) / 2);
     channel->carrier = carrier;
     for (uint32_t index = 0; index < STANDING_RECEIVES; index++)
         post_receive(channel, index);
@@ -133,8 +133,9 @@ static enum reception take(struct qp_channel *channel, const uint8_t *bytes, siz
         return datagram_take(channel->peer, bytes, nbytes);
     if (channel->number)
         return channel->qp ? responder_take(channel->qp, bytes, nbytes) : TAKEN;
-    bool is_note = nbytes >= sizeof(struct note) && note_take(channel->peer, (const void *)bytes);
-    return is_note ? TAKEN : MALFORMED;
+    bool is_valid =
+        nbytes >= sizeof(struct control) && control_take(channel->peer, (const void *)bytes);
+    return is_valid ? TAKEN : MALFORMED;
 }
 
 void qp_channel_advance(struct qp_channel *channel)
@@ -168,8 +169,8 @@ void peer_take_arrival(struct qp_channel *channel, uint64_t status, uint64_t nby
         else
             qp_channel_advance(channel);
     }
-    /* Only after the last note, which may be a goodbye. */
-    if (status && channel->carrier == NOTE_CHANNEL && !channel->peer->is_lost)
+    /* Only after the last control message, which may be a goodbye. */
+    if (status && channel->carrier == CONTROL_CHANNEL && !channel->peer->is_lost)
         lose(channel->peer);
 }
 
@@ -188,7 +189,7 @@ void peers_lend_channel(tbr_qp *qp)
     qp->is_unreachable = !qp->channel;
     if (qp->channel) {
         qp->channel->qp = qp;
-        note_greet(qp, WANTS_HELLO);
+        control_greet(qp, WANTS_HELLO);
     }
     qp_schedule(qp);
 }
@@ -231,11 +232,11 @@ int tbr_device_attach(tbr_device *device, const uint8_t *own_gid, const uint8_t 
     return error;
 }
 
-/* The connection has ended, so all that points to the peer has completed, or does so at once. */
+/* Reaps all that points to the peer. The connection has ended, so that completes at once. */
 static void drain(struct peer *peer)
 {
     while ((peer->receives_pending || !list_empty(&peer->messages)) &&
-           device_reap(peer->device, NULL, TBR_POLL_LAST)) {
+           device_reap(peer->device, TBR_POLL_LAST)) {
     }
 }
 

@@ -7,15 +7,14 @@
 /* A caller that has polled this recently will poll again, so the thread only looks in at times. */
 #define RECENTLY (100 * MICROSECOND)
 #define LOOK_IN (1 * MILLISECOND)
-/* One that stops polling keeps the peers' writes waiting until then. If that is its habit, and it
- * was not merely preempted, it loses the rails for a while. */
+/* A caller that stops polling (a lapse) keeps the peers' writes waiting until then. If that is its
+ * habit, and it was not merely preempted, it loses the rails for a while. */
 #define NO_DRIVING_FOR (200 * MILLISECOND)
 #define LAPSES_IN_A_HABIT 4
 #define BETWEEN_LAPSES (3 * LOOK_IN)
 /* Mailboxes are polled without a pause while letters flow, and else at this interval. */
 #define MAILBOX_SPIN (200 * MICROSECOND)
 #define MAILBOX_NAP (10 * MICROSECOND)
-#define CROWDED_FOR (200 * MILLISECOND)
 #define MOST_DRIVEN_PEERS 4
 #define MOST_ROUNDS 64
 
@@ -30,6 +29,7 @@ struct tbr_request *device_request(tbr_device *device, tbr_connection *connectio
     request->channel = channel;
     request->user_data = user_data;
     device->has_unsubmitted = true;
+    device->has_output |= opcode != TBR_RECEIVE;
     return request;
 }
 
@@ -37,7 +37,7 @@ void device_submit(tbr_device *device)
 {
     if (!device->has_unsubmitted)
         return;
-    device->has_unsubmitted = false;
+    device->has_unsubmitted = device->has_output = false;
     /* Nobody knows which requests were dropped. */
     if (!tbr_submit(device->queue))
         FOR_EACH (struct peer, peer, &device->peers, node)
@@ -53,6 +53,10 @@ void device_advance(tbr_device *device)
             qp_channel_advance(peer->datagrams);
     }
     tbr_qp *qp;
+    while ((qp = LIST_FIRST(&device->replying, tbr_qp, replying_node))) {
+        list_remove(&qp->replying_node);
+        qp_schedule(qp);
+    }
     while ((qp = LIST_FIRST(&device->runnable, tbr_qp, runnable_node))) {
         list_remove(&qp->runnable_node);
         if (qp->is_doomed && is_active(qp)) {
@@ -61,10 +65,16 @@ void device_advance(tbr_device *device)
         }
         if (qp->channel)
             qp_channel_advance(qp->channel);
-        responder_acknowledge(qp, TBR_WC_SUCCESS);
         requester_advance(qp);
+        if (!responder_acknowledge_if_due(qp)) {
+            list_append_once(&device->replying, &qp->replying_node);
+            device_wake_by(device, qp->responder.served_at + 2 * LOOK_IN);
+        }
     }
-    device_submit(device);
+    if (device->has_output || !device->has_lease)
+        device_submit(device);
+    else if (device->has_unsubmitted)
+        device_wake_by(device, device->polled_at + 2 * LOOK_IN);
 }
 
 static void dispatch(tbr_device *device, const struct tbr_completion *completion)
@@ -90,13 +100,14 @@ static void dispatch(tbr_device *device, const struct tbr_completion *completion
     qp_schedule(qp);
 }
 
-/* Returns whether anything had completed. */
-bool device_reap(tbr_device *device, tbr_connection *drive, unsigned flags)
+/* These three return whether anything had completed. */
+static bool reap(tbr_device *device, tbr_connection *const *driven, unsigned count, unsigned flags)
 {
     if (!device->queue)
         return false;
     device_advance(device);
-    uint64_t first = device->head, tail = tbr_poll(device->queue, first, drive, flags);
+    device_submit(device);
+    uint64_t first = device->head, tail = tbr_poll_many(device->queue, first, driven, count, flags);
     const struct tbr_completion *ring = tbr_completions(device->queue);
     while (device->head != tail)
         dispatch(device, &ring[device->head++ % TBR_RING_ENTRIES]);
@@ -104,24 +115,27 @@ bool device_reap(tbr_device *device, tbr_connection *drive, unsigned flags)
     return tail != first;
 }
 
+bool device_reap(tbr_device *device, unsigned flags)
+{
+    return reap(device, NULL, 0, flags);
+}
+
 /* The rails of a few peers are read on this thread, which spares each answer a hand-over. */
 static bool drive_peers(tbr_device *device)
 {
-    unsigned count = 0;
-    FOR_EACH (struct peer, peer, &device->peers, node)
-        count++;
-    if (!count || count > MOST_DRIVEN_PEERS)
-        return device_reap(device, NULL, TBR_POLL_LAST);
-    bool moved = false;
+    tbr_connection *driven[2 * MOST_DRIVEN_PEERS];
+    unsigned count = 0, peers = 0;
     FOR_EACH (struct peer, peer, &device->peers, node) {
+        if (++peers > MOST_DRIVEN_PEERS)
+            return device_reap(device, TBR_POLL_LAST);
         if (peer->incoming != peer->outgoing)
-            moved |= device_reap(device, peer->incoming, TBR_POLL_AGAIN);
-        moved |= device_reap(device, peer->outgoing, TBR_POLL_AGAIN);
+            driven[count++] = peer->incoming;
+        driven[count++] = peer->outgoing;
     }
-    return moved;
+    return reap(device, driven, count, count ? TBR_POLL_AGAIN : TBR_POLL_LAST);
 }
 
-/* For a caller that polls. Unless it `drives`, it may go to sleep next. */
+/* Runs the device for a caller that polls. Unless it `drives`, it may go to sleep next. */
 void device_attend(tbr_device *device, bool drives)
 {
     if (device->drives_from && os_now() >= device->drives_from)
@@ -137,8 +151,8 @@ void device_attend(tbr_device *device, bool drives)
 
 void device_hand_back(tbr_device *device, bool wakes_thread)
 {
-    /* A peer could keep it busy for ever. */
-    for (int round = 0; round < MOST_ROUNDS && device_reap(device, NULL, TBR_POLL_LAST); round++) {
+    /* The rounds are bounded, since a peer could keep it busy for ever. */
+    for (int round = 0; round < MOST_ROUNDS && device_reap(device, TBR_POLL_LAST); round++) {
     }
     device->has_lease = false;
     if (!wakes_thread)
@@ -156,7 +170,7 @@ void device_wake_by(tbr_device *device, uint64_t deadline)
     device->wakes_at = smaller(device->wakes_at, deadline);
 }
 
-/* Returns the next deadline. */
+/* Schedules the queue pairs whose deadlines have passed, and returns the next deadline. */
 static uint64_t mind_deadlines(tbr_device *device, uint64_t now)
 {
     uint64_t soonest = NEVER;
@@ -191,28 +205,37 @@ static void sleep_until(tbr_device *device, uint64_t deadline, bool watches_queu
     device->stands_by = false;
 }
 
+static void let_contenders_in(tbr_device *device)
+{
+    device_unlock(device);
+    for (uint64_t began = os_now(); device->contenders;)
+        spin_pause(began);
+    device_lock(device);
+}
+
+/* The spin for the next letter, which begins when one has moved. */
 struct polling {
-    uint64_t active_at, crowded_until;
+    uint64_t began, limit;
 };
 
-static void poll_mailboxes(tbr_device *device, struct polling *polling)
+static void poll_mailboxes(tbr_device *device, struct polling *spin)
 {
     bool moved = mailboxes_advance(device);
-    moved |= drive_peers(device);
-    uint64_t now = os_now();
-    if (moved) {
-        polling->active_at = now;
-    } else if (now - polling->active_at > MAILBOX_SPIN || now < polling->crowded_until) {
-        sleep_until(device, now + MAILBOX_NAP, false);
-        return;
+    if (drive_peers(device) || moved) {
+        if (spin->limit)
+            spin_end(true);
+        spin->limit = spin_limit(spin->began = os_now(), MAILBOX_SPIN);
+    } else if (spin->limit) {
+        device_unlock(device);
+        if (!spin_again(spin->began, spin->limit)) {
+            spin_end(false);
+            spin->limit = 0;
+        }
+        device_lock(device);
+    } else {
+        sleep_until(device, os_now() + MAILBOX_NAP, false);
     }
-    device_unlock(device);
-    while (device->contenders)
-        os_pause(now);
-    /* A producer that spins on this core keeps it long after a yield, but not against a waker. */
-    if (!moved && os_pause(polling->active_at) > now - polling->active_at + MAILBOX_SPIN)
-        polling->crowded_until = now + CROWDED_FOR;
-    device_lock(device);
+    let_contenders_in(device);
 }
 
 struct lapses {
@@ -245,11 +268,8 @@ void *device_serve(void *argument)
             sleep_until(device, smaller(deadline, now + LOOK_IN), false);
         } else if (device->has_lease) {
             end_lapsed_lease(device, &lapses, now);
-        } else if (device_reap(device, NULL, TBR_POLL_WOKEN | TBR_POLL_LAST)) {
-            device_unlock(device);
-            while (device->contenders)
-                os_pause(now);
-            device_lock(device);
+        } else if (device_reap(device, TBR_POLL_WOKEN | TBR_POLL_LAST)) {
+            let_contenders_in(device);
         } else {
             sleep_until(device, deadline, true);
         }

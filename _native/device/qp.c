@@ -23,15 +23,16 @@ void qp_alarm_for(tbr_qp *qp, uint8_t status)
     events_raise(qp->alarms, event, qp->tag);
 }
 
-/* Afterwards neither the engine nor the peer touches memory on its behalf. */
+/* Parts from the partner. Afterwards neither the engine nor the peer touches memory for it. */
 static void end_generation(tbr_qp *qp, uint8_t status)
 {
     if (qp->channel) {
+        qp->responder.acknowledged -= qp->responder.has_enclosed_ack;
         responder_acknowledge(qp, TBR_WC_SUCCESS);
         requester_stop(qp);
         responder_stop(qp);
         tbr_gate_remove(qp->channel->peer->incoming, qp->generation);
-        note_send(qp, (struct note){.type = NOTE_GONE, .status = status});
+        control_send(qp, (struct control){.type = CONTROL_GONE, .status = status});
         struct qp_channel *channel = qp->channel;
         channel->qp = NULL;
         qp->channel = NULL;
@@ -44,6 +45,7 @@ static void end_generation(tbr_qp *qp, uint8_t status)
     list_remove(&qp->timed_node);
     list_remove(&qp->waiting_node);
     list_remove(&qp->crowded_node);
+    list_remove(&qp->replying_node);
 }
 
 void qp_fail(tbr_qp *qp, uint8_t status)
@@ -97,13 +99,24 @@ static void release(tbr_qp *qp)
     free(qp);
 }
 
+_Static_assert(TBR_MAX_QP < 1 << TBR_SLOT_SHIFT, "a slot has a number for each queue pair");
+
+void tbr_device_take_slot(tbr_device *device, uint32_t slot)
+{
+    device_lock(device);
+    device->slot = slot;
+    device_unlock(device);
+}
+
 static int enlist(tbr_device *device, tbr_qp *qp)
 {
     if (device->numbers.count >= TBR_MAX_QP)
         return refuse(ENOMEM, "a device has at most 8190 queue pairs; destroy some");
     do {
-        bool wraps = device->last_number < FIRST_NUMBER || device->last_number == LAST_NUMBER;
-        qp->number = device->last_number = wraps ? FIRST_NUMBER : device->last_number + 1;
+        uint32_t first = device->slot ? device->slot << TBR_SLOT_SHIFT : FIRST_NUMBER;
+        uint32_t last = device->slot ? first + (1u << TBR_SLOT_SHIFT) - 1 : LAST_NUMBER;
+        bool wraps = device->last_number < first || device->last_number == last;
+        qp->number = device->last_number = wraps ? first : device->last_number + 1;
     } while (table_find(&device->numbers, qp->number));
     if (!make_queues(qp) || !table_insert(&device->numbers, qp->number, qp))
         return refuse(ENOMEM, "out of memory");
@@ -111,6 +124,7 @@ static int enlist(tbr_device *device, tbr_qp *qp)
     list_init(&qp->timed_node);
     list_init(&qp->waiting_node);
     list_init(&qp->crowded_node);
+    list_init(&qp->replying_node);
     list_append(&device->qps, &qp->node);
     events_join(qp->alarms);
     qp->pd->users++;
@@ -125,8 +139,8 @@ tbr_qp *tbr_qp_new(tbr_pd *pd, struct tbr_qp_init *init, tbr_events *alarms, uin
     tbr_device *device = pd->device;
     tbr_cq *send_cq = init->send_cq, *recv_cq = init->recv_cq;
     struct tbr_qp_cap *cap = &init->cap;
-    if (init->qp_type != TBR_QPT_RC && init->qp_type != TBR_QPT_UD)
-        return refuse_new(EOPNOTSUPP, "only IBV_QPT_RC and IBV_QPT_UD are supported");
+    if (init->qp_type < TBR_QPT_RC || init->qp_type > TBR_QPT_UD)
+        return refuse_new(EOPNOTSUPP, "only IBV_QPT_RC, IBV_QPT_UC and IBV_QPT_UD are supported");
     if (init->srq && init->srq->pd->device != device)
         return refuse_new(EINVAL, "the shared receive queue belongs to another device");
     if (init->srq)
@@ -198,11 +212,12 @@ void tbr_qp_query(tbr_qp *qp, struct tbr_qp_attr *attr)
 
 enum {
     PLACE = TBR_QP_PKEY_INDEX | TBR_QP_PORT | TBR_QP_ACCESS_FLAGS,
-    RECEIVING = TBR_QP_AV | TBR_QP_PATH_MTU | TBR_QP_DEST_QPN | TBR_QP_RQ_PSN |
-        TBR_QP_MAX_DEST_RD_ATOMIC | TBR_QP_MIN_RNR_TIMER,
+    PATH = TBR_QP_AV | TBR_QP_PATH_MTU | TBR_QP_DEST_QPN | TBR_QP_RQ_PSN,
+    RECEIVING = PATH | TBR_QP_MAX_DEST_RD_ATOMIC | TBR_QP_MIN_RNR_TIMER,
     SENDING = TBR_QP_TIMEOUT | TBR_QP_RETRY_CNT | TBR_QP_RNR_RETRY | TBR_QP_SQ_PSN |
         TBR_QP_MAX_QP_RD_ATOMIC,
     TUNING = TBR_QP_CUR_STATE | TBR_QP_ACCESS_FLAGS | TBR_QP_MIN_RNR_TIMER,
+    UC_TUNING = TBR_QP_CUR_STATE | TBR_QP_ACCESS_FLAGS,
     UD_PLACE = TBR_QP_PKEY_INDEX | TBR_QP_PORT | TBR_QP_QKEY,
     UD_TUNING = TBR_QP_CUR_STATE | TBR_QP_QKEY,
     ALTERNATE_PATH = 0x44000
@@ -217,6 +232,11 @@ static const struct transition {
     {TBR_QPT_RC, TBR_QPS_INIT, TBR_QPS_RTR, RECEIVING, TBR_QP_ACCESS_FLAGS | TBR_QP_PKEY_INDEX},
     {TBR_QPT_RC, TBR_QPS_RTR, TBR_QPS_RTS, SENDING, TUNING},
     {TBR_QPT_RC, TBR_QPS_RTS, TBR_QPS_RTS, 0, TUNING},
+    {TBR_QPT_UC, TBR_QPS_RESET, TBR_QPS_INIT, PLACE, 0},
+    {TBR_QPT_UC, TBR_QPS_INIT, TBR_QPS_INIT, 0, PLACE},
+    {TBR_QPT_UC, TBR_QPS_INIT, TBR_QPS_RTR, PATH, TBR_QP_ACCESS_FLAGS | TBR_QP_PKEY_INDEX},
+    {TBR_QPT_UC, TBR_QPS_RTR, TBR_QPS_RTS, TBR_QP_SQ_PSN, UC_TUNING},
+    {TBR_QPT_UC, TBR_QPS_RTS, TBR_QPS_RTS, 0, UC_TUNING},
     {TBR_QPT_UD, TBR_QPS_RESET, TBR_QPS_INIT, UD_PLACE, 0},
     {TBR_QPT_UD, TBR_QPS_INIT, TBR_QPS_INIT, 0, UD_PLACE},
     {TBR_QPT_UD, TBR_QPS_INIT, TBR_QPS_RTR, 0, TBR_QP_PKEY_INDEX | TBR_QP_QKEY},
@@ -306,7 +326,7 @@ static int modify(tbr_qp *qp, const struct tbr_qp_attr *given, unsigned fields)
         qp_fail(qp, TBR_WC_SUCCESS);
         return 0;
     }
-    bool connects = attr.qp_state == TBR_QPS_RTR && qp->type == TBR_QPT_RC;
+    bool connects = attr.qp_state == TBR_QPS_RTR && qp->type != TBR_QPT_UD;
     if (connects) {
         uint32_t generation = ++device->last_generation | FIRST_GENERATION;
         if (!table_insert(&device->generations, generation, qp))
@@ -320,7 +340,7 @@ static int modify(tbr_qp *qp, const struct tbr_qp_attr *given, unsigned fields)
     else if (connects)
         peers_lend_channel(qp);
     else if (changes_access && qp->channel)
-        note_greet(qp, 0);
+        control_greet(qp, 0);
     return 0;
 }
 

@@ -67,7 +67,7 @@ bool receives_claim(tbr_qp *qp)
     return qp->responder.has_claimed = true;
 }
 
-/* Another queue pair could take those of a shared queue. */
+/* How many receives the partner can count on. None of a shared queue, which others may take. */
 uint32_t receives_credit(const tbr_qp *qp)
 {
     return shares_receives(qp) ? 0 : qp->receives->count + qp->responder.has_claimed;

@@ -50,7 +50,7 @@ void requester_stop(tbr_qp *qp)
         release(qp, send_at(qp, at));
 }
 
-/* The oldest request keeps the error that it has met. */
+/* Flushes the send queue. The oldest request keeps the error that it has met. */
 void requester_flush(tbr_qp *qp, bool reports)
 {
     struct requester *requester = &qp->requester;
@@ -64,11 +64,11 @@ void requester_flush(tbr_qp *qp, bool reports)
                                     .mask = requester->mask};
 }
 
-/* A later request has failed, and may have barred the gate before the oldest one was served. */
+/* Tells the responder to serve the oldest request, though a later one may have barred the gate. */
 static void vouch(tbr_qp *qp)
 {
     if (qp->channel && !qp->requester.has_vouched)
-        note_send(qp, (struct note){NOTE_WRITTEN, .number = qp->requester.acknowledged});
+        control_send(qp, (struct control){CONTROL_WRITTEN, .number = qp->requester.acknowledged});
     qp->requester.has_vouched = true;
 }
 
@@ -77,8 +77,8 @@ static uint64_t retry_ns(const tbr_qp *qp)
     return ((uint64_t)TIMEOUT_UNIT_NS << qp->attr.timeout) * (qp->attr.retry_cnt + 1);
 }
 
-/* A card learns that its partner has left only by retrying. Programs that end with a request too
- * many in flight count on being done by then. */
+/* Whether to delay the failure, as a card does, which learns only by retrying that its partner has
+ * left. Programs that end with a request too many in flight count on being done by then. */
 static bool is_in_grace(tbr_qp *qp, const struct send *send)
 {
     struct requester *requester = &qp->requester;
@@ -86,7 +86,8 @@ static bool is_in_grace(tbr_qp *qp, const struct send *send)
     if (send->status != TBR_WC_RETRY_EXC_ERR || !has_left || requester->has_asked)
         return false;
     if (!requester->fails_at) {
-        qp_set_deadline(qp, &requester->deadline, smaller(retry_ns(qp), LONGEST_GRACE));
+        qp_set_deadline(qp, &requester->deadline,
+                        qp->attr.timeout ? smaller(retry_ns(qp), LONGEST_GRACE) : LONGEST_GRACE);
         requester->fails_at = requester->deadline;
     }
     return os_now() < requester->fails_at;
@@ -110,7 +111,10 @@ static void complete_in_order(tbr_qp *qp)
             return;
         }
         if (send->staged) {
-            list_store(qp->pd, send->wr.sg_list, 0, send->staged, send->nbytes);
+            if (!list_store(qp->pd, send->wr.sg_list, 0, send->staged, send->nbytes)) {
+                qp_fail(qp, send->status = TBR_WC_LOC_PROT_ERR);
+                return;
+            }
             requester->staged--;
         }
         if (send->staged || send->copy)
@@ -147,8 +151,8 @@ void requester_take_completion(tbr_qp *qp, uint32_t index, uint64_t status, uint
             send->status = status_of(qp, send, status);
     } else if (is_atomic(send->wr.opcode)) {
         uint8_t *result = memory_of(qp->pd, send->wr.sg_list, true);
-        if (result)
-            memcpy(result, &value, sizeof value);
+        if (result && !try_copy(result, &value, sizeof value))
+            send->status = TBR_WC_LOC_PROT_ERR;
     }
 }
 
@@ -172,12 +176,14 @@ static void refuse_oldest(tbr_qp *qp, uint8_t status)
 }
 
 /* Returns false if the peer acknowledges what was never sent. */
-bool requester_take_ack(tbr_qp *qp, const struct note *ack)
+bool requester_take_ack(tbr_qp *qp, uint32_t served, uint32_t receives, uint8_t status)
 {
     struct requester *requester = &qp->requester;
-    uint8_t status = ack->status;
-    requester->credit = ack->receives;
-    for (; requester->acknowledged != ack->number; requester->acknowledged++) {
+    /* Control messages and envelopes overtake each other. */
+    if ((int32_t)(served - requester->acknowledged) < 0)
+        return true;
+    requester->credit = receives;
+    for (; requester->acknowledged != served; requester->acknowledged++) {
         struct send *send = oldest_unacknowledged(qp);
         if (!send)
             return false;
@@ -193,7 +199,7 @@ bool requester_take_ack(tbr_qp *qp, const struct note *ack)
     return true;
 }
 
-/* The engine's operations end by themselves, and may yet turn out to have succeeded. */
+/* Fails the oldest unacknowledged message. The engine's operations go on, and may succeed. */
 void requester_lose_partner(tbr_qp *qp)
 {
     qp->partner.is_gone = true;
@@ -236,7 +242,7 @@ void requester_time_out(tbr_qp *qp)
     requester->is_halted = true;
 }
 
-/* When the time is up the peer is asked, so that a late hello is never taken for none. */
+/* Waits for a hello. At the timeout it asks the peer, so a late hello is never taken for none. */
 static void await_partner(tbr_qp *qp)
 {
     struct requester *requester = &qp->requester;
@@ -248,7 +254,7 @@ static void await_partner(tbr_qp *qp)
         qp_set_deadline(qp, &requester->deadline, retry_ns(qp));
     } else if (os_now() >= requester->deadline) {
         requester->has_asked = true;
-        note_greet(qp, WANTS_HELLO | WANTS_ABSENT);
+        control_greet(qp, WANTS_HELLO | WANTS_ABSENT);
     }
 }
 
@@ -263,15 +269,16 @@ bool requester_is_sure_of(const tbr_qp *qp, const struct send *send)
            requester->announced - requester->acknowledged < requester->credit;
 }
 
-/* The responder's engine keeps the order and stops at an error, except after a read, which does not
- * bar the gate, and after a message, which only the responder's device carries out. */
+/* Whether the request must wait for earlier ones. The responder's engine keeps the order and stops
+ * at an error, except after a read, which does not bar the gate, and after a message, which only
+ * the responder's device carries out. */
 static bool must_wait(const tbr_qp *qp, const struct send *send)
 {
     const struct requester *requester = &qp->requester;
-    if (is_staged(send) && !(send->wr.send_flags & TBR_SEND_FENCE))
+    if (is_staged(qp, send) && !(send->wr.send_flags & TBR_SEND_FENCE))
         return requester->next - requester->head != requester->staged ||
                requester->staged == MOST_STAGED;
-    if (is_staged(send) || requester->staged)
+    if (is_staged(qp, send) || requester->staged)
         return requester->next != requester->head;
     bool is_only_a_message = is_send(send->wr.opcode) ||
                              send->nbytes <= (consumes_receive(send->wr.opcode) ? MOST_CARRIED : 0);
@@ -355,6 +362,8 @@ static int check(const tbr_qp *qp, const struct tbr_wr *wr, uint64_t nbytes)
         return refuse(EINVAL, "the queue pair cannot send yet; bring it to RTS first");
     if (wr->opcode > TBR_WR_ATOMIC_FETCH_AND_ADD)
         return refuse(EOPNOTSUPP, "only sends, writes, reads and the two atomics are supported");
+    if (wr->opcode >= TBR_WR_RDMA_READ && qp->type == TBR_QPT_UC)
+        return refuse(EINVAL, "a UC queue pair can only send and write; use IBV_QPT_RC");
     if (wr->num_sge > qp->cap.max_send_sge)
         return refuse(EINVAL, "the list is longer than the queue pair's max_send_sge");
     if (is_atomic(wr->opcode) &&
@@ -369,7 +378,7 @@ static int check(const tbr_qp *qp, const struct tbr_wr *wr, uint64_t nbytes)
                         "the send queue is full; wait for completions, or raise max_send_wr");
 }
 
-/* Inline data becomes one entry, which points at our copy. */
+/* Copies the request's list. Inline data becomes one entry, which points at our copy. */
 static void keep_list(tbr_qp *qp, struct send *send, uint32_t index)
 {
     struct tbr_wr *wr = &send->wr;
@@ -402,6 +411,7 @@ int requester_append(tbr_qp *qp, const struct tbr_wr *wr)
     if (wr->opcode >= TBR_WR_RDMA_READ)
         send->wr.send_flags &= ~(uint32_t)TBR_SEND_INLINE;
     keep_list(qp, send, index);
+    send->is_uncached = list_is_uncached(qp->pd, send->wr.sg_list, send->wr.num_sge);
     qp->device->sends_pending++;
     if (qp->attr.qp_state == TBR_QPS_ERR)
         requester_flush(qp, true);
@@ -411,7 +421,7 @@ int requester_append(tbr_qp *qp, const struct tbr_wr *wr)
 
 int requester_post(tbr_qp *qp, const struct tbr_wr *wr)
 {
-    return qp->type == TBR_QPT_RC
+    return qp->type != TBR_QPT_UD
                ? requester_append(qp, wr)
                : refuse(EINVAL, "a datagram needs an address handle, a queue pair and a Q_Key");
 }
@@ -420,6 +430,7 @@ int tbr_qp_post_send(tbr_qp *qp, const struct tbr_wr *requests, unsigned count, 
 {
     int error = 0;
     device_lock(qp->device);
+    responder_note_post(qp);
     for (*posted = 0; *posted < count && !(error = requester_post(qp, &requests[*posted]));)
         ++*posted;
     device_unlock(qp->device);

@@ -2,6 +2,10 @@
  * into the posted buffers, so no data waits here for a receive. */
 #include "device.h"
 
+/* A post this soon after a request is its reply. */
+#define REPLY_TIME (40 * MICROSECOND)
+#define REPLIES_FOR_TRUST 2
+
 void responder_flush(tbr_qp *qp, bool reports)
 {
     receives_flush(qp, reports);
@@ -21,15 +25,53 @@ void responder_stop(tbr_qp *qp)
     responder->deadline = 0;
 }
 
-/* A status refuses the next request, and then all later ones are discarded. */
+/* Acknowledges what was served. A status refuses the next request, and discards all later ones. */
 void responder_acknowledge(tbr_qp *qp, uint8_t status)
 {
     struct responder *responder = &qp->responder;
     if (qp->channel && (status || responder->served != responder->acknowledged))
-        note_send(qp, (struct note){NOTE_ACK, .status = status, .number = responder->served,
-                                    .receives = status ? 0 : receives_credit(qp)});
+        control_send(qp,
+                     (struct control){CONTROL_ACK, .status = status, .number = responder->served,
+                                      .receives = status ? 0 : receives_credit(qp)});
     responder->acknowledged = responder->served;
     responder->is_deaf |= status != 0;
+}
+
+/* Puts a due ack into the envelope, unless that could be held up: the partner may be waiting. */
+void responder_enclose_ack(tbr_qp *qp, struct envelope *envelope)
+{
+    struct responder *responder = &qp->responder;
+    const struct requester *requester = &qp->requester;
+    if (responder->served == responder->acknowledged || requester->operations ||
+        requester->announced != requester->acknowledged)
+        return;
+    envelope->has_ack = responder->has_enclosed_ack = true;
+    envelope->served = responder->acknowledged = responder->served;
+    envelope->receives = receives_credit(qp);
+}
+
+/* An ack that leaves with the reply saves a packet. But one that waits in vain delays the partner's
+ * completion, so the caller must first have shown that it replies. */
+bool responder_acknowledge_if_due(tbr_qp *qp)
+{
+    const struct responder *responder = &qp->responder;
+    if (responder->served - responder->acknowledged == 1 && responder->served_at &&
+        responder->replies == REPLIES_FOR_TRUST && qp->device->has_lease &&
+        os_now() < responder->served_at + REPLY_TIME)
+        return false;
+    responder_acknowledge(qp, TBR_WC_SUCCESS);
+    return true;
+}
+
+void responder_note_post(tbr_qp *qp)
+{
+    struct responder *responder = &qp->responder;
+    if (!responder->served_at)
+        return;
+    bool is_reply = os_now() < responder->served_at + REPLY_TIME;
+    responder->replies =
+        is_reply ? (unsigned)smaller(responder->replies + 1, REPLIES_FOR_TRUST) : 0;
+    responder->served_at = 0;
 }
 
 static enum reception reject(tbr_qp *qp, uint8_t here, uint8_t there)
@@ -126,7 +168,8 @@ static enum reception land_send(tbr_qp *qp, const struct envelope *envelope, siz
         return NOT_YET;
     }
     qp->responder.has_fetched = false;
-    list_store(pd, sges, envelope->nbytes - carried, (const uint8_t *)(envelope + 1), carried);
+    if (!list_store(pd, sges, envelope->nbytes - carried, (const uint8_t *)(envelope + 1), carried))
+        return reject(qp, TBR_WC_LOC_PROT_ERR, TBR_WC_REM_OP_ERR);
     return TAKEN;
 }
 
@@ -166,6 +209,8 @@ static enum reception serve(tbr_qp *qp, const struct envelope *envelope, size_t 
             envelope->is_solicited);
     }
     responder->served++;
+    responder->replies = responder->served_at ? 0 : responder->replies;
+    responder->served_at = os_now();
     responder->is_vouched_for = false;
     return TAKEN;
 }
@@ -181,11 +226,15 @@ enum reception responder_take(tbr_qp *qp, const uint8_t *bytes, size_t nbytes)
     /* It may have overtaken its sender's hello. */
     if (envelope->from_generation != qp->partner.generation)
         return envelope->from_generation > qp->partner.generation ? NOT_YET : TAKEN;
+    if (envelope->has_ack && !qp->partner.is_gone &&
+        !requester_take_ack(qp, envelope->served, envelope->receives, TBR_WC_SUCCESS))
+        return MALFORMED;
     if (qp->responder.fetches || qp->responder.abandoned || qp->is_doomed)
         return NOT_YET;
     if (qp->responder.is_deaf)
         return TAKEN;
-    /* Only the requester knows whether the refused store came first. It then says goodbye. */
+    /* Behind a barred gate, wait: only the requester knows whether the refused store came first. It
+     * then says goodbye, and otherwise vouches for this request. */
     if (!qp->responder.is_vouched_for &&
         !tbr_gate_is_open(qp->channel->peer->incoming, qp->generation))
         return NOT_YET;

@@ -3,6 +3,9 @@
 #include <stdlib.h>
 
 #include "engine.h"
+#include "util/faults.h"
+
+#define LONGEST_WAIT_WORTH_A_SPIN (300 * MICROSECOND)
 
 _Static_assert(TBR_MAX_RAILS <= 32, "a set of ports is one word");
 
@@ -25,21 +28,21 @@ void connection_end_call(tbr_connection *connection)
         pthread_cond_broadcast(&connection->calm);
 }
 
-/* A completion gives memory back, so it waits until the rails have let go of that. */
-static void do_chores(tbr_connection *connection)
+/* Runs the ports' deferred calls, and only then publishes completions, which give memory back. */
+static void do_deferred(tbr_connection *connection)
 {
     struct list reported;
     list_init(&reported);
     list_splice(&reported, &connection->reported);
-    uint32_t chores = connection->chores;
-    connection->chores = 0;
-    connection->does_chores = true;
+    uint32_t deferred = connection->deferred;
+    connection->deferred = 0;
+    connection->is_doing_deferred = true;
     connection->busy++;
-    for (; chores; chores &= chores - 1)
-        port_do_chores(&connection->ports[__builtin_ctz(chores)]);
+    for (; deferred; deferred &= deferred - 1)
+        port_do_deferred(&connection->ports[__builtin_ctz(deferred)]);
     if (--connection->busy == 0 && connection->pausing)
         pthread_cond_broadcast(&connection->calm);
-    connection->does_chores = false;
+    connection->is_doing_deferred = false;
     if (!list_empty(&reported))
         queue_wake_caller(queue_publish(&reported));
     connection_settle(connection, NULL);
@@ -47,9 +50,9 @@ static void do_chores(tbr_connection *connection)
 
 void connection_unlock(tbr_connection *connection)
 {
-    while (connection->chores && !connection->does_chores)
-        do_chores(connection);
-    bool publishes = !connection->does_chores && !list_empty(&connection->reported);
+    while (connection->deferred && !connection->is_doing_deferred)
+        do_deferred(connection);
+    bool publishes = !connection->is_doing_deferred && !list_empty(&connection->reported);
     tbr_queue *queue = publishes ? queue_publish(&connection->reported) : NULL;
     pthread_mutex_unlock(&connection->lock);
     if (queue)
@@ -78,18 +81,35 @@ void connection_quiesce(tbr_connection *connection)
     pthread_cond_broadcast(&connection->calm);
 }
 
+/* Outlasts a short round trip, since thunderbolt-net holds interrupts back for 128 us. */
+uint64_t connection_spin(const tbr_connection *connection)
+{
+    uint64_t needed = session_round_trip(connection->session) * 3 / 2;
+    return needed > SHORT_SPIN && needed <= LONGEST_WAIT_WORTH_A_SPIN ? needed : SHORT_SPIN;
+}
+
 void connection_forget(tbr_connection *connection, const void *owner)
 {
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
         struct port *port = &connection->ports[slot];
         if (port->rail && port->rail->kind->forget && port->rail->kind->forget(port->rail, owner)) {
             port->untidy = true;
-            connection->chores |= 1u << slot;
+            connection->deferred |= 1u << slot;
         }
     }
 }
 
-/* The connection must be quiet. */
+bool connection_lends(const tbr_connection *connection)
+{
+    for (unsigned slot = 0; slot < connection->port_count; slot++) {
+        const tbr_rail *rail = connection->ports[slot].rail;
+        if (rail && (rail->kind->recall || rail->kind->forget))
+            return true;
+    }
+    return false;
+}
+
+/* Makes the peer stop pulling from this range. The connection must be quiet (see core.h). */
 void connection_recall(tbr_connection *connection, const void *memory, size_t nbytes)
 {
     assert(!connection->busy);
@@ -100,13 +120,20 @@ void connection_recall(tbr_connection *connection, const void *memory, size_t nb
     }
 }
 
+/* Stops all I/O, so that any memory may be taken back. Others' loans go too, and are sent again. */
+void connection_stop_moving(tbr_connection *connection)
+{
+    connection_quiesce(connection);
+    connection_recall(connection, NULL, SIZE_MAX);
+}
+
 static void finish_if_failed(tbr_connection *connection)
 {
     struct session *session = connection->session;
-    if (!session_verdict(session) || session_finished(session) || connection->busy)
+    if (!session_end_status(session) || session_finished(session) || connection->busy)
         return;
     uint32_t storing = storing_ports(connection);
-    connection->chores |= storing;
+    connection->deferred |= storing;
     if (!storing) {
         connection_recall(connection, NULL, SIZE_MAX);
         session_finish(session, os_now());
@@ -118,7 +145,7 @@ static bool note_spent_ports(tbr_connection *connection)
 {
     bool any_open = false;
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
-        connection->chores |= (uint32_t)port_is_spent(&connection->ports[slot]) << slot;
+        connection->deferred |= (uint32_t)port_is_spent(&connection->ports[slot]) << slot;
         any_open |= connection->ports[slot].link != NULL;
     }
     return any_open;
@@ -150,26 +177,27 @@ static void schedule_tick(tbr_connection *connection)
     connection->postpones_tick = false;
 }
 
-void connection_settle(tbr_connection *connection, const struct port *tending)
+void connection_settle(tbr_connection *connection, const struct port *serving)
 {
     assert(pthread_mutex_trylock(&connection->lock) == EBUSY);
     if (!connection->session)
         return;
     finish_if_failed(connection);
     bool any_open = note_spent_ports(connection);
-    bool has_chores = connection->chores || connection->does_chores;
-    if (connection->released && !any_open && !has_chores && session_finished(connection->session)) {
+    bool has_deferred = connection->deferred || connection->is_doing_deferred;
+    if (connection->released && !any_open && !has_deferred &&
+        session_finished(connection->session)) {
         retire(connection);
         return;
     }
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
         struct port *port = &connection->ports[slot];
         if (port->link && !link_is_done(port->link))
-            port_watch(port, port != tending &&
+            port_watch(port, port != serving &&
                                  !(connection->gathering && link_output_can_wait(port->link)));
     }
-    if (!has_chores && session_take_news(connection->session) && !connection->released)
-        queue_publish_news(connection);
+    if (!has_deferred && session_take_event(connection->session) && !connection->released)
+        queue_publish_event(connection);
     schedule_tick(connection);
 }
 
@@ -215,7 +243,7 @@ static tbr_connection *find_unused(tbr_queue *home)
     pthread_mutex_init(&connection->lock, NULL);
     pthread_cond_init(&connection->calm, NULL);
     list_init(&connection->reported);
-    list_init(&connection->news_node);
+    list_init(&connection->event_node);
     for (unsigned slot = 0; slot < TBR_MAX_RAILS; slot++)
         connection->ports[slot].connection = connection;
     engine->newest = connection;
@@ -227,8 +255,8 @@ tbr_connection *tbr_connection_new(tbr_queue *queue, uint64_t tag, uint64_t time
     tbr_connection *connection = find_unused(queue);
     if (!connection)
         return NULL;
-    struct session_host host = {connection, regions_find, collect_report, regions_guard,
-                                os_memory_is_usable};
+    struct session_host host = {connection, regions_find, collect_report, regions_guard};
+    faults_install();
     struct session *session = session_new(&host, timeout_ns, os_random(), os_now());
     if (!session)
         return NULL;
@@ -240,7 +268,6 @@ tbr_connection *tbr_connection_new(tbr_queue *queue, uint64_t tag, uint64_t time
     connection->released = connection->gathering = false;
     drive_end_lease(connection);
     connection->replies_needed = 1;
-    connection->caller_spins = (struct spin_record){0};
     while (connection->port_count)
         connection->ports[--connection->port_count].taken = false;
     settle_and_unlock(connection);
@@ -252,6 +279,13 @@ void tbr_connection_close(tbr_connection *connection)
     connection_lock(connection);
     session_close(connection->session, os_now());
     connection->gathering = false;
+    settle_and_unlock(connection);
+}
+
+void tbr_resume(tbr_connection *connection, uint32_t channel)
+{
+    connection_lock(connection);
+    session_resume(connection->session, channel, os_now());
     settle_and_unlock(connection);
 }
 
@@ -300,7 +334,7 @@ void tbr_connection_state(tbr_connection *connection, struct tbr_connection_stat
     connection_lock(connection);
     struct session *session = connection->session;
     *state = (struct tbr_connection_state){
-        .status = session_finished(session) ? session_verdict(session) : TBR_OK,
+        .status = session_finished(session) ? session_end_status(session) : TBR_OK,
         .messages_waiting = session_messages_waiting(session),
     };
     for (unsigned slot = 0; slot < connection->port_count; slot++)
@@ -344,9 +378,9 @@ int tbr_rail_attach(tbr_connection *connection, tbr_rail *rail,
     unsigned slot = 0;
     while (slot < TBR_MAX_RAILS && (connection->ports[slot].taken || connection->ports[slot].link))
         slot++;
-    int error = session_verdict(connection->session) ? ENOTCONN
-                : slot == TBR_MAX_RAILS              ? EMLINK
-                                                     : 0;
+    int error = session_end_status(connection->session) ? ENOTCONN
+                : slot == TBR_MAX_RAILS                 ? EMLINK
+                                                        : 0;
     if (!error) {
         connection->port_count = (unsigned)larger(connection->port_count, slot + 1);
         error = port_open(&connection->ports[slot], rail, options);

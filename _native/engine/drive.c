@@ -4,13 +4,15 @@
  * the call, since the next operation usually follows at once. A caller that sleeps for an answer
  * keeps it too, and is woken by the rails themselves. If it turns to other work without handing the
  * lease back, that runs out, and the engine's threads serve the peer again. */
+#include <poll.h>
+
 #include "engine.h"
 
 #define FEW_POSTS 4
 #define FEW_DRIVEN 8
-#define MOMENT (2 * MICROSECOND)
 #define LEASE (1500 * MICROSECOND)
 #define MOST_PORTS (2 * TBR_MAX_RAILS)
+_Static_assert(MOST_PORTS <= 64, "a set of them is one word");
 
 /* Above this many bytes, copying would hold up the caller's event loop. */
 #define LIGHT_LOAD (320 * KIB)
@@ -18,7 +20,7 @@
 /* However much bulk keeps coming, the caller must see its signals and its timeout. */
 #define LONGEST_DRIVE (5 * MILLISECOND)
 
-/* Several rails need the engine's threads, to use several cores. */
+/* Whether the caller moves bulk itself. Several rails need the threads, to use several cores. */
 static bool drives_bulk(const tbr_queue *queue, const tbr_connection *connection)
 {
     return queue->drives_bulk && session_usable_links(connection->session) == 1;
@@ -30,7 +32,7 @@ static bool is_light(const tbr_queue *queue, const tbr_connection *connection)
            (session_load(connection->session) <= LIGHT_LOAD || drives_bulk(queue, connection));
 }
 
-/* Bulk is left to the engine's threads, but a small stripe need not wait for one to wake. */
+/* Writes small output on this thread, which saves a wake-up. Bulk is left to the engine's. */
 static bool write_light(const tbr_queue *queue, tbr_connection *connection, bool is_idle)
 {
     bool moved = false;
@@ -60,7 +62,7 @@ static bool note_driven(tbr_queue *queue, tbr_connection *connection)
     return connection->driver == queue;
 }
 
-/* A caller that goes round many connections takes longer to come back to each. */
+/* Extends a lease that is half over, and by more if the caller goes round many connections. */
 static bool renew_lease(const tbr_queue *queue, tbr_connection *connection, uint64_t now)
 {
     if (connection->lease_end >= now + LEASE / 2)
@@ -82,7 +84,7 @@ void drive_end_lease(tbr_connection *connection)
 
 /* ---- Posting ---- */
 
-/* The connection is locked, and has just been given operations: receives, unless it `speaks`. */
+/* Sends what was just posted to the locked connection. Unless it `speaks`, that was receives. */
 void drive_posted(tbr_queue *queue, tbr_connection *connection, bool gathers, bool speaks,
                   uint64_t now)
 {
@@ -130,7 +132,8 @@ struct port_set {
     bool has_output[MOST_PORTS];
     unsigned count;
     uint64_t began, limit; /* of the spin, which begins anew when bulk has moved */
-    bool spins;            /* and does not only look for a moment */
+    bool spins;            /* and does not only look once */
+    bool has_bulk;
 };
 
 static bool awaits_room(const struct port *port)
@@ -151,10 +154,10 @@ static void enlist(tbr_queue *queue, tbr_connection *connection, struct port_set
     if (has_completion(queue, connection) || !note_driven(queue, connection))
         return;
     if (set->spins && !set->count)
-        set->limit = spin_limit(&connection->caller_spins, set->began,
-                                larger(set->limit, spin_for_answer(connection)));
+        set->limit = spin_limit(set->began, larger(set->limit, connection_spin(connection)));
     renew_lease(queue, connection, set->began);
     connection->polls_output = drives_bulk(queue, connection);
+    set->has_bulk |= connection->polls_output;
     for (unsigned slot = 0; slot < connection->port_count; slot++) {
         struct port *port = &connection->ports[slot];
         if (port->link && !link_is_done(port->link)) {
@@ -165,13 +168,36 @@ static void enlist(tbr_queue *queue, tbr_connection *connection, struct port_set
     }
 }
 
+/* A bit for each port that is worth a read. All sockets are asked in one system call, and a lone
+ * one is not asked, since reading it costs no more. */
+static uint64_t find_readable(const struct port_set *set)
+{
+    if (set->count == 1 && set->ports[0]->rail->kind->is_socket && !set->has_bulk)
+        return 1;
+    struct pollfd sockets[MOST_PORTS];
+    uint64_t readable = 0;
+    bool has_socket = false;
+    for (unsigned at = 0; at < set->count; at++) {
+        tbr_rail *rail = set->ports[at]->rail;
+        sockets[at] = (struct pollfd){rail->kind->is_socket ? rail->fd : -1, POLLIN, 0};
+        has_socket |= rail->kind->is_socket;
+        if (!rail->kind->is_socket)
+            readable |= (uint64_t)rail->kind->is_readable(rail) << at;
+    }
+    if (has_socket && poll(sockets, set->count, 0) > 0)
+        for (unsigned at = 0; at < set->count; at++)
+            readable |= (uint64_t)(sockets[at].revents != 0) << at;
+    return readable;
+}
+
 /* Returns false if the wait is over, though nothing has completed. */
 static bool look_round(tbr_queue *queue, struct port_set *set)
 {
     bool goes_on = true;
+    uint64_t readable = find_readable(set);
     for (unsigned at = 0; at < set->count; at++) {
         struct port *port = set->ports[at];
-        bool is_readable = port->rail->kind->is_readable(port->rail);
+        bool is_readable = readable >> at & 1;
         if (!is_readable && !set->has_output[at])
             continue;
         tbr_connection *connection = port->connection;
@@ -192,7 +218,7 @@ static void dismiss(tbr_queue *queue, tbr_connection *connection, bool has_spun,
     if (!may_keep) {
         drive_end_lease(connection);
     } else if (queue->has_done || comes_back) {
-        connection->is_watched &= !has_spun;
+        connection->is_watched &= !(has_spun || comes_back);
     } else {
         connection->is_watched = connection->caller_sleeps = true;
         connection->polls_output = false;
@@ -201,29 +227,30 @@ static void dismiss(tbr_queue *queue, tbr_connection *connection, bool has_spun,
         write_light(queue, connection, true);
 }
 
-/* Runs the connections until something completes, for `spin_ns` at most. With 0 it is only for a
- * moment, since the caller comes back at once. */
+/* Runs the connections until something completes, for `spin_ns` at most. With 0 it is one
+ * look, since the caller comes back at once. */
 void drive(tbr_queue *queue, tbr_connection *const *connections, unsigned count, uint64_t spin_ns)
 {
     struct port_set set;
     set.count = 0;
     set.spins = spin_ns;
+    set.has_bulk = false;
     uint64_t end = (set.began = os_now()) + LONGEST_DRIVE;
-    set.limit = spin_ns ? spin_ns : MOMENT;
+    set.limit = spin_ns;
     for (unsigned at = 0; at < count; at++) {
         connection_lock(connections[at]);
         enlist(queue, connections[at], &set);
         connection_settle(connections[at], NULL);
         connection_unlock(connections[at]);
     }
-    while (set.count && look_round(queue, &set) && !queue->has_done && set.began < end &&
-           spin_again(set.began, set.limit)) {
+    while (set.count && look_round(queue, &set) && !queue->has_done && set.limit &&
+           set.began < end && spin_again(set.began, set.limit)) {
     }
+    if (set.count && set.limit)
+        spin_end(queue->has_done);
     for (unsigned at = 0; at < set.count;) {
         tbr_connection *connection = set.ports[at]->connection;
         connection_lock(connection);
-        if (!at && spin_ns && set.limit)
-            spin_record(&connection->caller_spins, queue->has_done);
         while (at < set.count && set.ports[at]->connection == connection)
             set.ports[at++]->users--;
         dismiss(queue, connection, set.limit, !spin_ns);
@@ -232,7 +259,7 @@ void drive(tbr_queue *queue, tbr_connection *const *connections, unsigned count,
     }
 }
 
-/* The queue's poller has found input on this port. */
+/* Serves a port on which the queue's poller has found input. */
 void drive_woken(tbr_queue *queue, struct port *port)
 {
     tbr_connection *connection = port->connection;
@@ -250,7 +277,7 @@ void drive_woken(tbr_queue *queue, struct port *port)
     connection_unlock(connection);
 }
 
-/* The leases stay, since more bulk usually follows. Output that is left goes to the threads. */
+/* Leaves remaining output to the threads. The leases stay, since more bulk usually follows. */
 void drive_end_bulk(tbr_queue *queue)
 {
     for (unsigned at = 0; at < queue->driven_count; at++) {

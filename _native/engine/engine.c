@@ -10,7 +10,8 @@ tbr_engine *tbr_engine_new(unsigned max_threads)
     if (!engine)
         return NULL;
     engine->max_threads = (unsigned)clamp(max_threads, 1, MAX_THREADS);
-    engine->next_tick = NEVER;
+    engine->next_tick = engine->latency_end = NEVER;
+    engine->latency_fd = -1;
     engine->regions.seed = os_random();
     pthread_mutex_init(&engine->threads_lock, NULL);
     pthread_mutex_init(&engine->timer_lock, NULL);
@@ -45,6 +46,7 @@ void tbr_engine_free(tbr_engine *engine)
         free(connection);
     }
     table_clear(&engine->regions, regions_free);
+    os_close(engine->latency_fd);
     os_close(engine->poller);
     os_close(engine->timer_fd);
     os_close(engine->stop_fd);

@@ -5,10 +5,9 @@
 #ifndef TBR_ENGINE_H
 #define TBR_ENGINE_H
 
-#include <sched.h>
-
 #include "core/core.h"
 #include "os/os.h"
+#include "os/spin.h"
 #include "rails/rail.h"
 #include "util/table.h"
 
@@ -17,16 +16,6 @@
 #define MOST_DRIVEN 1024
 /* Timers this close to due fire together. */
 #define TICK_SLACK (200 * MICROSECOND)
-
-/* How long a thread spins, and how long one does that has nothing else to do but sleep. */
-#define SHORT_SPIN (80 * MICROSECOND)
-#define LONG_SPIN (600 * MICROSECOND)
-
-/* Spinning that keeps failing is skipped for more and more turns. */
-struct spin_record {
-    unsigned skips, penalty;
-    bool is_trial; /* the first after skips */
-};
 
 /* A rail's place in a connection. Its address is its token in the poller. */
 struct port {
@@ -39,15 +28,14 @@ struct port {
     unsigned users;     /* threads that use the rail without the lock */
     bool taken;         /* the caller knows this slot */
     bool reading, writing;
-    bool untidy;  /* the rail has forgotten memory that is still registered */
-    bool storing; /* a read is still in progress in the device, with no thread in it */
-    bool tended;  /* a thread keeps reading, so nobody need be woken */
-    bool input_armed, output_armed, nudged, dozing;
+    bool untidy;     /* the rail has forgotten memory that is still registered */
+    bool storing;    /* a read is still in progress in the device, with no thread in it */
+    bool has_reader; /* a thread keeps reading, so nobody need be woken */
+    bool input_armed, output_armed, nudged, is_sleeping;
     bool blocked;      /* the rail took less than it was given */
     bool rung;         /* its doorbell rang during a write */
     size_t read_bytes; /* since a thread last chose whether to spin */
     size_t unanswered; /* payload that was read without a pause, and with no write between */
-    struct spin_record spins;
     struct tbr_rail_stats last_stats;
 };
 
@@ -62,30 +50,30 @@ struct tbr_connection {
     pthread_cond_t calm;
     struct session *session;
     uint64_t tag, generation;
-    unsigned busy;    /* reads and writes in progress */
-    unsigned pausing; /* callers that wait for `busy` to reach 0 */
-    uint32_t chores;  /* a bit for each port that must call its driver, once the lock is free */
-    bool does_chores; /* a thread is at it, and completions and news wait for that */
+    unsigned busy;     /* reads and writes in progress */
+    unsigned pausing;  /* callers that wait for `busy` to reach 0 */
+    uint32_t deferred; /* a bit for each port that must call its driver, once the lock is free */
+    bool is_doing_deferred; /* a thread does that now, and completions and events wait */
     bool released;
     uint64_t lease_end; /* while not 0, the caller's thread reads the rails */
     bool gathering;     /* the caller holds back small output until its next poll */
     /* These hold only with the lease. */
     bool is_watched;     /* by the driver's poller */
-    bool caller_sleeps;  /* there, or may soon */
+    bool caller_sleeps;  /* in that poller, or may soon */
     bool postpones_tick; /* the lease was just renewed, or given back */
     bool polls_output;   /* the caller itself tries again when a rail is full */
     bool defers_acks;    /* for the reply that the caller is expected to post */
-    int replies_needed;  /* before that is expected */
+    int replies_needed;  /* prompt replies still needed before acks are deferred */
     uint64_t message_at; /* when the caller read one that it has not yet replied to */
     struct list reported;
     struct port ports[TBR_MAX_RAILS];
     unsigned port_count; /* one past the last that was ever used */
 
-    struct spin_record caller_spins;
+    uint64_t small_reads, small_reads_since;
     tbr_queue *driver; /* the last queue that noted it as driven */
 
     tbr_queue *home;
-    struct list news_node; /* under its home's done_lock */
+    struct list event_node; /* under its home's done_lock */
 };
 
 /* Also reused and never freed, since it is woken after a connection's lock is released. */
@@ -96,10 +84,10 @@ struct tbr_queue {
     int wake_fd, poller; /* the second has the first, and the ports that the caller watches */
 
     pthread_mutex_t done_lock;
-    struct list done, news;
+    struct list done, events;
     atomic_bool has_done, caller_polls, caller_woken;
 
-    /* The caller's. */
+    /* Only the caller's thread uses these. */
     _Alignas(64) unsigned driven_count, spare_count, posts_since_poll;
     bool drives_bulk;
     tbr_connection *driven[MOST_DRIVEN]; /* it holds their leases, or gathers their output */
@@ -123,6 +111,8 @@ struct tbr_engine {
 
     pthread_mutex_t timer_lock;
     _Atomic uint64_t next_tick;
+    int latency_fd; /* /dev/cpu_dma_latency, until `latency_end` */
+    uint64_t latency_end;
 
     pthread_mutex_t regions_lock;
     struct table regions;
@@ -131,14 +121,19 @@ struct tbr_engine {
 
 /* connection.c */
 void connection_lock(tbr_connection *connection);
-/* Acts on all that changed under the lock. `tending` is a port whose output the caller sends. */
-void connection_settle(tbr_connection *connection, const struct port *tending);
-/* First does the chores. */
+/* Acts on all that changed under the lock. `serving` is a port whose output the caller sends. */
+void connection_settle(tbr_connection *connection, const struct port *serving);
+/* Does the deferred work, unlocks, and publishes completions. */
 void connection_unlock(tbr_connection *connection);
-/* Round a call that may wait for a driver. The lock is free between the two. */
+/* Put these round a call that may wait for a driver. The lock is free between the two. */
 void connection_begin_call(tbr_connection *connection);
 void connection_end_call(tbr_connection *connection);
 void connection_quiesce(tbr_connection *connection);
+/* The spin that is long enough for an answer. */
+uint64_t connection_spin(const tbr_connection *connection);
+/* Whether the peer or a device may use memory between a rail's calls. */
+void connection_stop_moving(tbr_connection *connection);
+bool connection_lends(const tbr_connection *connection);
 void connection_recall(tbr_connection *connection, const void *memory, size_t nbytes);
 void connection_forget(tbr_connection *connection, const void *owner);
 void connection_tick(tbr_connection *connection, uint64_t now);
@@ -153,18 +148,9 @@ void port_tick(struct port *port);
 void port_watch(struct port *port, bool for_output);
 int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options);
 bool port_is_spent(const struct port *port);
-void port_do_chores(struct port *port);
+void port_do_deferred(struct port *port);
 void port_answer(struct port *port);
 void port_serve(uint64_t token);
-
-/* spin.c */
-/* The spin that is long enough for an answer on this connection. */
-uint64_t spin_for_answer(const tbr_connection *connection);
-/* How long to spin now. It may be 0, and is then not to be recorded. */
-uint64_t spin_limit(struct spin_record *record, uint64_t now, uint64_t usual);
-void spin_record(struct spin_record *record, bool paid);
-/* Call between tries. Returns false when the time is up. */
-bool spin_again(uint64_t began, uint64_t limit);
 
 /* drive.c */
 enum keeping { KEEP_NONE, KEEP_WATCHED, KEEP_ALL };
@@ -179,8 +165,12 @@ void drive_end_lease(tbr_connection *connection);
 /* replies.c */
 void replies_note_message(tbr_connection *connection);
 void replies_note_post(tbr_connection *connection, uint64_t now);
-/* `was_late` if the acknowledgements have been kept waiting for long. */
+/* Stops deferring acks. `was_late` if they have been kept waiting for long. */
 void replies_stop_waiting(tbr_connection *connection, bool was_late);
+
+/* latency.c. The first needs the connection's lock, and the second the timer's. */
+void latency_note_small_read(tbr_connection *connection, uint64_t now);
+void latency_let_go_if_idle(tbr_engine *engine, uint64_t now);
 
 /* regions.c */
 const struct region *regions_find(void *connection, uint64_t key);
@@ -191,7 +181,7 @@ void regions_free(void *exposed);
 /* These two need the connection's lock. The first leaves it to its caller to wake the last queue.
  */
 tbr_queue *queue_publish(struct list *reported);
-void queue_publish_news(tbr_connection *connection);
+void queue_publish_event(tbr_connection *connection);
 void queue_wake_caller(tbr_queue *queue);
 void queue_destroy(tbr_queue *queue);
 

@@ -33,7 +33,7 @@ static bool may_do_io(struct port *port)
     while (connection->pausing)
         pthread_cond_wait(&connection->calm, &connection->lock);
     return port->link && !link_is_done(port->link) && !is_held(port) &&
-           (!session_verdict(connection->session) || session_finished(connection->session));
+           (!session_end_status(connection->session) || session_finished(connection->session));
 }
 
 static void begin_io(struct port *port, bool *activity)
@@ -67,6 +67,20 @@ static uint64_t end_io(struct port *port, bool *activity, ssize_t outcome)
     return now;
 }
 
+static void store_held(struct port *port)
+{
+    while (link_place_held(port->link)) {
+        /* A thread that waits to quiesce the connection must find none of them placed. */
+        bool unlocks = !port->connection->pausing;
+        if (unlocks)
+            begin_io(port, &port->reading);
+        link_store_held(port->link);
+        if (unlocks)
+            end_io(port, &port->reading, 0);
+        link_finish_held(port->link);
+    }
+}
+
 /* These two return whether any bytes moved. */
 
 bool port_read(struct port *port)
@@ -83,12 +97,15 @@ bool port_read(struct port *port)
     uint64_t now = end_io(port, &port->reading, outcome);
     port->storing = port->rail->is_storing;
     port->read_bytes += nbytes;
+    if (nbytes && nbytes < BULK_BYTES)
+        latency_note_small_read(port->connection, now);
     if (count > 1)
         port->unanswered = nbytes >= spaces[0].nbytes ? port->unanswered + nbytes : 0;
     if (port->storing)
         link_received_part(port->link, nbytes, now);
     else
         link_received(port->link, nbytes, now);
+    store_held(port);
     return nbytes != 0;
 }
 
@@ -101,14 +118,14 @@ bool port_write(struct port *port)
     begin_io(port, &port->writing);
     unsigned count;
     const struct piece *pieces = link_seal(port->link, &count);
-    ssize_t outcome = port->rail->kind->write(port->rail, pieces, count);
+    ssize_t outcome = pieces ? port->rail->kind->write(port->rail, pieces, count) : -EFAULT;
     size_t nbytes = outcome > 0 ? (size_t)outcome : 0;
     port->blocked =
         !link_sent(port->link, nbytes, end_io(port, &port->writing, outcome)) && !port->rung;
     return nbytes != 0;
 }
 
-/* No thread may read or write it, or start to. */
+/* Stops the device's store in progress. No thread may read or write the port, or start to. */
 void port_stop_storing(struct port *port)
 {
     assert(port->storing && !port->reading && !port->writing);
@@ -150,17 +167,17 @@ static void nudge(struct port *port)
     port->nudged = true;
 }
 
-static void watch_doorbell(struct port *port, bool dozing)
+static void watch_doorbell(struct port *port, bool is_sleeping)
 {
-    bool falls_asleep = dozing && !port->dozing;
-    if (dozing != port->dozing)
-        port->rail->kind->doze(port->rail, port->dozing = dozing);
+    bool falls_asleep = is_sleeping && !port->is_sleeping;
+    if (is_sleeping != port->is_sleeping)
+        port->rail->kind->set_sleeping(port->rail, port->is_sleeping = is_sleeping);
     /* Nobody rang for what came while we were awake. */
     if (falls_asleep && port->rail->kind->is_readable(port->rail))
         nudge(port);
     if (port->watcher && port->input_armed)
         arm_input(port, OS_NOTHING);
-    else if (!port->watcher && !port->input_armed && (!port->tended || port->blocked))
+    else if (!port->watcher && !port->input_armed && (!port->has_reader || port->blocked))
         arm_input(port, OS_READABLE);
 }
 
@@ -178,12 +195,12 @@ static void set_watcher(struct port *port, tbr_queue *watcher)
 void port_watch(struct port *port, bool for_output)
 {
     const tbr_connection *connection = port->connection;
-    bool has_doorbell = port->rail->kind->doze != NULL;
+    bool has_doorbell = port->rail->kind->set_sleeping != NULL;
     if (is_held(port))
         return;
     set_watcher(port, connection->is_watched && !port->blocked ? connection->driver : NULL);
     bool sleeps = connection->is_watched && connection->caller_sleeps;
-    bool unread = !port->tended && (!connection->lease_end || sleeps);
+    bool unread = !port->has_reader && (!connection->lease_end || sleeps);
     if (has_doorbell)
         watch_doorbell(port, unread);
     else if ((unread && !port->watcher) != port->input_armed)
@@ -203,7 +220,7 @@ void port_watch(struct port *port, bool for_output)
     os_arm(connection->engine->poller, port->output_fd, token_of(port) | OUTPUT_TOKEN, OS_WRITABLE);
 }
 
-/* Returns the rail, which is still open. */
+/* Takes the rail out of the pollers and the port, and returns it, still open. */
 static tbr_rail *unwatch(struct port *port)
 {
     int poller = port->connection->engine->poller;
@@ -218,18 +235,18 @@ static tbr_rail *unwatch(struct port *port)
     return rail;
 }
 
-/* Returns 0, or an errno and leaves the rail to the caller. */
+/* Puts the rail into the port. Returns 0, or an errno and leaves the rail to the caller. */
 int port_open(struct port *port, tbr_rail *rail, const struct tbr_rail_options *options)
 {
     assert(!port->rail && !port->link && !port->users);
     tbr_connection *connection = port->connection;
     int poller = connection->engine->poller;
     port->rail = rail;
-    port->input_armed = port->output_armed = port->nudged = port->dozing = port->blocked = false;
+    port->input_armed = port->output_armed = port->nudged = port->is_sleeping = port->blocked =
+        false;
     port->nudge_fd = -1;
-    port->spins = (struct spin_record){0};
     /* A doorbell need never be writable, and an event always is. */
-    port->output_fd = rail->kind->doze ? os_event_new() : os_duplicate(rail->fd);
+    port->output_fd = rail->kind->set_sleeping ? os_event_new() : os_duplicate(rail->fd);
     if (port->output_fd >= 0 && os_watch(poller, rail->fd, token_of(port)) &&
         os_watch(poller, port->output_fd, token_of(port) | OUTPUT_TOKEN)) {
         struct link_traits traits = {*options, rail->kind->handicap_ns, rail->kind->lossy,
@@ -248,7 +265,7 @@ bool port_is_spent(const struct port *port)
     return port->rail && !port->users && link_is_done(port->link);
 }
 
-/* The link outlasts the rail: until that is closed, a device may still store for it. */
+/* Closes the rail and only then frees the link, for which a device may store until then. */
 static void close_port(struct port *port)
 {
     link_fail(port->link, 0);
@@ -264,13 +281,13 @@ static void close_port(struct port *port)
     port->link = NULL;
 }
 
-void port_do_chores(struct port *port)
+void port_do_deferred(struct port *port)
 {
     const struct session *session = port->connection->session;
     if (port_is_spent(port))
         close_port(port);
-    if (port->storing && session_verdict(session) && !session_finished(session) && !port->reading &&
-        !port->writing)
+    if (port->storing && session_end_status(session) && !session_finished(session) &&
+        !port->reading && !port->writing)
         port_stop_storing(port);
     if (port->untidy) {
         port->untidy = false;
@@ -280,8 +297,8 @@ void port_do_chores(struct port *port)
     }
 }
 
-/* The peer that has just asked for a little will probably ask again. Bulk on several rails needs
- * the cores for its own work. */
+/* Spins for more input, and returns whether it came: a peer that has just asked for a little will
+ * probably ask again. Not for bulk on several rails, which needs the cores. */
 static bool await_input(struct port *port)
 {
     tbr_connection *connection = port->connection;
@@ -290,7 +307,7 @@ static bool await_input(struct port *port)
     if (is_bulk || connection->lease_end || port->blocked)
         return false;
     uint64_t began = os_now();
-    uint64_t limit = spin_limit(&port->spins, began, spin_for_answer(connection));
+    uint64_t limit = spin_limit(began, connection_spin(connection));
     if (!limit || !threads_have_spare(connection->engine))
         return false;
     connection_unlock(connection);
@@ -298,11 +315,11 @@ static bool await_input(struct port *port)
     while (!(readable = port->rail->kind->is_readable(port->rail)) && spin_again(began, limit)) {
     }
     connection_lock(connection);
-    spin_record(&port->spins, readable);
+    spin_end(readable);
     return readable;
 }
 
-/* The peer stops sending when its part of a DMA ring is unanswered. */
+/* How much to read before an ack. The peer stops when its part of a DMA ring is unanswered. */
 static size_t answer_bytes(const struct port *port)
 {
     size_t ring_bytes = port->rail->ring_frames * 4 * KIB;
@@ -332,13 +349,13 @@ static void work_on(struct port *port, bool reads)
     }
 }
 
-/* Its descriptor was readable. */
+/* Silences the rail's doorbell, if it has one, after its descriptor was readable. */
 void port_answer(struct port *port)
 {
     if (!port->rail->kind->answer)
         return;
     port->rail->kind->answer(port->rail);
-    port->rail->kind->doze(port->rail, port->dozing = false);
+    port->rail->kind->set_sleeping(port->rail, port->is_sleeping = false);
     port->rung = true;
     port->blocked = false;
 }
@@ -363,11 +380,11 @@ void port_serve(uint64_t token)
     connection_lock(connection);
     if (port->rail) {
         take_event(port, token);
-        bool reads = !(token & OUTPUT_TOKEN) && !port->tended;
+        bool reads = !(token & OUTPUT_TOKEN) && !port->has_reader;
         port->users++;
-        port->tended |= reads;
+        port->has_reader |= reads;
         work_on(port, reads);
-        port->tended &= !reads;
+        port->has_reader &= !reads;
         port->users--;
         connection_settle(connection, NULL);
     }

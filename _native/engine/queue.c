@@ -142,10 +142,26 @@ int64_t tbr_cancel(uint64_t operation)
 void tbr_cancel_group(tbr_connection *connection, uint32_t group)
 {
     connection_lock(connection);
-    connection_quiesce(connection);
-    /* Other operations' loans go too, and are only sent again. */
-    connection_recall(connection, NULL, SIZE_MAX);
+    connection_stop_moving(connection);
     session_cancel_group(connection->session, group, os_now());
+    connection_settle(connection, NULL);
+    connection_unlock(connection);
+}
+
+int64_t tbr_pace(tbr_connection *connection, struct tbr_pace *pace, uint64_t allowed)
+{
+    connection_lock(connection);
+    int64_t settled = session_pace(connection->session, pace, allowed, os_now());
+    connection_settle(connection, NULL);
+    connection_unlock(connection);
+    return settled;
+}
+
+void tbr_pace_fail(tbr_connection *connection, struct tbr_pace *pace)
+{
+    connection_lock(connection);
+    connection_stop_moving(connection);
+    session_fail_paced(connection->session, pace, os_now());
     connection_settle(connection, NULL);
     connection_unlock(connection);
 }
@@ -170,14 +186,14 @@ tbr_queue *queue_publish(struct list *reported)
     }
 }
 
-void queue_publish_news(tbr_connection *connection)
+void queue_publish_event(tbr_connection *connection)
 {
     /* What has failed must be seen before the end that caused it. */
     if (!list_empty(&connection->reported))
         queue_wake_caller(queue_publish(&connection->reported));
     tbr_queue *queue = connection->home;
     os_lock(&queue->done_lock);
-    list_append_once(&queue->news, &connection->news_node);
+    list_append_once(&queue->events, &connection->event_node);
     queue->has_done = true;
     pthread_mutex_unlock(&queue->done_lock);
     queue_wake_caller(queue);
@@ -214,20 +230,20 @@ static void fill(tbr_queue *queue)
     os_lock(&queue->done_lock);
     while (queue->completion_tail - queue->completion_head < TBR_RING_ENTRIES) {
         struct op *op = LIST_FIRST(&queue->done, struct op, report_node);
-        tbr_connection *changed = LIST_FIRST(&queue->news, tbr_connection, news_node);
+        tbr_connection *changed = LIST_FIRST(&queue->events, tbr_connection, event_node);
         if (!op && !changed)
             break;
-        list_remove(op ? &op->report_node : &changed->news_node);
+        list_remove(op ? &op->report_node : &changed->event_node);
         queue->completions[queue->completion_tail++ % TBR_RING_ENTRIES] =
             op ? (struct tbr_completion){(uintptr_t)op, (uint64_t)op->status, op->value,
                                          op->request.user_data}
-               : (struct tbr_completion){0, TBR_NEWS, 0, changed->tag};
+               : (struct tbr_completion){0, TBR_EVENT, 0, changed->tag};
     }
-    queue->has_done = !list_empty(&queue->done) || !list_empty(&queue->news);
+    queue->has_done = !list_empty(&queue->done) || !list_empty(&queue->events);
     pthread_mutex_unlock(&queue->done_lock);
 }
 
-/* Returns whether only rails had anything to say. */
+/* Waits for the queue's poller and serves it. Returns whether only rails had woken it. */
 static bool take_wake_ups(tbr_queue *queue, int patience_ms)
 {
     uint64_t tokens[OS_MOST_EVENTS];
@@ -302,7 +318,7 @@ tbr_queue *tbr_queue_new(tbr_engine *engine)
     queue->in_use = true;
     pthread_mutex_init(&queue->done_lock, NULL);
     list_init(&queue->done);
-    list_init(&queue->news);
+    list_init(&queue->events);
     while (!atomic_compare_exchange_weak(&engine->newest_queue, &queue->older, queue)) {
     }
     return queue;

@@ -9,19 +9,30 @@ struct exposed {
     uint64_t generation; /* connections are reused */
 };
 
+/* A key with this bit is a name's, and may lead each connection to a region of its own. That one is
+ * registered for the connection alone, under the key xor the connection's tag. */
+#define NAME_BIT (UINT64_C(1) << 63)
+
+static const struct exposed *find_twin(const tbr_connection *connection, uint64_t key)
+{
+    return key & NAME_BIT ? table_find(&connection->engine->regions, key ^ connection->tag) : NULL;
+}
+
 const struct region *regions_find(void *context, uint64_t key)
 {
     const tbr_connection *connection = context;
     tbr_engine *engine = connection->engine;
     os_lock(&engine->regions_lock);
-    const struct exposed *exposed = table_find(&engine->regions, key);
+    const struct exposed *exposed = find_twin(connection, key);
+    if (!exposed || exposed->only != connection)
+        exposed = table_find(&engine->regions, key);
     bool granted = exposed && (!exposed->only || (exposed->only == connection &&
                                                   exposed->generation == connection->generation));
     pthread_mutex_unlock(&engine->regions_lock);
     return granted ? &exposed->region : NULL;
 }
 
-/* By address, since the same memory may be registered for each peer. */
+/* Takes or releases a lock chosen by address, since memory may be registered for each peer. */
 void regions_guard(void *connection, const void *address, bool held)
 {
     tbr_engine *engine = ((tbr_connection *)connection)->engine;
@@ -39,18 +50,26 @@ static void free_parts(struct region *region)
     free(region->parts);
 }
 
-/* It takes the region's parts, also on failure. */
+/* Enters the region into the table. It takes the region's parts, also on failure. */
 static int expose(tbr_engine *engine, struct region region, tbr_connection *only)
 {
     struct exposed *exposed = malloc(sizeof *exposed);
     int status = TBR_NO_MEMORY;
+    bool hides_another = false;
     if (exposed) {
         *exposed = (struct exposed){region, only, only ? only->generation : 0};
         os_lock(&engine->regions_lock);
         status = table_find(&engine->regions, region.key)              ? TBR_INVALID
                  : table_insert(&engine->regions, region.key, exposed) ? TBR_OK
                                                                        : TBR_NO_MEMORY;
+        hides_another = only && find_twin(only, region.key);
         pthread_mutex_unlock(&engine->regions_lock);
+    }
+    if (hides_another) {
+        connection_lock(only);
+        if (only->session)
+            session_forget_lookup(only->session);
+        connection_unlock(only);
     }
     if (status) {
         free_parts(&region);
@@ -68,9 +87,22 @@ int tbr_register(tbr_engine *engine, uint64_t key, void *memory, uint64_t nbytes
 static void take_back(tbr_connection *connection, const struct region *region)
 {
     session_forget_region(connection->session, region);
-    if (region->memory)
+    if (region->memory && connection_lends(connection))
         connection_recall(connection, region->memory, region->nbytes);
     connection_forget(connection, region);
+}
+
+/* Whether the rails must stop before the region goes. Always stopping them would slow the verbs
+ * device, which unregisters after each large send. */
+static bool is_in_use(const tbr_connection *connection, const struct region *region, size_t first,
+                      size_t end)
+{
+    const struct session *session = connection->session;
+    bool is_used =
+        session && (connection_lends(connection) || session_is_moving_region(session, region));
+    for (size_t at = first; session && !is_used && at < end; at++)
+        is_used = session_is_moving_region(session, region->parts[at]);
+    return is_used;
 }
 
 /* Frees what has left the table, with its parts from `first` to `end`, once nobody uses them. */
@@ -81,7 +113,7 @@ static void retire(tbr_engine *engine, struct exposed *exposed, size_t first, si
         if (exposed->only && exposed->only != connection)
             continue;
         connection_lock(connection);
-        if (region->memory || region->part_count)
+        if (is_in_use(connection, region, first, end))
             connection_quiesce(connection);
         if (connection->session) {
             take_back(connection, region);
@@ -118,10 +150,7 @@ static bool add_part(struct region *whole, uint8_t *memory, uint64_t low, uint64
 {
     struct region *part = malloc(sizeof *part);
     if (part) {
-        *part = (struct region){.memory = memory,
-                                .nbytes = high - low,
-                                .origin = low,
-                                .rights = whole->rights & TBR_MAPS_A_FILE};
+        *part = (struct region){.memory = memory, .nbytes = high - low, .origin = low};
         whole->parts[whole->part_count++] = part;
     }
     return part;
@@ -140,7 +169,7 @@ int tbr_register_runs(tbr_engine *engine, uint64_t key, const struct tbr_run *ru
     return TBR_NO_MEMORY;
 }
 
-/* The parts from `first` to `end` give way to the memory, and to what is left of them beside it. */
+/* Replaces the parts from `first` to `end` by the memory, and by what is left of them beside it. */
 static bool splice(struct region *whole, const struct region *old, size_t first, size_t end,
                    uint8_t *memory, uint64_t low, uint64_t high)
 {
@@ -214,7 +243,7 @@ bool tbr_gate_is_open(tbr_connection *connection, uint32_t gate)
 void tbr_gate_remove(tbr_connection *connection, uint32_t gate)
 {
     connection_lock(connection);
-    connection_quiesce(connection);
+    connection_stop_moving(connection);
     session_remove_gate(connection->session, gate);
     connection_settle(connection, NULL);
     connection_unlock(connection);

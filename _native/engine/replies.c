@@ -3,12 +3,12 @@
  * have shown that it replies. */
 #include "engine.h"
 
-/* A post this soon after a message is its reply. */
-#define REPLY_TIME (100 * MICROSECOND)
+/* A post this soon after a message is its reply. Python on a slow core needs half of it. */
+#define REPLY_TIME (250 * MICROSECOND)
 #define REPLIES_FOR_TRUST 2
 #define REPLIES_AFTER_DELAY 64
 
-/* The caller has read a message, holds the lease, and is about to return. */
+/* Defers acks if the caller tends to reply. It has read a message, and returns with the lease. */
 void replies_note_message(tbr_connection *connection)
 {
     connection->message_at = os_now();

@@ -16,10 +16,10 @@ void threads_schedule_tick(tbr_engine *engine, uint64_t deadline)
     pthread_mutex_unlock(&engine->timer_lock);
 }
 
-/* Needs the timer's lock. */
+/* Sets the timer to the soonest deadline. Needs the timer's lock. */
 static void set_timer_anew(tbr_engine *engine)
 {
-    uint64_t soonest = NEVER;
+    uint64_t soonest = engine->latency_end;
     engine->next_tick = NEVER;
     for (tbr_connection *connection = engine->newest; connection; connection = connection->older)
         soonest = smaller(soonest, connection->deadline);
@@ -44,6 +44,7 @@ static void tick(tbr_engine *engine)
         if (connection->deadline <= now + TICK_SLACK)
             connection_tick(connection, now);
     os_lock(&engine->timer_lock);
+    latency_let_go_if_idle(engine, now + TICK_SLACK);
     set_timer_anew(engine);
     pthread_mutex_unlock(&engine->timer_lock);
     os_arm(engine->poller, engine->timer_fd, TIMER_TOKEN, OS_READABLE);

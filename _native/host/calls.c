@@ -1,161 +1,197 @@
-#include "calls.h"
-
+/* The calls by which the helper sets up the engine in this process. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
-#include <unistd.h>
+
+#include "host.h"
+
+enum { KEY_BYTES = 32 };
 
 /* A message on the control channel, in either direction. */
-struct errand {
+struct message {
     uint64_t token;
     bool is_receive;
     uint8_t bytes[];
 };
 
-union descriptors {
-    struct cmsghdr header;
-    char space[CMSG_SPACE(2 * sizeof(int))];
-};
-
-bool send_with_descriptors(int socket, const void *bytes, size_t nbytes, const int fds[2])
+static bool post(struct host *host, tbr_connection *connection, uint64_t command, uint64_t nbytes,
+                 uint64_t token)
 {
-    union descriptors control = {.header = {CMSG_LEN(2 * sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
-    memcpy(CMSG_DATA(&control.header), fds, 2 * sizeof(int));
-    struct msghdr message = {.msg_iov = &(struct iovec){(void *)bytes, nbytes},
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = sizeof control};
-    return sendmsg(socket, &message, MSG_NOSIGNAL) >= 0;
+    struct message *message =
+        nbytes <= MOST_MESSAGE_BYTES ? malloc(sizeof *message + nbytes) : NULL;
+    if (!message)
+        return false;
+    *message = (struct message){token, (uint8_t)command == TBR_RECEIVE};
+    if (!message->is_receive)
+        memcpy(message->bytes, host->buffer.data, nbytes);
+    if (tbr_post(host->queue, connection, command | TBR_PROMPT << 8, message->bytes, nbytes, 0, 0,
+                 0, (uintptr_t)message))
+        return true;
+    free(message);
+    return false;
 }
 
-static bool receive(struct callee *callee, int fds[2])
+/* Answers with the next completion and its message, if there is one. */
+static void poll_one(struct host *host)
 {
-    union descriptors control;
-    struct msghdr message = {.msg_iov = &(struct iovec){&callee->call, sizeof callee->call},
-                             .msg_iovlen = 1,
-                             .msg_control = &control,
-                             .msg_controllen = sizeof control};
-    ssize_t count;
-    while ((count = recvmsg(callee->socket, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR) {
-    }
-    struct cmsghdr *header = count > 0 ? CMSG_FIRSTHDR(&message) : NULL;
-    fds[0] = fds[1] = -1;
-    if (header)
-        memcpy(fds, CMSG_DATA(header), header->cmsg_len - CMSG_LEN(0));
-    return count >= (ssize_t)offsetof(struct call, bytes);
-}
-
-static uint64_t post(struct callee *callee, tbr_connection *connection, uint64_t command,
-                     uint64_t nbytes, uint64_t token)
-{
-    struct errand *errand = nbytes <= MOST_CALL_BYTES ? malloc(sizeof *errand + nbytes) : NULL;
-    if (!errand)
-        return 0;
-    *errand = (struct errand){token, (uint8_t)command == TBR_RECEIVE};
-    if (!errand->is_receive)
-        memcpy(errand->bytes, callee->call.bytes, nbytes);
-    uint64_t operation = tbr_post(callee->queue, connection, command | TBR_PROMPT << 8,
-                                  errand->bytes, nbytes, 0, 0, 0, (uintptr_t)errand);
-    if (!operation)
-        free(errand);
-    return operation;
-}
-
-/* One completion, and its message. Returns their size. */
-static size_t poll_one(struct callee *callee)
-{
-    if (tbr_poll(callee->queue, callee->head, NULL, TBR_POLL_WOKEN) == callee->head)
-        return 0;
-    struct tbr_completion completion =
-        tbr_completions(callee->queue)[callee->head++ % TBR_RING_ENTRIES];
+    uint64_t taken = host->completions_taken;
+    if (tbr_poll(host->queue, taken, NULL, TBR_POLL_WOKEN) == taken)
+        return;
+    struct tbr_completion completion = tbr_completions(host->queue)[taken % TBR_RING_ENTRIES];
+    host->completions_taken++;
     size_t nbytes = 0;
-    if (completion.status != TBR_NEWS) {
-        struct errand *errand = (struct errand *)(uintptr_t)completion.user_data;
-        nbytes = errand->is_receive && !completion.status ? completion.value : 0;
-        memcpy(callee->answer.bytes + sizeof completion, errand->bytes, nbytes);
-        completion.user_data = errand->token;
-        free(errand);
+    if (completion.status != TBR_EVENT) {
+        struct message *message = (struct message *)(uintptr_t)completion.user_data;
+        nbytes = message->is_receive && !completion.status ? completion.value : 0;
+        memcpy(host->buffer.data + sizeof completion, message->bytes, nbytes);
+        completion.user_data = message->token;
+        free(message);
     }
-    memcpy(callee->answer.bytes, &completion, sizeof completion);
-    return sizeof completion + nbytes;
+    memcpy(host->buffer.data, &completion, sizeof completion);
+    host->buffer.data_bytes = sizeof completion + nbytes;
 }
 
-/* Returns the function's result. Sets `nbytes` if the answer has bytes. */
-static uint64_t carry_out(struct callee *callee, const int fds[2], size_t *nbytes)
+static int add_connection(struct host *host, uint64_t tag, uint64_t timeout_ns)
 {
-    const uint64_t *a = callee->call.arguments;
-    void *given = callee->call.bytes, *returned = callee->answer.bytes;
-    void *first = (void *)(uintptr_t)a[0], *second = (void *)(uintptr_t)a[1];
-    switch (callee->call.number) {
-    case CALL_POST:
-        return post(callee, first, a[1], a[2], a[3]);
+    tbr_connection *connection = tbr_connection_new(host->queue, tag, timeout_ns);
+    if (!connection)
+        return errno;
+    if (!table_insert(&host->connections, ++host->last_connection, connection)) {
+        tbr_connection_free(connection);
+        return ENOMEM;
+    }
+    host->buffer.packet.id = host->last_connection;
+    return 0;
+}
+
+/* The helper makes a rail and attaches it without a pause, so there is only one at a time. */
+static int keep_rail(struct host *host, tbr_rail *rail)
+{
+    if (!rail)
+        return errno;
+    if (host->new_rail)
+        tbr_rail_close(host->new_rail);
+    host->new_rail = rail;
+    host->buffer.packet.id = 1;
+    return 0;
+}
+
+static tbr_rail *take_rail(struct host *host)
+{
+    tbr_rail *rail = host->new_rail;
+    host->new_rail = NULL;
+    return rail;
+}
+
+static int attach_rail(struct host *host, tbr_connection *connection)
+{
+    if (!host->new_rail)
+        return EBADF;
+    int slot = tbr_rail_attach(connection, take_rail(host), (void *)host->buffer.data);
+    if (slot < 0)
+        return -slot;
+    host->buffer.packet.id = (uint64_t)slot;
+    return 0;
+}
+
+static int attach_device(struct host *host, uint64_t outgoing, uint64_t incoming)
+{
+    const uint8_t *own_gid = host->buffer.data, *gid = own_gid + TBR_GID_BYTES;
+    tbr_connection *ends[] = {table_find(&host->connections, outgoing),
+                              table_find(&host->connections, incoming)};
+    if (!ends[0] || !ends[1])
+        return EBADF;
+    host->buffer.packet.id =
+        (uint64_t)tbr_device_attach(host->device, own_gid, gid, ends[0], ends[1]);
+    return 0;
+}
+
+/* Returns 0 or an errno. */
+static int call_engine(struct host *host, const int fds[2])
+{
+    struct host_buffer *buffer = &host->buffer;
+    const uint64_t *arguments = buffer->packet.arguments;
+    switch (buffer->packet.kind) {
+    case CALL_WELCOME:
+        tbr_device_take_slot(host->device, (uint32_t)arguments[0]);
+        host->gid_count = (uint32_t)arguments[1];
+        memcpy(host->gids, buffer->data, sizeof host->gids);
+        break;
     case CALL_POLL:
-        *nbytes = poll_one(callee);
+        poll_one(host);
         break;
     case CALL_CONNECTION_NEW:
-        return (uintptr_t)tbr_connection_new(callee->queue, a[1], a[2]);
-    case CALL_CONNECTION_CLOSE:
-        tbr_connection_close(first);
-        break;
-    case CALL_CONNECTION_ABORT:
-        tbr_connection_abort(first, (int)a[1]);
-        break;
-    case CALL_CONNECTION_FREE:
-        tbr_connection_free(first);
-        break;
-    case CALL_CONNECTION_STATE:
-        tbr_connection_state(first, returned);
-        *nbytes = sizeof(struct tbr_connection_state);
-        break;
+        return add_connection(host, arguments[1], arguments[2]);
     case CALL_TCP_RAIL:
-        return (uintptr_t)tbr_tcp_rail(fds[0]);
+        return keep_rail(host, tbr_tcp_rail(fds[0]));
     case CALL_SHM_RAIL:
-        return (uintptr_t)tbr_shm_rail(fds[0], fds[1], a[0], (int)a[1]);
+        return keep_rail(host, tbr_shm_rail(fds[0], fds[1], arguments[0], (int)arguments[1]));
     case CALL_SHM_CAN_PULL:
-        return tbr_shm_can_pull((int)a[0]);
+        buffer->packet.id = tbr_shm_can_pull((int)arguments[0]);
+        break;
     case CALL_STREAM_RAIL:
-        return (uintptr_t)tbr_stream_rail(fds[0], fds[1], (unsigned)(uintptr_t)first);
+        return keep_rail(host, tbr_stream_rail(fds[0], fds[1], (unsigned)arguments[0]));
     case CALL_SEALED_RAIL:
-        return (uintptr_t)tbr_sealed_rail(first, given, callee->call.bytes + 32);
-    case CALL_RAIL_ATTACH:
-        return (uint64_t)(int64_t)tbr_rail_attach(first, second, given);
-    case CALL_RAIL_PLAN:
-        tbr_rail_plan(first, (int)a[1], a[2], a[3]);
-        break;
-    case CALL_RAIL_STATS:
-        tbr_rail_stats(first, (int)a[1], returned);
-        *nbytes = sizeof(struct tbr_rail_stats);
-        break;
-    case CALL_RAIL_DETACH:
-        tbr_rail_detach(first, (int)a[1], a[2]);
-        break;
+        if (!host->new_rail)
+            return EBADF;
+        return keep_rail(host,
+                         tbr_sealed_rail(take_rail(host), buffer->data, buffer->data + KEY_BYTES));
     case CALL_DEVICE_ATTACH:
-        return (uint64_t)tbr_device_attach(callee->device, given,
-                                           callee->call.bytes + TBR_GID_BYTES, second,
-                                           (void *)(uintptr_t)a[2]);
+        return attach_device(host, arguments[1], arguments[2]);
     case CALL_DEVICE_DETACH:
-        tbr_device_detach(callee->device, given);
+        tbr_device_detach(host->device, buffer->data);
         break;
     case CALL_DEVICE_CLOSE:
-        tbr_device_close(callee->device);
+        tbr_device_close(host->device);
         break;
     }
     return 0;
 }
 
-void *calls_serve(void *argument)
+/* Returns 0 or an errno. */
+static int call_connection(struct host *host)
 {
-    struct callee *callee = argument;
-    for (int fds[2]; receive(callee, fds);) {
-        size_t nbytes = 0;
-        callee->answer.result = carry_out(callee, fds, &nbytes);
-        callee->answer.error = (uint64_t)errno;
-        for (int at = 0; at < 2; at++)
-            if (fds[at] >= 0)
-                close(fds[at]);
-        send(callee->socket, &callee->answer, offsetof(struct answer, bytes) + nbytes,
-             MSG_NOSIGNAL);
+    struct host_buffer *buffer = &host->buffer;
+    const uint64_t *arguments = buffer->packet.arguments;
+    tbr_connection *connection = table_find(&host->connections, arguments[0]);
+    if (!connection)
+        return EBADF;
+    switch (buffer->packet.kind) {
+    case CALL_POST:
+        buffer->packet.id = post(host, connection, arguments[1], arguments[2], arguments[3]);
+        break;
+    case CALL_CONNECTION_CLOSE:
+        tbr_connection_close(connection);
+        break;
+    case CALL_CONNECTION_ABORT:
+        tbr_connection_abort(connection, (int)arguments[1]);
+        break;
+    case CALL_CONNECTION_FREE:
+        tbr_connection_free(table_remove(&host->connections, arguments[0]));
+        break;
+    case CALL_CONNECTION_STATE:
+        tbr_connection_state(connection, (void *)buffer->data);
+        buffer->data_bytes = sizeof(struct tbr_connection_state);
+        break;
+    case CALL_RAIL_ATTACH:
+        return attach_rail(host, connection);
+    case CALL_RAIL_PLAN:
+        tbr_rail_plan(connection, (int)arguments[1], arguments[2], arguments[3]);
+        break;
+    case CALL_RAIL_STATS:
+        tbr_rail_stats(connection, (int)arguments[1], (void *)buffer->data);
+        buffer->data_bytes = sizeof(struct tbr_rail_stats);
+        break;
+    case CALL_RAIL_DETACH:
+        tbr_rail_detach(connection, (int)arguments[1], arguments[2]);
+        break;
     }
-    return NULL;
+    return 0;
+}
+
+void calls_answer(struct host *host, const int fds[2])
+{
+    struct host_packet *packet = &host->buffer.packet;
+    host->buffer.data_bytes = 0;
+    packet->status = packet->kind < CALL_POST ? call_engine(host, fds) : call_connection(host);
 }

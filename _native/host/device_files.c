@@ -7,12 +7,14 @@
 #include <limits.h>
 #include <stdbool.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/types.h>
 
 #define EXPORTED __attribute__((visibility("default")))
 #define DEVICE "aiotbrdma0"
 
 char *getenv(const char *name);
+int close(int fd);
 
 enum { WORKING_DIRECTORY = -100, NO_FOLLOWING = 0x100, MOST_ROOT = 512, MOST_OURS = 512 };
 
@@ -109,7 +111,6 @@ WRAP(int, access, (const char *path, int mode), (path, mode))
 WRAP(int, eaccess, (const char *path, int mode), (path, mode))
 WRAP(int, euidaccess, (const char *path, int mode), (path, mode))
 WRAP(int, faccessat, (int at, const char *path, int mode, int flags), (at, path, mode, flags))
-WRAP_POINTER(realpath, (const char *path, char *resolved), (path, resolved))
 WRAP_POINTER(__realpath_chk, (const char *path, char *resolved, size_t room), (path, resolved, room))
 WRAP_POINTER(canonicalize_file_name, (const char *path), (path))
 WRAP(ssize_t, readlink, (const char *path, char *text, size_t room), (path, text, room))
@@ -131,6 +132,32 @@ WRAP_OLD(__lxstat64, NO_FOLLOWING)
 WRAP_OLD_AT(__fxstatat)
 WRAP_OLD_AT(__fxstatat64)
 
+/* clang-format on */
+
+/* Before glibc 2.36, dlsym finds the oldest realpath, which must be given a buffer. */
+NEXT(void *, realpath, (const char *path, char *resolved))
+EXPORTED void *realpath(const char *path, char *resolved);
+void *realpath(const char *path, char *resolved)
+{
+    char space[MOST_ROOT + MOST_OURS];
+    if (!next_realpath)
+        find_realpath();
+    return resolved ? next_realpath(redirect(path, space), resolved) : canonicalize_file_name(path);
+}
+
+/* The helper stays for every process that has this mapping, even if it overwrites its environment.
+ */
+__attribute__((constructor)) static void leave_mark(void)
+{
+    int error = errno, fd = open("/sys/class/infiniband_verbs/" DEVICE "/ibdev", 0, 0);
+    if (fd >= 0) {
+        mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, fd, 0);
+        close(fd);
+    }
+    errno = error;
+}
+
+/* clang-format off */
 /* A lookup that failed above must not show in the program's first dlerror. */
 __attribute__((constructor)) static void forget_failures(void) { dlerror(); }
 /* clang-format on */

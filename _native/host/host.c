@@ -1,7 +1,6 @@
 /* Starting this process's engine, and putting it in the launcher's hands. */
 #include "host.h"
 
-#include <errno.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +9,6 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "calls.h"
 #include "os/os.h"
 #include "util/numbers.h"
 
@@ -64,7 +62,7 @@ static int dial_launcher(void)
     memcpy(address.sun_path + 1, name, strlen(name));
     socklen_t length = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name));
     int fd = own(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
-    /* Whoever answers gets to pass us pointers. */
+    /* Whoever answers decides which peers reach our memory. */
     struct ucred peer;
     if (fd >= 0 && !connect(fd, (void *)&address, length) &&
         !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) &&
@@ -72,35 +70,6 @@ static int dial_launcher(void)
         return fd;
     os_close(fd);
     return -1;
-}
-
-static bool hear(int helper, void *answer, size_t nbytes)
-{
-    ssize_t count;
-    while ((count = recv(helper, answer, nbytes, 0)) < 0 && errno == EINTR) {
-    }
-    return count == (ssize_t)nbytes;
-}
-
-/* The launcher answers with our GID once it listens. If it cannot, it says why and hangs up. */
-static bool introduce(int helper, struct callee *callee, struct host *host)
-{
-    int ends[2];
-    pthread_t thread;
-    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends))
-        return false;
-    callee->socket = own(ends[0]);
-    bool is_sent =
-        callee->socket >= 0 &&
-        send_with_descriptors(helper, "", 1, (int[]){ends[1], tbr_queue_fd(callee->queue)});
-    close(ends[1]);
-    if (!is_sent || !os_thread_start(&thread, calls_serve, callee))
-        return false;
-    if (hear(helper, host->gid, sizeof host->gid) && requests_start(helper))
-        return !pthread_detach(thread);
-    shutdown(callee->socket, SHUT_RDWR);
-    pthread_join(thread, NULL);
-    return false;
 }
 
 static struct host *start(void)
@@ -113,21 +82,17 @@ static struct host *start(void)
         return NULL;
     }
     struct host *host = calloc(1, sizeof *host);
-    struct callee *callee = calloc(1, sizeof *callee);
-    if (callee)
-        callee->socket = -1;
-    if (host && callee && (callee->engine = tbr_engine_new((unsigned)larger(os_core_count(), 2))) &&
-        (callee->queue = tbr_queue_new(callee->engine)) &&
-        (host->device = callee->device = tbr_device_new(callee->engine)) &&
-        introduce(helper, callee, host))
+    if (host && (host->engine = tbr_engine_new((unsigned)larger(os_core_count(), 2))) &&
+        (host->queue = tbr_queue_new(host->engine)) &&
+        (host->device = tbr_device_new(host->engine)) && requests_open(host, helper))
         return host;
-    if (callee && callee->device)
-        tbr_device_free(callee->device);
-    if (callee && callee->engine)
-        tbr_engine_free(callee->engine);
-    os_close(callee ? callee->socket : -1);
+    if (host && host->device)
+        tbr_device_free(host->device);
+    if (host && host->engine)
+        tbr_engine_free(host->engine);
+    if (host)
+        free(host->connections.entries);
     os_close(helper);
-    free(callee);
     free(host);
     return NULL;
 }
@@ -148,6 +113,17 @@ int host_reach(const uint8_t *gid)
     struct host_packet request = {.kind = REQUEST_REACH};
     memcpy(request.gid, gid, sizeof request.gid);
     return tbr_host_ask(&request);
+}
+
+int host_resolve(uint8_t *gid, uint32_t qp_number)
+{
+    struct host_packet packet = {.kind = REQUEST_RESOLVE,
+                                 .id = qp_number >> TBR_SLOT_SHIFT & 0xffff};
+    memcpy(packet.gid, gid, sizeof packet.gid);
+    int error = tbr_host_ask(&packet);
+    if (!error)
+        memcpy(gid, packet.gid, sizeof packet.gid);
+    return error;
 }
 
 void host_find_wanted(struct host *host)

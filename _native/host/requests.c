@@ -1,8 +1,11 @@
-/* Numbered requests to the helper. One thread reads all answers, so none waits for another. */
+/* The socket to the helper. One thread reads it, so no request waits for the answer to another. */
 #include <errno.h>
 #include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "host.h"
 #include "os/os.h"
@@ -14,6 +17,11 @@ struct asker {
     struct list node;
     struct host_packet *packet;
     bool is_answered;
+};
+
+union descriptors {
+    struct cmsghdr header;
+    char space[CMSG_SPACE(2 * sizeof(int))];
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -39,27 +47,66 @@ static void deliver(const struct host_packet *answer)
     pthread_mutex_unlock(&lock);
 }
 
-static void *read_packets(void *unused)
+/* Sends these bytes, and with them the descriptor unless that is -1. */
+static bool send_bytes(const void *bytes, size_t nbytes, int fd)
 {
-    for (struct host_packet packet; recv(helper, &packet, sizeof packet, 0) == sizeof packet;) {
-        if (packet.number)
-            deliver(&packet);
-        else if (take_event)
-            take_event(&packet);
+    union descriptors control = {.header = {CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS}};
+    memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
+    struct msghdr message = {.msg_iov = &(struct iovec){(void *)bytes, nbytes},
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = fd < 0 ? 0 : CMSG_SPACE(sizeof fd)};
+    ssize_t count;
+    while ((count = sendmsg(helper, &message, MSG_NOSIGNAL)) < 0 && errno == EINTR) {
     }
+    return count > 0;
+}
+
+static bool receive(struct host_buffer *buffer, int fds[2])
+{
+    union descriptors control;
+    struct iovec room = {buffer, sizeof buffer->packet + sizeof buffer->data};
+    struct msghdr message = {.msg_iov = &room,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
+    ssize_t count;
+    while ((count = recvmsg(helper, &message, MSG_CMSG_CLOEXEC)) < 0 && errno == EINTR) {
+    }
+    struct cmsghdr *header = count > 0 ? CMSG_FIRSTHDR(&message) : NULL;
+    fds[0] = fds[1] = -1;
+    if (header)
+        memcpy(fds, CMSG_DATA(header), header->cmsg_len - CMSG_LEN(0));
+    return count >= (ssize_t)sizeof buffer->packet;
+}
+
+static void *read_packets(void *argument)
+{
+    struct host *host = argument;
+    struct host_buffer *buffer = &host->buffer;
+    bool was_opened = false;
+    for (int fds[2]; receive(buffer, fds);) {
+        if (buffer->packet.kind >= FIRST_CALL) {
+            calls_answer(host, fds);
+            for (int at = 0; at < 2 && fds[at] >= 0; at++)
+                close(fds[at]);
+            send_bytes(buffer, sizeof buffer->packet + buffer->data_bytes, -1);
+        } else if (buffer->packet.number) {
+            was_opened = true;
+            deliver(&buffer->packet);
+        } else if (take_event) {
+            take_event(&buffer->packet);
+        }
+    }
+    if (was_opened)
+        fputs("aiotbrdma: the helper process of `aiotbrdma run` has died, so no new peer can be "
+              "reached and no lost rail returns. Start the program anew.\n",
+              stderr);
     pthread_mutex_lock(&lock);
     is_open = false;
     pthread_cond_broadcast(&answered);
     pthread_mutex_unlock(&lock);
-    return unused;
-}
-
-bool requests_start(int socket)
-{
-    pthread_t thread;
-    helper = socket;
-    is_open = true;
-    return os_thread_start(&thread, read_packets, NULL) && !pthread_detach(thread);
+    return NULL;
 }
 
 void requests_forget(void)
@@ -73,12 +120,12 @@ void requests_forget(void)
 
 static bool send_packet(const struct host_packet *packet)
 {
-    ssize_t count;
-    if (packet->kind != REQUEST_REACH && packet->kind != REQUEST_SPEED)
+    if (packet->kind == REQUEST_OPEN)
+        return send_bytes(packet, sizeof *packet, (int)packet->id);
+    if (packet->kind != REQUEST_REACH && packet->kind != REQUEST_SPEED &&
+        packet->kind != REQUEST_RESOLVE)
         may_have_unsent = true;
-    while ((count = send(helper, packet, sizeof *packet, MSG_NOSIGNAL)) < 0 && errno == EINTR) {
-    }
-    return count > 0;
+    return send_bytes(packet, sizeof *packet, -1);
 }
 
 void tbr_host_tell(const struct host_packet *packet)
@@ -112,6 +159,23 @@ int tbr_host_ask(struct host_packet *packet)
     int status = ask(packet, NULL);
     pthread_setcancelstate(cancelling, NULL);
     return status;
+}
+
+bool requests_open(struct host *host, int socket)
+{
+    pthread_t thread;
+    helper = socket;
+    is_open = true;
+    if (!os_thread_start(&thread, read_packets, host))
+        return false;
+    struct host_packet request = {.kind = REQUEST_OPEN, .id = (uint64_t)tbr_queue_fd(host->queue)};
+    if (!tbr_host_ask(&request)) {
+        pthread_detach(thread);
+        return true;
+    }
+    shutdown(socket, SHUT_RDWR);
+    pthread_join(thread, NULL);
+    return false;
 }
 
 /* The exit may come from a signal's handler, on a thread that holds the lock. */

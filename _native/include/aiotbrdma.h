@@ -15,9 +15,9 @@ typedef struct tbr_connection tbr_connection;
 typedef struct tbr_rail tbr_rail;
 
 enum tbr_limit {
-    TBR_PROTOCOL_VERSION = 2,
+    TBR_PROTOCOL_VERSION = 3,
     TBR_MAX_RAILS = 32,
-    TBR_CHANNELS = 98304,
+    TBR_CHANNELS = 131072,
     TBR_MIN_STRIPE = 4096,
     TBR_MAX_STRIPE = 1048576,
     TBR_ONE_STRIPE = 16384, /* an operation of up to this size is never cut */
@@ -46,7 +46,9 @@ enum tbr_status {
     TBR_PEER_FAULTY = 21,
     TBR_NO_MEMORY = 22,
     TBR_INVALID = 23,
-    TBR_NEWS = 24 /* no operation ended: the connection tagged user_data has changed */
+    TBR_NO_PROGRESS = 24, /* rails connect, but what is sent on them never arrives */
+    TBR_DEADLOCK = 25,    /* both ends closed, and waited for each other to receive */
+    TBR_EVENT = 26        /* no operation ended: the connection tagged user_data has changed */
 };
 
 /* ---- Engines ---- */
@@ -78,6 +80,17 @@ bool tbr_connection_is_local(tbr_connection *connection);
 const void *tbr_map_peer_memory(tbr_connection *connection, int fd, uint64_t inode,
                                 uint64_t *nbytes);
 
+struct tbr_axis {
+    int64_t length, target_stride, source_stride;
+};
+
+/* Copies between two arrays of one shape, with one axis at least. False if the memory refused. */
+bool tbr_copy_strided(uintptr_t target, uintptr_t source, const struct tbr_axis *axes,
+                      unsigned count, uint64_t item_bytes);
+
+/* Makes the process exit with 1 where it would have with 0. */
+void tbr_fail_at_exit(void);
+
 /* Many builds of Python lack these two calls. Each returns a descriptor, or -1 and sets errno. */
 /* Memory as a file, which cannot shrink. */
 int tbr_memory_file(const char *name, uint64_t nbytes);
@@ -92,7 +105,7 @@ enum tbr_right {
     TBR_MAY_MODIFY = 4,
     TBR_BEHIND_GATES = 8, /* peers cannot use its key, which is domain << 32 | short key */
     TBR_IN_PARTS = 16,    /* it has no memory but what tbr_map gives it */
-    TBR_MAPS_A_FILE = 32  /* each access is checked first, so that it cannot raise SIGBUS */
+    TBR_IS_UNCACHED = 32  /* as TBR_UNCACHED */
 };
 
 /* One of several buffers that count as one. None is empty, so each ends later than the last. */
@@ -101,7 +114,8 @@ struct tbr_run {
     uint64_t end; /* its size, and those of all before it */
 };
 
-/* Peers address the first byte as `origin`. With `only`, no other connection has access.
+/* Peers address the first byte as `origin`. With `only`, no other connection has access. Such a
+ * region, under a key with the top bit set xor that connection's tag, answers there to that key.
  * Returns TBR_INVALID if the key is in use. */
 int tbr_register(tbr_engine *engine, uint64_t key, void *memory, uint64_t nbytes, uint64_t origin,
                  unsigned rights, tbr_connection *only);
@@ -120,7 +134,7 @@ int tbr_map(tbr_engine *engine, uint64_t key, uint64_t offset, uint64_t nbytes, 
  * regions, so each stripe is verified first, and then stored in ascending order. */
 int tbr_gate_open(tbr_connection *connection, uint32_t gate, uint32_t domain, unsigned rights);
 bool tbr_gate_is_open(tbr_connection *connection, uint32_t gate);
-/* When this returns, nothing more is stored through it. */
+/* When this returns, nothing more is stored or read through it. */
 void tbr_gate_remove(tbr_connection *connection, uint32_t gate);
 /* Stores as a write from the peer would, and returns that write's status. */
 int tbr_store_for_peer(tbr_connection *connection, uint64_t key, uint64_t offset, const void *bytes,
@@ -134,7 +148,7 @@ struct tbr_connection_state {
     uint64_t messages_waiting; /* notifications included */
 };
 
-/* Its news go to this queue. Operations may be posted to it through any. */
+/* Its events go to this queue. Operations may be posted to it through any. */
 tbr_connection *tbr_connection_new(tbr_queue *queue, uint64_t tag, uint64_t timeout_ns);
 /* Finishes what was posted, then ends. */
 void tbr_connection_close(tbr_connection *connection);
@@ -181,6 +195,8 @@ void tbr_rail_close(tbr_rail *rail);
 tbr_rail *tbr_sealed_rail(tbr_rail *inner, const uint8_t *key_out, const uint8_t *key_in);
 /* Whether OpenSSL's libcrypto is installed. */
 bool tbr_can_encrypt(void);
+/* The function of RFC 7748, on 32 bytes each. False for a point of small order. */
+bool tbr_x25519(uint8_t *product, const uint8_t *scalar, const uint8_t *point);
 
 struct tbr_rail_options {
     uint32_t salt_out; /* seeds the checksums, so that frames fit this rail alone */
@@ -266,11 +282,19 @@ void tbr_divide(unsigned reduction, void *target, uint32_t divisor, uint64_t nby
 enum tbr_flag {
     TBR_FENCE = 1,
     TBR_NOTIFY = 2,
-    TBR_PROMPT = 4,  /* it leaves at once, and is not gathered with what may be posted next */
-    TBR_PATIENT = 8, /* nobody waits for it, so the peer may save its answer for a later frame */
-    TBR_INTO_A_FILE = 16, /* the buffer of this read or receive is as with TBR_MAPS_A_FILE */
-    TBR_DETACHED = 32,    /* it completes in the queue that has the connection's news */
-    TBR_WATCHED = 64      /* the buffer of this read gets no byte before its checksum has passed */
+    TBR_PROMPT = 4, /* it leaves at once, and is not gathered with what may be posted next */
+    TBR_DELAYED_ACK =
+        8,             /* nobody waits for it, so the peer may save its answer for a later frame */
+    TBR_HALTS = 16,    /* if it is refused, its channel's later messages wait for tbr_resume */
+    TBR_DETACHED = 32, /* it completes in the queue that has the connection's events */
+    TBR_WATCHED = 64,  /* the buffer of this read gets no byte before its checksum has passed */
+    TBR_UNCACHED = 128 /* loading its bytes is slow, so they are copied out once */
+};
+
+/* Lets an operation's runs be filled or emptied while it moves. It starts zeroed. */
+struct tbr_pace {
+    uint64_t allowed;
+    void *operation;
 };
 
 struct tbr_request {
@@ -292,10 +316,11 @@ struct tbr_request {
      * UINT64_MAX skips a row. The array must live as long as `local`. */
     const uint64_t *rows;
     uint64_t row_bytes; /* with 0, the rows are the runs, and none is skipped */
-    /* If not NULL, the local bytes in place of `local`, for all but atomics and receives. The last
-     * ends at `nbytes`. The array must live as long as they do. */
+    /* If not NULL, the local bytes in place of `local`, for all but atomics and notifications. The
+     * last ends at `nbytes`. The array must live as long as they do. */
     const struct tbr_run *runs;
-    uint64_t *operation; /* if not NULL, tbr_submit stores it here */
+    struct tbr_pace *pace; /* if not NULL, it waits for tbr_pace, and needs runs */
+    uint64_t *operation;   /* if not NULL, tbr_submit stores it here */
 };
 
 /* What TBR_RECEIVE_NOTIFICATION receives. */
@@ -339,7 +364,7 @@ enum tbr_poll_flag {
     TBR_POLL_WOKEN = 1, /* the queue's descriptor was readable */
     TBR_POLL_LAST = 2,  /* unless something has completed, the caller will now sleep */
     TBR_POLL_SLEEP = 4, /* with TBR_POLL_LAST: it sleeps here, until a signal or 50 ms at most */
-    TBR_POLL_AGAIN = 8  /* the caller will poll again at once, so it drives for only a moment */
+    TBR_POLL_AGAIN = 8  /* the caller will poll again at once, so it looks at the rails only once */
 };
 
 /* The completion ring: TBR_RING_ENTRIES entries, indexed by a counter modulo that number. */
@@ -352,7 +377,18 @@ uint64_t tbr_poll_many(tbr_queue *queue, uint64_t head, tbr_connection *const *c
 /* When this returns, the operation's buffer is the caller's again. A completion still follows.
  * Returns its value if the operation had already succeeded, and -1 otherwise. */
 int64_t tbr_cancel(uint64_t operation);
-/* Likewise for all of a group that is not 0, except receives. None that waits gets to start. */
+/* An operation with TBR_HALTS that is refused completes with the value 1. Call this once for each.
+ * Until then no message or notification that was posted later is delivered, so those that would
+ * mislead the peer can be cancelled first. */
+void tbr_resume(tbr_connection *connection, uint32_t channel);
+/* As tbr_cancel, for all of a group that is not 0, except receives. None that waits gets to start.
+ */
 void tbr_cancel_group(tbr_connection *connection, uint32_t group);
+/* Any thread may call these two. The operation may move its first `allowed` bytes, and end once
+ * that exceeds its size. The first allowance covers TBR_ORDERED_BYTES at least, or all if it skips
+ * rows. Returns how many of the first bytes it is done with, or -1 once it has completed. */
+int64_t tbr_pace(tbr_connection *connection, struct tbr_pace *pace, uint64_t allowed);
+/* It completes with TBR_FAULT. */
+void tbr_pace_fail(tbr_connection *connection, struct tbr_pace *pace);
 
 #endif

@@ -11,14 +11,15 @@ typedef struct tbr_group tbr_group;
 
 enum tbr_group_limit {
     TBR_LABEL_BYTES = 128,
+    TBR_SHAPE_BYTES = 40,     /* a label's last. If they begin with 0 they agree with any others */
     TBR_PIECE_BYTES = 262144, /* the most that one step moves */
-    TBR_NEWS_BYTES = 1024
+    TBR_NOTICE_BYTES = 1024
 };
 
-/* The group receives on both channels, and sends on the first. Its caller sends the news. */
+/* The group receives on all three channels. Its caller sends the notice of a failure. */
 struct tbr_neighbour {
     tbr_connection *connection;
-    uint32_t channel, news_channel;
+    uint32_t channel, notice_channel, direct_channel;
     bool is_told; /* our label by us, and not by a relay */
 };
 
@@ -28,10 +29,11 @@ struct tbr_relay {
     int32_t onward; /* or -1 */
 };
 
-/* What a rank that cannot go on sends on the news channel, with text of up to TBR_NEWS_BYTES. */
-struct tbr_group_news {
-    uint64_t is_news;  /* not 0 */
-    uint64_t finished; /* how many collectives it has finished */
+/* What a rank that cannot go on sends on the notice channel, with text of up to TBR_NOTICE_BYTES.
+ */
+struct tbr_group_notice {
+    uint64_t is_notice; /* not 0 */
+    uint64_t finished;  /* how many collectives it has finished */
 };
 
 /* A place is one of these << TBR_ARRAY_SHIFT | an offset. */
@@ -51,7 +53,10 @@ struct tbr_step {
     uint32_t nbytes;
     uint32_t after;    /* how many steps of the other kind must have ended */
     int32_t neighbour; /* -1 for a store that takes no piece */
-    bool divides;      /* the target then holds a whole sum, which is to be averaged */
+    /* For an average, of how many ranks each operand is the sum; or else 0. */
+    uint16_t first_terms, second_terms;
+    /* At both ends of a piece that is stored as it is: it is received in its target. */
+    bool is_direct;
 };
 
 /* The sends take place in their order, and the stores in theirs. */
@@ -73,7 +78,7 @@ enum tbr_outcome {
     TBR_RUNNING = 1,
     TBR_MISMATCHED = 2, /* no array was changed, and the group goes on */
     /* After these the group runs nothing more, and touches no array. */
-    TBR_HEARD_NEWS = 3,
+    TBR_HEARD_NOTICE = 3,
     TBR_FAILED = 4, /* with an enum tbr_status, on a neighbour's connection or here */
     TBR_STOPPED = 5
 };
@@ -83,8 +88,9 @@ struct tbr_group_report {
     const uint8_t *labels; /* of each rank, in the last collective */
     int neighbour;         /* who is behind a failure, or -1 */
     int status;
-    const uint8_t *news;
-    uint32_t news_bytes;
+    int awaited; /* the first rank whose label the last collective lacked, or -1 */
+    const uint8_t *notice;
+    uint32_t notice_bytes;
 };
 
 /* Copies the lists. Its buffers are made by the first collective. Returns NULL and sets errno. */
@@ -95,11 +101,14 @@ tbr_group *tbr_group_new(tbr_engine *engine, uint32_t rank, uint32_t size,
 void tbr_group_free(tbr_group *group);
 const struct tbr_group_report *tbr_group_report(tbr_group *group);
 
-/* These three return an outcome. While that is TBR_RUNNING, the group has the schedule and arrays.
- * The first two work on the caller's thread, and return after a signal or 50 ms at most. */
+/* Only tells the other ranks. Returns whether they need no more of this one to finish. */
+bool tbr_group_begin(tbr_group *group, const struct tbr_schedule *schedule, void *out,
+                     const void *source);
+/* These two return an outcome. While that is TBR_RUNNING, the group has the schedule and arrays.
+ * With no schedule they go on with the collective that has been begun.
+ * The first works on the caller's thread, and returns after a signal or 50 ms at most. */
 int tbr_group_run(tbr_group *group, const struct tbr_schedule *schedule, void *out,
                   const void *source);
-int tbr_group_run_on(tbr_group *group);
 /* Leaves the collective to the group's own thread, unless it ends within a moment. */
 int tbr_group_start(tbr_group *group, const struct tbr_schedule *schedule, void *out,
                     const void *source);

@@ -21,6 +21,9 @@ enum tbr_device_limit {
     TBR_GID_BYTES = 16,
     TBR_PORTS = 1,
     TBR_GIDS = 2,
+    TBR_MOST_GIDS = 64, /* with the host's addresses, which the drop-in library adds */
+    TBR_SLOT_SHIFT = 13,
+    TBR_LAST_SLOT = 2046,
     TBR_FIRST_DEVICE_CHANNEL = 49152, /* from here, two for the device and for each queue pair */
     TBR_MAX_QP = 8190,
     TBR_MAX_WR = 65536,
@@ -39,6 +42,8 @@ const char *tbr_why(void);
 /* ---- Devices ---- */
 
 tbr_device *tbr_device_new(tbr_engine *engine);
+/* Before the first queue pair. Their numbers then have this above TBR_SLOT_SHIFT bits. */
+void tbr_device_take_slot(tbr_device *device, uint32_t slot);
 /* For a process that exits: ends its queue pairs, with no completions, and waits up to a second for
  * its peers to hear of it. */
 void tbr_device_farewell(tbr_device *device);
@@ -183,7 +188,7 @@ void tbr_ah_free(tbr_ah *ah);
 
 /* ---- Queue pairs ---- */
 
-enum tbr_qp_type { TBR_QPT_RC = 2, TBR_QPT_UD = 4 };
+enum tbr_qp_type { TBR_QPT_RC = 2, TBR_QPT_UC = 3, TBR_QPT_UD = 4 };
 
 enum tbr_qp_state {
     TBR_QPS_RESET = 0,

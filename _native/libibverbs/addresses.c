@@ -14,7 +14,7 @@ EXPORTED struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *att
 {
     struct tbr_ah_attr ours = {.is_global = attr->is_global,
                                .port_num = attr->port_num,
-                               .sgid_index = attr->grh.sgid_index,
+                               .sgid_index = own_gid_index(pd->context, attr->grh.sgid_index),
                                .flow_label = attr->grh.flow_label,
                                .hop_limit = attr->grh.hop_limit,
                                .traffic_class = attr->grh.traffic_class};
@@ -23,7 +23,7 @@ EXPORTED struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *att
     struct ah *ah = malloc(sizeof *ah);
     if (!ah || check_owner(pd->context) || !(ah->own = tbr_ah_new(((struct pd *)pd)->own, &ours)))
         return fail_new(errno, ah);
-    ah->ibv = (struct ibv_ah){pd->context, pd, 0};
+    *ah = (struct ah){{pd->context, pd, 0}, ah->own, ours, NULL};
     return &ah->ibv;
 }
 
@@ -31,6 +31,7 @@ EXPORTED int ibv_destroy_ah(struct ibv_ah *ah)
 {
     if (check_owner(ah->context))
         return EIO;
+    ah_forget_resolved((struct ah *)ah);
     tbr_ah_free(((struct ah *)ah)->own);
     free(ah);
     return 0;

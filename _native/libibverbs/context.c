@@ -112,6 +112,20 @@ EXPORTED int ibv_query_device(struct ibv_context *context, struct ibv_device_att
     return 0;
 }
 
+static int query_device_ex(struct ibv_context *context,
+                           const struct ibv_query_device_ex_input *input,
+                           struct ibv_device_attr_ex *attr, size_t nbytes)
+{
+    if ((input && input->comp_mask) || nbytes < sizeof attr->orig_attr)
+        return fail(EINVAL);
+    struct ibv_device_attr_ex ours = {.phys_port_cnt_ex = TBR_PORTS};
+    ibv_query_device(context, &ours.orig_attr);
+    ours.device_cap_flags_ex = ours.orig_attr.device_cap_flags;
+    memset(attr, 0, nbytes);
+    memcpy(attr, &ours, nbytes < sizeof ours ? nbytes : sizeof ours);
+    return 0;
+}
+
 EXPORTED struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     struct context *context = calloc(1, sizeof *context);
@@ -122,6 +136,7 @@ EXPORTED struct ibv_context *ibv_open_device(struct ibv_device *device)
     /* The header's inline functions fail with EOPNOTSUPP wherever they find no operation. */
     context->extended = (struct verbs_context){
         .query_port = query_port,
+        .query_device_ex = query_device_ex,
         .sz = sizeof context->extended,
         .context = {.device = device,
                     .ops = {.poll_cq = poll_cq,

@@ -50,6 +50,14 @@ struct qp {
 struct ah {
     struct ibv_ah ibv;
     tbr_ah *own;
+    struct tbr_ah_attr attr;
+    struct resolved_ah *resolved; /* if it names an alias, one for each device there */
+};
+
+struct mr {
+    struct ibv_mr ibv;
+    void *mapping; /* of a dma-buf */
+    size_t mapping_bytes;
 };
 
 /* events.c */
@@ -61,6 +69,12 @@ void await_acknowledgements(pthread_mutex_t *mutex, pthread_cond_t *cond,
 /* port.c */
 int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr,
                size_t nbytes);
+
+/* aliases.c */
+bool is_alias(const uint8_t *gid);
+/* The device's handle for a datagram to this queue pair. It may wait for the helper. */
+tbr_ah *ah_for(struct ah *ah, uint32_t qp_number);
+void ah_forget_resolved(struct ah *ah);
 
 /* addresses.c */
 /* Says what to do if the path names no GID. */
@@ -78,6 +92,17 @@ int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_w
 static inline struct context *context_of(struct ibv_context *context)
 {
     return CONTAINER_OF(context, struct context, extended.context);
+}
+
+static inline const struct host *host_of(struct ibv_context *context)
+{
+    return context_of(context)->host;
+}
+
+/* To the device, all that are valid are its own GID. */
+static inline uint32_t own_gid_index(struct ibv_context *context, uint32_t index)
+{
+    return index < host_of(context)->gid_count ? 0 : TBR_GIDS;
 }
 
 /* Programs look at errno too, whatever the manual says. */

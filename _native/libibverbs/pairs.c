@@ -63,17 +63,20 @@ EXPORTED int ibv_destroy_qp(struct ibv_qp *qp)
 EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
     struct tbr_qp_attr ours = {.is_global = attr->ah_attr.is_global,
-                               .sgid_index = attr->ah_attr.grh.sgid_index};
+                               .sgid_index =
+                                   own_gid_index(qp->context, attr->ah_attr.grh.sgid_index)};
 #define COPY_IN(field) ours.field = (uint32_t)attr->field;
     PLAIN_FIELDS(COPY_IN)
     memcpy(ours.dgid, attr->ah_attr.grh.dgid.raw, sizeof ours.dgid);
     bool finds_peer = (mask & IBV_QP_AV) && ours.is_global && qp->state == IBV_QPS_INIT &&
-                      qp->qp_type == IBV_QPT_RC;
+                      qp->qp_type != IBV_QPT_UD;
     if (mask & IBV_QP_AV)
         advise_on(&attr->ah_attr);
     int error = check_owner(qp->context);
+    if (!error && finds_peer && is_alias(ours.dgid))
+        error = host_resolve(ours.dgid, ours.dest_qp_num);
     if (!error && finds_peer)
-        error = host_reach(attr->ah_attr.grh.dgid.raw);
+        error = host_reach(ours.dgid);
     if (error || (error = tbr_qp_modify(own_qp(qp), &ours, (unsigned)mask)))
         return fail(error);
     if (mask & IBV_QP_STATE)
@@ -81,7 +84,7 @@ EXPORTED int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask
     if (finds_peer) {
         ((struct qp *)qp)->path = attr->ah_attr;
         /* The connection may have ended in between, and the queue pair must not wait for ever. */
-        host_reach(attr->ah_attr.grh.dgid.raw);
+        host_reach(ours.dgid);
     }
     return 0;
 }

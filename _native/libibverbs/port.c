@@ -43,7 +43,7 @@ int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *
         .state = IBV_PORT_ACTIVE,
         .max_mtu = IBV_MTU_4096,
         .active_mtu = IBV_MTU_4096,
-        .gid_tbl_len = TBR_GIDS,
+        .gid_tbl_len = (int)host_of(context)->gid_count,
         .port_cap_flags = IBV_PORT_CM_SUP,
         .max_msg_sz = TBR_MAX_MESSAGE,
         .pkey_tbl_len = 1,
@@ -77,38 +77,39 @@ EXPORTED int ibv_query_port_speed(struct ibv_context *context, uint32_t port, ui
 
 EXPORTED int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
 {
-    if (check_entry(port, (uint32_t)index, TBR_GIDS))
+    if (check_entry(port, (uint32_t)index, host_of(context)->gid_count))
         return -1;
-    memcpy(gid->raw, context_of(context)->host->gid, sizeof gid->raw);
+    memcpy(gid->raw, host_of(context)->gids[index], sizeof gid->raw);
     return 0;
 }
 
 EXPORTED int ibv_query_gid_type(struct ibv_context *context, uint8_t port, unsigned index,
                                 int *type)
 {
-    (void)context;
     *type = SYSFS_ROCE_V2;
-    return check_entry(port, index, TBR_GIDS) ? -1 : 0;
+    return check_entry(port, index, host_of(context)->gid_count) ? -1 : 0;
 }
 
 EXPORTED int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index,
                                struct ibv_gid_entry *entry, uint32_t flags, size_t entry_size)
 {
-    if (flags || entry_size < sizeof *entry || check_entry(port, index, TBR_GIDS))
+    if (flags || entry_size < sizeof *entry ||
+        check_entry(port, index, host_of(context)->gid_count))
         return fail(EINVAL);
     *entry = (struct ibv_gid_entry){.gid_index = index, port, IBV_GID_TYPE_ROCE_V2};
-    memcpy(entry->gid.raw, context_of(context)->host->gid, sizeof entry->gid.raw);
+    memcpy(entry->gid.raw, host_of(context)->gids[index], sizeof entry->gid.raw);
     return 0;
 }
 
 EXPORTED ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *entries,
                                       size_t room, uint32_t flags, size_t entry_size)
 {
-    int error = room < TBR_GIDS ? EINVAL : 0;
-    for (uint32_t index = 0; index < TBR_GIDS && !error; index++)
+    uint32_t count = host_of(context)->gid_count;
+    int error = room < count ? EINVAL : 0;
+    for (uint32_t index = 0; index < count && !error; index++)
         error = _ibv_query_gid_ex(context, 1, index, (void *)((char *)entries + index * entry_size),
                                   flags, entry_size);
-    return error ? -fail(error) : TBR_GIDS;
+    return error ? -fail(error) : (ssize_t)count;
 }
 
 EXPORTED int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)

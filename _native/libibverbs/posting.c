@@ -44,9 +44,9 @@ static int post_datagrams(struct ibv_qp *qp, const struct ibv_send_wr *wr, unsig
         /* Other opcodes have an address in that place. */
         bool has_ah =
             (wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM) && wr->wr.ud.ah;
-        batch[count++] = (struct tbr_datagram_wr){translate(wr),
-                                                  has_ah ? ((struct ah *)wr->wr.ud.ah)->own : NULL,
-                                                  wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey};
+        batch[count++] = (struct tbr_datagram_wr){
+            translate(wr), has_ah ? ah_for((struct ah *)wr->wr.ud.ah, wr->wr.ud.remote_qpn) : NULL,
+            wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey};
     }
     int error = tbr_qp_post_datagrams(((struct qp *)qp)->own, batch, count, posted);
     host_find_wanted(context_of(qp->context)->host);

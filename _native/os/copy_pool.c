@@ -1,6 +1,7 @@
 #include "copy_pool.h"
 
 #include "os.h"
+#include "spin.h"
 #include "util/numbers.h"
 
 #define LEAST_PART (16 * KIB)
@@ -43,7 +44,7 @@ static void *help(void *argument)
             if (do_one_part(pool, member))
                 worked_at = os_now();
             else
-                os_pause(worked_at);
+                spin_pause(worked_at);
         pool->awake--;
         pthread_mutex_lock(&pool->lock);
         if (!pool->dismissed)
@@ -104,7 +105,7 @@ void copy_pool_run(struct copy_pool *pool, copy_task *task, void *job, size_t nb
             own_bytes += pool->part_bytes;
         uint64_t own_end = os_now();
         while (pool->unfinished)
-            os_pause(own_end);
+            spin_pause(own_end);
         judge(pool, own_bytes < nbytes && os_now() - own_end < own_end - began, nbytes);
     }
     pool->last_job_at = os_now();

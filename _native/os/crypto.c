@@ -2,10 +2,17 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
 
-enum { GET_TAG = 0x10, SET_TAG = 0x11, SAME_DIRECTION = -1 };
+#include "aiotbrdma.h"
 
-/* OpenSSL 1.1, 3 and 4 agree on these signatures. */
+enum { GET_TAG = 0x10, SET_TAG = 0x11, SAME_DIRECTION = -1, X25519 = 1034, X25519_BYTES = 32 };
+
+enum { NO_ATEXIT = 0x80000, EXIT_PATIENCE_MS = 200 };
+
+/* OpenSSL 1.1.1, 3 and 4 agree on these signatures. */
 static struct {
     struct cipher *(*EVP_CIPHER_CTX_new)(void);
     void (*EVP_CIPHER_CTX_free)(struct cipher *);
@@ -17,9 +24,45 @@ static struct {
     const void *(*EVP_aes_128_gcm)(void);
     const void *(*EVP_sha256)(void);
     uint8_t *(*HMAC)(const void *, const void *, int, const void *, size_t, uint8_t *, unsigned *);
+    void *(*EVP_PKEY_new_raw_private_key)(int, void *, const uint8_t *, size_t);
+    void *(*EVP_PKEY_new_raw_public_key)(int, void *, const uint8_t *, size_t);
+    void (*EVP_PKEY_free)(void *);
+    void *(*EVP_PKEY_CTX_new)(void *, void *);
+    void (*EVP_PKEY_CTX_free)(void *);
+    int (*EVP_PKEY_derive_init)(void *);
+    int (*EVP_PKEY_derive_set_peer)(void *, void *);
+    int (*EVP_PKEY_derive)(void *, uint8_t *, size_t *);
+    void (*ERR_clear_error)(void);
+    int (*OPENSSL_init_crypto)(uint64_t, const void *);
 } openssl;
 
 static bool loaded;
+
+/* At exit libcrypto frees its tables, while our threads may still be making a rail. We ask it not
+ * to, but that is too late if the program has used it first. So calls that need the tables end
+ * before. */
+static atomic_bool is_exiting;
+static atomic_uint table_users;
+
+/* `leave_tables` must follow, also after false. */
+static bool enter_tables(void)
+{
+    table_users++;
+    return !is_exiting;
+}
+
+static void leave_tables(void)
+{
+    table_users--;
+}
+
+/* A forked child may have inherited a count that never falls. */
+static void stop_using_tables(void)
+{
+    is_exiting = true;
+    for (int waited = 0; table_users && waited < EXIT_PATIENCE_MS; waited++)
+        usleep(1000);
+}
 
 static void load_once(void)
 {
@@ -30,7 +73,12 @@ static void load_once(void)
 #define FIND(name) (*(void **)&openssl.name = dlsym(library, #name))
     loaded = library && FIND(EVP_CIPHER_CTX_new) && FIND(EVP_CIPHER_CTX_free) &&
              FIND(EVP_CIPHER_CTX_ctrl) && FIND(EVP_CipherInit_ex) && FIND(EVP_CipherUpdate) &&
-             FIND(EVP_CipherFinal_ex) && FIND(EVP_aes_128_gcm) && FIND(EVP_sha256) && FIND(HMAC);
+             FIND(EVP_CipherFinal_ex) && FIND(EVP_aes_128_gcm) && FIND(EVP_sha256) && FIND(HMAC) &&
+             FIND(EVP_PKEY_new_raw_private_key) && FIND(EVP_PKEY_new_raw_public_key) &&
+             FIND(EVP_PKEY_free) && FIND(EVP_PKEY_CTX_new) && FIND(EVP_PKEY_CTX_free) &&
+             FIND(EVP_PKEY_derive_init) && FIND(EVP_PKEY_derive_set_peer) &&
+             FIND(EVP_PKEY_derive) && FIND(ERR_clear_error) && FIND(OPENSSL_init_crypto) &&
+             openssl.OPENSSL_init_crypto(NO_ATEXIT, NULL) && !atexit(stop_using_tables);
 }
 
 bool crypto_load(void)
@@ -43,24 +91,48 @@ bool crypto_load(void)
 bool crypto_derive(const uint8_t secret[CRYPTO_SECRET_BYTES], uint64_t label,
                    uint8_t derived[CRYPTO_SECRET_BYTES])
 {
-    return openssl.HMAC(openssl.EVP_sha256(), secret, CRYPTO_SECRET_BYTES, &label, sizeof label,
-                        derived, NULL) != NULL;
+    bool works = enter_tables() && openssl.HMAC(openssl.EVP_sha256(), secret, CRYPTO_SECRET_BYTES,
+                                                &label, sizeof label, derived, NULL);
+    leave_tables();
+    return works;
+}
+
+bool tbr_x25519(uint8_t *product, const uint8_t *scalar, const uint8_t *point)
+{
+    if (!crypto_load())
+        return false;
+    size_t nbytes = X25519_BYTES;
+    void *ours = openssl.EVP_PKEY_new_raw_private_key(X25519, NULL, scalar, nbytes);
+    void *theirs = openssl.EVP_PKEY_new_raw_public_key(X25519, NULL, point, nbytes);
+    void *context = ours && theirs ? openssl.EVP_PKEY_CTX_new(ours, NULL) : NULL;
+    bool works = context && openssl.EVP_PKEY_derive_init(context) == 1 &&
+                 openssl.EVP_PKEY_derive_set_peer(context, theirs) == 1 &&
+                 openssl.EVP_PKEY_derive(context, product, &nbytes) == 1;
+    openssl.EVP_PKEY_CTX_free(context);
+    openssl.EVP_PKEY_free(theirs);
+    openssl.EVP_PKEY_free(ours);
+    /* Python's ssl module would take the error for one of its own. */
+    if (!works)
+        openssl.ERR_clear_error();
+    return works;
 }
 
 struct cipher *cipher_new(bool encrypts)
 {
-    struct cipher *cipher = openssl.EVP_CIPHER_CTX_new();
-    if (cipher && openssl.EVP_CipherInit_ex(cipher, openssl.EVP_aes_128_gcm(), NULL, NULL, NULL,
-                                            encrypts) == 1)
-        return cipher;
-    cipher_free(cipher);
-    return NULL;
+    struct cipher *cipher = enter_tables() ? openssl.EVP_CIPHER_CTX_new() : NULL;
+    bool works = cipher && openssl.EVP_CipherInit_ex(cipher, openssl.EVP_aes_128_gcm(), NULL, NULL,
+                                                     NULL, encrypts) == 1;
+    leave_tables();
+    if (!works)
+        cipher_free(cipher);
+    return works ? cipher : NULL;
 }
 
 void cipher_free(struct cipher *cipher)
 {
-    if (cipher)
+    if (enter_tables() && cipher)
         openssl.EVP_CIPHER_CTX_free(cipher);
+    leave_tables();
 }
 
 bool cipher_set_key(struct cipher *cipher, const uint8_t key[CRYPTO_KEY_BYTES])

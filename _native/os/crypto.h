@@ -1,5 +1,5 @@
-/* AES-128-GCM and HMAC-SHA256 from the system's OpenSSL, which is loaded at first need so that
- * neither its headers nor the library are needed to install. */
+/* AES-128-GCM, X25519 and HMAC-SHA256 from the system's OpenSSL, which is loaded at first need so
+ * that neither its headers nor the library are needed to install. */
 #ifndef TBR_CRYPTO_H
 #define TBR_CRYPTO_H
 

@@ -20,8 +20,6 @@
 #include "os.h"
 #include "util/numbers.h"
 
-#define YIELD_AFTER (4 * MICROSECOND)
-
 uint64_t os_now(void)
 {
     struct timespec time;
@@ -63,17 +61,6 @@ void os_relax(void)
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
-}
-
-uint64_t os_pause(uint64_t began)
-{
-    uint64_t waited = os_now() - began;
-    if (waited >= YIELD_AFTER) {
-        sched_yield();
-        return os_now() - began;
-    }
-    os_relax();
-    return waited;
 }
 
 void os_lock(pthread_mutex_t *mutex)
@@ -256,19 +243,20 @@ void os_timer_set(int fd, uint64_t deadline)
     timerfd_settime(fd, TFD_TIMER_ABSTIME, &setting, NULL);
 }
 
-bool os_memory_is_usable(void *memory, size_t nbytes, bool for_writing)
+/* ---- Other processes ---- */
+
+static void replace_success(int status, void *pid)
 {
-    enum { POPULATE_READ = 22, POPULATE_WRITE = 23 }; /* since Linux 5.14 */
-    size_t lead = (uintptr_t)memory % (size_t)getpagesize();
-    void *page = (void *)((uintptr_t)memory - lead);
-    int advice = for_writing ? POPULATE_WRITE : POPULATE_READ;
-    if (!nbytes || nbytes > SIZE_MAX / 2)
-        return !nbytes;
-    return madvise(page, 0, advice) ? !msync(page, lead + nbytes, MS_ASYNC)
-                                    : !madvise(page, lead + nbytes, advice);
+    if (!status && (intptr_t)pid == getpid()) {
+        fflush(NULL);
+        _exit(1);
+    }
 }
 
-/* ---- Other processes ---- */
+void tbr_fail_at_exit(void)
+{
+    on_exit(replace_success, (void *)(intptr_t)getpid());
+}
 
 int tbr_process_fd(int pid)
 {

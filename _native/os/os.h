@@ -18,9 +18,6 @@ bool os_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 void os_lock(pthread_mutex_t *mutex);
 /* Tells the CPU that this thread spins. */
 void os_relax(void);
-/* Call between tries of a wait. After a moment it yields: whoever we wait for may need this core.
- * Returns how long the wait has lasted. */
-uint64_t os_pause(uint64_t began);
 
 /* Descriptors made here are closed in a forked child, and must be closed by os_close. All return
  * -1 and set errno on failure. */
@@ -53,6 +50,8 @@ void os_timer_set(int fd, uint64_t deadline);
 
 /* Whether all of the range is ordinary memory that allows this. Its pages are made present. */
 bool os_memory_is_usable(void *memory, size_t nbytes, bool for_writing);
+/* Whether it lies in a mapping such as a GPU's, which may bypass the CPU's caches. */
+bool os_memory_is_drivers(const void *memory);
 /* Memory that is also a file, which cannot shrink. Its descriptor is a plain one. NULL on failure.
  */
 void *os_memory_new(size_t nbytes, int *fd, uint64_t *inode);

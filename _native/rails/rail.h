@@ -1,8 +1,9 @@
 /* A rail: an ordered stream of bytes to the peer. No call waits for the peer's bytes or for room.
  *
- * One thread may write while another reads. `is_readable` and `doze` may run beside anything;
- * `recall`, `stop_storing` and `close` beside neither a read nor a write. `read`, `write`, `tidy`,
- * `stop_storing` and `close` may wait for a driver, so no connection's lock is held for them. */
+ * One thread may write while another reads. `is_readable` and `set_sleeping` may run beside
+ * anything; `recall`, `stop_storing` and `close` beside neither a read nor a write. `read`,
+ * `write`, `tidy`, `stop_storing` and `close` may wait for a driver, so no connection's lock is
+ * held for them. */
 #ifndef TBR_RAIL_H
 #define TBR_RAIL_H
 
@@ -10,14 +11,14 @@
 #include <sys/types.h>
 
 #include "aiotbrdma.h"
-#include "core/piece.h"
+#include "core/user_memory.h"
 
 /* The kernel scatters narrower rows more slowly than a second copy of ours does. */
 #define NARROW_ROW 2048
 
 struct rail_kind {
     /* These two return the count, which may be 0, or a negative errno. `spoiled` is set if bytes
-     * were counted that the rail could not get. */
+     * were counted that the rail could not get. After -EFAULT from `read`, no byte is lost. */
     ssize_t (*write)(tbr_rail *rail, const struct piece *pieces, unsigned count);
     ssize_t (*read)(tbr_rail *rail, const struct space *spaces, unsigned count, bool *spoiled);
     /* Cheap enough to spin on. */
@@ -37,10 +38,12 @@ struct rail_kind {
     void (*stop_storing)(tbr_rail *rail);
 
     /* For a rail whose descriptor is only a doorbell, which the peer rings when it has written to
-     * a dozing reader or has made room for a writer. `answer` silences it. */
-    void (*doze)(tbr_rail *rail, bool dozing);
+     * a sleeping reader or has made room for a writer. `answer` silences it. */
+    void (*set_sleeping)(tbr_rail *rail, bool is_sleeping);
     void (*answer)(tbr_rail *rail);
 
+    /* Its descriptor is readable exactly when it is. */
+    bool is_socket;
     /* Its driver has one mutex for reads, writes and polls, and holds it while it copies. */
     bool has_one_mutex;
 

@@ -7,6 +7,7 @@
 
 #include "os/crypto.h"
 #include "rail.h"
+#include "util/faults.h"
 #include "util/numbers.h"
 
 #define RECORD_BYTES (64 * KIB)
@@ -95,6 +96,11 @@ static bool seal_record(struct half *out, struct cursor *cursor)
     return works && cipher_seal(out->cipher, next);
 }
 
+static bool try_seal_record(struct half *out, struct cursor *cursor, bool *works)
+{
+    TRY_ACCESS(*works = seal_record(out, cursor));
+}
+
 /* Returns a negative errno, or how much is left. */
 static ssize_t drain(struct sealed_rail *sealed)
 {
@@ -120,10 +126,14 @@ static ssize_t sealed_write(tbr_rail *rail, const struct piece *pieces, unsigned
         total += pieces[at].nbytes;
     struct cursor cursor = {pieces, sealed->owes_a_byte, total - sealed->owes_a_byte};
     ssize_t waiting;
-    while (!(waiting = drain(sealed)) && cursor.left)
-        while (cursor.left && sealed->out.end < BUFFER_BYTES / 2 + OVERHEAD)
-            if (!seal_record(&sealed->out, &cursor))
+    while (!(waiting = drain(sealed)) && cursor.left) {
+        for (bool works; cursor.left && sealed->out.end < BUFFER_BYTES / 2 + OVERHEAD;) {
+            if (!try_seal_record(&sealed->out, &cursor, &works))
+                return -EFAULT;
+            if (!works)
                 return -EIO;
+        }
+    }
     sealed->owes_a_byte = waiting > 0;
     return waiting < 0 ? waiting : (ssize_t)(total - cursor.left - sealed->owes_a_byte);
 }
@@ -211,8 +221,11 @@ static ssize_t sealed_read(tbr_rail *rail, const struct space *spaces, unsigned 
     size_t total = 0, within = 0;
     while (count && find_plaintext(sealed, !total)) {
         size_t nbytes = smaller(spaces->nbytes - within, sealed->plain_end - sealed->plain_start);
-        if (spaces->data)
-            memcpy(spaces->data + within, sealed->plain + sealed->plain_start, nbytes);
+        if (spaces->data &&
+            !try_copy(spaces->data + within, sealed->plain + sealed->plain_start, nbytes)) {
+            rail->holds_input = true;
+            return total ? (ssize_t)total : -EFAULT;
+        }
         sealed->plain_start += nbytes;
         total += nbytes;
         within += nbytes;
@@ -235,9 +248,9 @@ static bool sealed_is_readable(tbr_rail *rail)
 
 /* ---- Opening and closing ---- */
 
-static void sealed_doze(tbr_rail *rail, bool dozing)
+static void sealed_set_sleeping(tbr_rail *rail, bool is_sleeping)
 {
-    sealed_of(rail)->inner->kind->doze(sealed_of(rail)->inner, dozing);
+    sealed_of(rail)->inner->kind->set_sleeping(sealed_of(rail)->inner, is_sleeping);
 }
 
 static void sealed_answer(tbr_rail *rail)
@@ -292,7 +305,7 @@ tbr_rail *tbr_sealed_rail(tbr_rail *inner, const uint8_t *key_out, const uint8_t
     sealed->kind.recall = NULL;
     sealed->kind.forget = NULL;
     sealed->kind.tidy = NULL;
-    sealed->kind.doze = inner->kind->doze ? sealed_doze : NULL;
+    sealed->kind.set_sleeping = inner->kind->set_sleeping ? sealed_set_sleeping : NULL;
     sealed->kind.answer = inner->kind->answer ? sealed_answer : NULL;
     if (crypto_load() && half_init(&sealed->out, key_out, true) &&
         half_init(&sealed->in, key_in, false))

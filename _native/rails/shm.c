@@ -23,7 +23,8 @@ static void ring_if(struct shm_rail *shm, flag *wanted)
 
 /* ---- Writing ---- */
 
-static size_t copy_in(struct shm_rail *shm, const struct piece *piece, size_t done)
+/* Returns -EFAULT if the piece could not be loaded. */
+static ssize_t copy_in(struct shm_rail *shm, const struct piece *piece, size_t done)
 {
     size_t nbytes = piece->nbytes - done;
     struct controls *controls = &shm->out->controls;
@@ -34,10 +35,11 @@ static size_t copy_in(struct shm_rail *shm, const struct piece *piece, size_t do
     nbytes = smaller(smaller(nbytes, CHUNK), smaller(RING_BYTES - used, RING_BYTES - start));
     struct piece rest = *piece;
     piece_skip(&rest, done);
-    piece_load(&rest, shm->out->ring + start, nbytes);
+    if (!try_piece_load(&rest, shm->out->ring + start, nbytes))
+        return -EFAULT;
     shm->written += nbytes;
     atomic_store(&controls->written, shm->written);
-    return nbytes;
+    return (ssize_t)nbytes;
 }
 
 static ssize_t shm_write(tbr_rail *rail, const struct piece *pieces, unsigned count)
@@ -49,15 +51,19 @@ static ssize_t shm_write(tbr_rail *rail, const struct piece *pieces, unsigned co
     atomic_store_explicit(&controls->blocks_freed, blocks_freed(), memory_order_relaxed);
     while (count) {
         struct block block;
-        size_t taken = !done && shm_can_lend(shm, pieces, &block) ? shm_lend(shm, pieces, &block)
-                                                                  : copy_in(shm, pieces, done);
+        ssize_t outcome = !done && shm_can_lend(shm, pieces, &block)
+                              ? (ssize_t)shm_lend(shm, pieces, &block)
+                              : copy_in(shm, pieces, done);
+        if (outcome < 0)
+            return outcome;
+        size_t taken = (size_t)outcome;
         if (!taken && asked_for_room)
             break;
         asked_for_room = !taken;
         if (asked_for_room)
             atomic_store(&controls->writer_waits, true);
         if (taken == CHUNK)
-            ring_if(shm, &controls->reader_dozes);
+            ring_if(shm, &controls->reader_sleeps);
         total += taken;
         done += taken;
         if (done == pieces->nbytes) {
@@ -66,7 +72,7 @@ static ssize_t shm_write(tbr_rail *rail, const struct piece *pieces, unsigned co
             done = 0;
         }
     }
-    ring_if(shm, &controls->reader_dozes);
+    ring_if(shm, &controls->reader_sleeps);
     return (ssize_t)total;
 }
 
@@ -83,10 +89,11 @@ static ssize_t read_ring(struct shm_rail *shm, uint64_t available, const struct 
         size_t start = (consumed + total) % RING_BYTES;
         size_t nbytes = smaller(spaces->nbytes, available - total);
         size_t before_wrap = smaller(nbytes, RING_BYTES - start);
-        if (spaces->data) {
-            space_store(spaces, 0, shm->in->ring + start, before_wrap);
-            space_store(spaces, before_wrap, shm->in->ring, nbytes - before_wrap);
-        }
+        if (spaces->data &&
+            !(try_space_store(spaces, 0, shm->in->ring + start, before_wrap) &&
+              (nbytes == before_wrap ||
+               try_space_store(spaces, before_wrap, shm->in->ring, nbytes - before_wrap))))
+            return -EFAULT;
         total += nbytes;
     }
     atomic_store_explicit(&shm->consumed, consumed + total, memory_order_relaxed);
@@ -127,9 +134,9 @@ static bool shm_is_readable(tbr_rail *rail)
 
 /* ---- The doorbell, opening and closing ---- */
 
-static void shm_doze(tbr_rail *rail, bool dozing)
+static void shm_set_sleeping(tbr_rail *rail, bool is_sleeping)
 {
-    atomic_store(&shm_of(rail)->in->controls.reader_dozes, dozing);
+    atomic_store(&shm_of(rail)->in->controls.reader_sleeps, is_sleeping);
 }
 
 static void shm_answer(tbr_rail *rail)
@@ -159,7 +166,7 @@ static const struct rail_kind shm_kind = {
     .is_readable = shm_is_readable,
     .close = shm_close,
     .recall = shm_recall,
-    .doze = shm_doze,
+    .set_sleeping = shm_set_sleeping,
     .answer = shm_answer,
     .least_row_bytes = 1,
 };

@@ -41,7 +41,7 @@ struct controls {
     counter lent, blocks_freed;
     _Alignas(64) counter consumed;
     counter returned;
-    _Alignas(64) flag reader_dozes;
+    _Alignas(64) flag reader_sleeps;
     flag writer_waits, reader_pulls, reader_maps;
     struct puller pullers[COPY_POOL_SIZE];
     struct loan loans[LOANS];

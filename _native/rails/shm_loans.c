@@ -9,6 +9,7 @@
 #endif
 
 #include "shm.h"
+#include "util/faults.h"
 
 #define RECALL_PATIENCE (2 * SECOND)
 #define LINE 64
@@ -111,8 +112,9 @@ static void pull_narrow_rows(struct fetch *fetch, unsigned member, size_t start,
     _Alignas(LINE) uint8_t staged[64 * KIB];
     for (size_t end = start + nbytes; start < end; start += nbytes) {
         nbytes = smaller(end - start, sizeof staged);
-        if (pull_into(fetch, member, start, nbytes, &(struct iovec){staged, nbytes}, 1))
-            space_store(fetch->space, start, staged, nbytes);
+        if (pull_into(fetch, member, start, nbytes, &(struct iovec){staged, nbytes}, 1) &&
+            !try_space_store(fetch->space, start, staged, nbytes))
+            fetch->failed = true;
     }
 }
 
@@ -184,15 +186,26 @@ static void copy_run(struct fetch *fetch, uint8_t *target, const uint8_t *source
         fetch->failed = true;
 }
 
-static void copy_mapped(void *job, unsigned member, size_t start, size_t nbytes)
+static void copy_runs(struct fetch *fetch, size_t start, size_t nbytes)
 {
-    (void)member;
-    struct fetch *fetch = job;
     for (size_t end = start + nbytes; start < end;) {
         struct iovec run = space_run(fetch->space, start, end - start);
         copy_run(fetch, run.iov_base, fetch->mapped + start, run.iov_len);
         start += run.iov_len;
     }
+}
+
+static bool try_copy_runs(struct fetch *fetch, size_t start, size_t nbytes)
+{
+    TRY_ACCESS(copy_runs(fetch, start, nbytes));
+}
+
+static void copy_mapped(void *job, unsigned member, size_t start, size_t nbytes)
+{
+    (void)member;
+    struct fetch *fetch = job;
+    if (!try_copy_runs(fetch, start, nbytes))
+        fetch->failed = true;
 #ifdef __SSE2__
     _mm_sfence();
 #endif
@@ -211,6 +224,18 @@ static const uint8_t *find_mapped(struct shm_rail *shm, const struct loan *loan,
     if (atomic_load(&loan->address))
         atomic_store(&shm->in->controls.reader_maps, false);
     return NULL;
+}
+
+/* The kernel does not say which side of a pull has failed. */
+static bool can_store(const struct space *space, size_t nbytes)
+{
+    for (size_t done = 0; done < nbytes;) {
+        struct iovec run = space_run(space, done, nbytes - done);
+        if (!os_memory_is_usable(run.iov_base, run.iov_len, true))
+            return false;
+        done += run.iov_len;
+    }
+    return true;
 }
 
 ssize_t shm_read_loan(struct shm_rail *shm, struct loan *loan, const struct space *space,
@@ -235,6 +260,8 @@ ssize_t shm_read_loan(struct shm_rail *shm, struct loan *loan, const struct spac
             copy_pool_run(&shm->pool, task, &fetch, nbytes);
         else
             task(&fetch, 0, 0, nbytes);
+        if (fetch.failed && !can_store(space, nbytes))
+            return -EFAULT;
         *spoiled |= fetch.failed;
     }
     shm->pulled += nbytes;

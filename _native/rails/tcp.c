@@ -64,6 +64,7 @@ static const struct rail_kind tcp_kind = {
     .read = tcp_read,
     .is_readable = tcp_is_readable,
     .close = tcp_close,
+    .is_socket = true,
     .handicap_ns = 100 * MICROSECOND,
     .least_row_bytes = NARROW_ROW,
 };

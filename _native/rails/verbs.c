@@ -152,7 +152,8 @@ static struct registration *lendable(struct verbs_rail *verbs, const struct curs
                : verbs_registration(verbs, &piece->extent, piece->data, piece->nbytes, true);
 }
 
-static size_t send_message(struct verbs_rail *verbs, struct verbs_slot *slot, struct cursor *cursor)
+static ssize_t send_message(struct verbs_rail *verbs, struct verbs_slot *slot,
+                            struct cursor *cursor)
 {
     struct registration *source = lendable(verbs, cursor);
     size_t copied = 0;
@@ -166,21 +167,22 @@ static size_t send_message(struct verbs_rail *verbs, struct verbs_slot *slot, st
            !(copied && lendable(verbs, cursor))) {
         size_t nbytes =
             smaller(cursor->piece->nbytes - cursor->within, sizeof slot->bytes - copied);
-        memcpy(slot->bytes + copied, cursor->piece->data + cursor->within, nbytes);
+        if (!try_copy(slot->bytes + copied, cursor->piece->data + cursor->within, nbytes))
+            return -EFAULT;
         copied += nbytes;
         if ((cursor->within += nbytes) == cursor->piece->nbytes)
             *cursor = (struct cursor){cursor->piece + 1, cursor->end, 0};
     }
     verbs->loans[verbs->sent++ % VERBS_CREDITS] = slot->header.loan_address;
     send_slot(verbs, slot, copied);
-    return copied + slot->header.loan_bytes;
+    return (ssize_t)(copied + slot->header.loan_bytes);
 }
 
 static ssize_t verbs_write(tbr_rail *rail, const struct piece *pieces, unsigned count)
 {
     struct verbs_rail *verbs = lock(rail);
     struct cursor cursor = {pieces, pieces + count, 0};
-    size_t total = 0;
+    ssize_t total = 0;
     for (unsigned at = 0; at < count; at++)
         verbs_register(verbs, &pieces[at].extent, pieces[at].data, pieces[at].nbytes, true);
     for (bool asked_for_room = false; cursor.piece != cursor.end;) {
@@ -192,10 +194,13 @@ static ssize_t verbs_write(tbr_rail *rail, const struct piece *pieces, unsigned 
             ibv_req_notify_cq(verbs->queue, 0);
             reap(verbs);
         } else {
-            total += send_message(verbs, slot, &cursor);
+            ssize_t sent = send_message(verbs, slot, &cursor);
+            if (sent < 0)
+                return unlock(verbs, sent);
+            total += sent;
         }
     }
-    return unlock(verbs, (ssize_t)total);
+    return unlock(verbs, total);
 }
 
 static bool is_lent(const struct verbs_rail *verbs, const void *memory, size_t nbytes)
@@ -262,16 +267,17 @@ static void start_pull(struct verbs_rail *verbs, const struct verbs_header *loan
                               (target ? target->mr : verbs->pool_mr)->lkey});
 }
 
-static size_t copy_out(const struct space *space, const uint8_t *bytes, size_t available)
+/* What could not be stored counts as spoiled, so the stripe comes again, and is then refused. */
+static size_t copy_out(const struct space *space, const uint8_t *bytes, size_t available,
+                       bool *spoiled)
 {
     size_t nbytes = smaller(available, space->nbytes);
-    if (space->data)
-        memcpy(space->data, bytes, nbytes);
+    *spoiled |= space->data && !try_copy(space->data, bytes, nbytes);
     return nbytes;
 }
 
 static size_t read_loan(struct verbs_rail *verbs, const struct verbs_header *loan,
-                        const struct space *space)
+                        const struct space *space, bool *spoiled)
 {
     struct pull *pull = &verbs->pull;
     if (!pull->nbytes && !space->data)
@@ -280,7 +286,7 @@ static size_t read_loan(struct verbs_rail *verbs, const struct verbs_header *loa
         start_pull(verbs, loan, space);
     size_t nbytes = pull->landed - pull->taken;
     if (!pull->target)
-        nbytes = copy_out(space, verbs->pool->bounce + pull->taken, nbytes);
+        nbytes = copy_out(space, verbs->pool->bounce + pull->taken, nbytes, spoiled);
     if ((pull->taken += nbytes) == pull->nbytes)
         *pull = (struct pull){0};
     return nbytes;
@@ -302,7 +308,7 @@ static void give_up_pull(struct verbs_rail *verbs)
 
 static ssize_t verbs_read(tbr_rail *rail, const struct space *spaces, unsigned count, bool *spoiled)
 {
-    (void)count, (void)spoiled;
+    (void)count;
     struct verbs_rail *verbs = lock(rail);
     if (verbs->arrived == verbs->consumed || is_pulling(verbs))
         reap(verbs);
@@ -310,9 +316,9 @@ static ssize_t verbs_read(tbr_rail *rail, const struct space *spaces, unsigned c
         return unlock(verbs, 0);
     const struct arrival *arrival = &verbs->arrivals[verbs->consumed % VERBS_CREDITS];
     const struct verbs_slot *slot = &verbs->pool->receives[arrival->slot];
-    size_t nbytes = slot->header.loan_bytes ? read_loan(verbs, &slot->header, spaces)
+    size_t nbytes = slot->header.loan_bytes ? read_loan(verbs, &slot->header, spaces, spoiled)
                                             : copy_out(spaces, slot->bytes + verbs->taken,
-                                                       arrival->nbytes - verbs->taken);
+                                                       arrival->nbytes - verbs->taken, spoiled);
     if ((verbs->taken += nbytes) == arrival->nbytes) {
         verbs->taken = 0;
         verbs->consumed++;
@@ -348,9 +354,9 @@ static bool verbs_is_readable(tbr_rail *rail)
 
 /* ---- The doorbell is the completion channel ---- */
 
-static void verbs_doze(tbr_rail *rail, bool dozing)
+static void verbs_set_sleeping(tbr_rail *rail, bool is_sleeping)
 {
-    if (dozing)
+    if (is_sleeping)
         ibv_req_notify_cq(((struct verbs_rail *)(void *)rail)->queue, 0);
 }
 
@@ -373,7 +379,7 @@ const struct rail_kind verbs_kind = {
     .forget = verbs_forget,
     .tidy = verbs_tidy,
     .stop_storing = verbs_stop_storing,
-    .doze = verbs_doze,
+    .set_sleeping = verbs_set_sleeping,
     .answer = verbs_answer,
     .handicap_ns = 20 * MICROSECOND,
 };

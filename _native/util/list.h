@@ -16,6 +16,12 @@ struct list {
 #define LIST_FIRST(head, type, member) \
     (list_empty(head) ? NULL : CONTAINER_OF((head)->next, type, member))
 
+/* The body may remove its own entry. A `break` goes on to the next. */
+#define FOR_EACH(type, entry, head, member) \
+    for (struct list *entry##_at = (head)->next, *entry##_next; \
+         entry##_next = entry##_at->next, entry##_at != (head); entry##_at = entry##_next) \
+        for (type *entry = CONTAINER_OF(entry##_at, type, member); entry; entry = NULL)
+
 static inline void list_init(struct list *node)
 {
     node->next = node->previous = node;

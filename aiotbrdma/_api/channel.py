@@ -5,36 +5,47 @@ import functools
 import math
 import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from aiotbrdma._api import buffers, tokens
-from aiotbrdma._api.buffers import Array, Buffer
+from aiotbrdma._api.buffers import Buffer, Message
+from aiotbrdma._api.devices import DeviceBytes, Scatter, Upload, is_on_device
+from aiotbrdma._api.flushing import Flush
+from aiotbrdma._api.indexing import Strided
 from aiotbrdma._api.region import Region, Registry
-from aiotbrdma._api.remote import RemoteRegion
+from aiotbrdma._api.remote import Pending, RemoteRegion
 from aiotbrdma._api.remote_dict import RemoteDict
+from aiotbrdma._api.staging import Local, Staging, local_of, needs_staging, runs_of, spans_of
 from aiotbrdma._control.channels import Service
 from aiotbrdma._control.peer import Peer
-from aiotbrdma._engine.native import INTO_A_FILE, READ, SEND, SKIPPED_ROW, Status, pin
-from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.native import READ, SEND, SKIPPED_ROW, Status, pin
+from aiotbrdma._engine.operation import Operation, Owner
 from aiotbrdma._engine.receive import Receive
-from aiotbrdma._engine.runs import Runs, runs_of
 from aiotbrdma._errors import AccessError, ConnectionClosedError, releasing_frames
 
 _NOTIFICATION = struct.Struct("<4Q")
 _FIRST_LOOKUP_PAUSE = 0.001
 _LONGEST_LOOKUP_PAUSE = 0.05
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # The blocking API has a Region of its own.
+    _Region = typing_extensions.TypeVar("_Region", default=Region)
+else:
+    _Region = TypeVar("_Region")
+
 
 @dataclass(frozen=True, slots=True)
-class Notification:
+class Notification(Generic[_Region]):
     """A write that carried `imm` has landed, all of it."""
 
     imm: int
-    region: Region
+    region: _Region
     offset: int | None
     """In bytes. None for a view that is not contiguous, and for a dict."""
     nbytes: int
@@ -45,12 +56,33 @@ class Messenger:
 
     def __init__(self, peer: Peer, number: int, registry: Registry) -> None:
         self.channel, self.registry = peer.channel(Service.USER, number), registry
+        self._siblings = peer.channels
+        self.channel.give_to_program()
 
-    def send(self, buffer: Buffer, flags: int = 0) -> Operation:
+    def flush(self, owner: Owner) -> Flush:
+        """Channel 0 is the connection."""
+        channel = self.channel
+        return Flush([channel] if channel.number else self._siblings.of_program(), owner)
+
+    def send(self, buffer: Message, flags: int = 0) -> Operation:
+        if type(buffer) is bytes or type(buffer) is bytearray:
+            return self.channel.send(pin(buffer), flags)
         if isinstance(buffer, list | tuple) and type(buffer) is not buffers.Elements:
-            return self.channel.send_runs(_gathered(buffer), flags)
-        is_plain = type(buffer) is bytes or type(buffer) is bytearray
-        return self.channel.send(pin(buffer) if is_plain else buffers.pin_source(buffer), flags)
+            return self._send_parts(_sources(buffer), flags)
+        if type(buffer) is not np.ndarray and is_on_device(buffer):
+            return self._send_parts([DeviceBytes.of(buffer, to_store=False)], flags)
+        array = buffers.elements_of(buffer).array
+        if array.flags.c_contiguous:
+            return self.channel.send(pin(array), flags)
+        return self._send_parts([Strided.of(array, to_store=False)], flags)
+
+    def _send_parts(self, parts: Sequence[Local], flags: int) -> Operation:
+        if not needs_staging(parts):
+            return self.channel.send_runs(runs_of(parts), flags)
+        staging = Staging(spans_of(parts), to_store=False)
+        runs = staging.runs._replace(owners=(staging.runs, staging))
+        post = functools.partial(self.channel.send_runs, runs, flags, pace=staging.pace.native)
+        return staging.post(self.channel, post, is_message=True)
 
     def has_closed_in_order(self) -> bool:
         """After a receive has raised ConnectionClosedError."""
@@ -64,19 +96,23 @@ class Messenger:
 
     @releasing_frames
     def recv_into(self, buffer: Buffer) -> Receive:
-        channel, target = self.channel, buffers.elements_of(buffer).array
+        channel = self.channel
+        if type(buffer) is not np.ndarray and is_on_device(buffer):
+            upload = Upload(buffer)
+            return Receive(
+                channel, channel.messages, len(upload.array), upload.array, upload=upload
+            )
+        target = buffers.elements_of(buffer).array
         buffers.check_writable(target)
         if target.flags.c_contiguous:
-            flags = INTO_A_FILE * buffers.maps_a_file(target)
-            return Receive(
-                channel, channel.messages, target.nbytes, buffers.bytes_of(target), flags
-            )
-        staged = np.empty(target.nbytes, buffers.BYTE)
-        scatter = functools.partial(_store_prefix, target, staged)
-        return Receive(channel, channel.messages, target.nbytes, staged, convert=scatter)
+            return Receive(channel, channel.messages, target.nbytes, buffers.bytes_of(target))
+        if not needs_staging([strided := Strided.of(target, to_store=True)]):
+            return Receive(channel, channel.messages, target.nbytes, strided, is_strided=True)
+        scatter = Scatter(strided)
+        return Receive(channel, channel.messages, target.nbytes, scatter.array, upload=scatter)
 
     def notification(self, wrap: Callable[[Region], Any] = lambda region: region) -> Receive:
-        def convert(body: bytearray) -> Notification:
+        def convert(body: bytearray) -> Notification[Any]:
             imm, key, offset, nbytes = _NOTIFICATION.unpack(body)
             offset = None if offset == SKIPPED_ROW else offset
             return Notification(imm, wrap(self.registry.find(key)), offset, nbytes)
@@ -87,16 +123,8 @@ class Messenger:
 
 
 @releasing_frames
-def _gathered(parts: Sequence[Buffer]) -> Runs:
-    return runs_of([buffers.in_c_order(buffers.elements_of(part).array) for part in parts])
-
-
-def _store_prefix(target: Array, data: Array, nbytes: int) -> int:
-    """Into the first bytes of `target`, counted in C order."""
-    staged = target.copy(order="C")
-    buffers.bytes_of(staged)[:nbytes] = data[:nbytes]
-    target[...] = staged
-    return nbytes
+def _sources(parts: Sequence[Buffer]) -> list[Local]:
+    return [local_of(part, to_store=False) for part in parts]
 
 
 class Channel:
@@ -150,7 +178,7 @@ class Channel:
         await lookups.queues.current.post(lookups, READ, pin(data), nbytes, key)
         return bytes(data)
 
-    def attach(self, token: bytes) -> RemoteRegion:
+    def attach(self, token: bytes | bytearray | memoryview) -> RemoteRegion:
         """The peer's region with this token. The peer checks it at the first operation."""
         if isinstance(token, str):
             raise TypeError("a token is bytes; to find a region by its name, use `region`")
@@ -159,7 +187,7 @@ class Channel:
             raise TypeError(f"{descriptor.name!r} is a dict of tensors; use `region_dict` for it")
         return RemoteRegion(self._channel, descriptor)
 
-    def send(self, buffer: Buffer) -> asyncio.Future[None]:
+    def send(self, buffer: Message) -> Pending[None]:
         """Sends one message. Done when the peer holds all of it.
 
         A list or tuple of buffers goes as one message, and large ones are not copied together.
@@ -167,8 +195,10 @@ class Channel:
         """
         if type(buffer) is bytes or type(buffer) is bytearray:
             channel = self._channel  # as the messenger would, but for the cost of two calls
-            return channel.queues.current.post(channel, SEND, pin(buffer), len(buffer))
-        return self._messenger.send(buffer)
+            return channel.queues.current.post(  # type: ignore[return-value]
+                channel, SEND, pin(buffer), len(buffer)
+            )
+        return self._messenger.send(buffer)  # type: ignore[return-value]
 
     async def recv(self, max_size: int = 2**30) -> bytearray:
         """The next message. Cancelling loses nothing, and neither does one that is too large."""
@@ -200,17 +230,15 @@ class Channel:
         notice: Notification = await self._messenger.notification().run()
         return notice
 
-    async def flush(self) -> None:
-        """Waits for all that was posted here, and raises the first failure that no one awaited."""
-        await self._channel.flush()
+    def flush(self) -> Coroutine[Any, Any, None]:
+        """Waits for all that was posted here, or for a connection on any of its channels.
+
+        It then raises the first failure that no one has looked at, of this task or of one that has
+        ended. Cancelling it cancels the operations that this task has posted.
+        """
+        engine = self._channel.session.engine
+        engine.check_caller()
+        return self._messenger.flush(asyncio.current_task(engine.loop))
 
     def __repr__(self) -> str:
         return f"<Channel {self._channel.number} to {self.peer!r}>"
-
-
-def messenger_of(channel: Channel) -> Messenger:
-    return channel._messenger
-
-
-def peer_of(channel: Channel) -> Peer:
-    return channel._peer

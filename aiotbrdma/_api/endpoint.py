@@ -9,14 +9,17 @@ import numpy.typing as npt
 import uvloop
 
 from aiotbrdma._api.buffers import Array, Buffer, allocate
-from aiotbrdma._api.connection import Connection, connection_of, serve_names
+from aiotbrdma._api.calls import encode_name
+from aiotbrdma._api.connection import Connection, Handler, connection_of, serve_peer
 from aiotbrdma._api.listener import Listener
 from aiotbrdma._api.opening import Opening
-from aiotbrdma._api.region import Region, Registry
+from aiotbrdma._api.region import Access, Region, Registry
 from aiotbrdma._control.peer import Peer
 from aiotbrdma._control.policy import Policy
 from aiotbrdma._control.server import Server
 from aiotbrdma._control.table import ConnectionTable
+from aiotbrdma._engine import unseen
+from aiotbrdma._engine.group import close_after_groups
 from aiotbrdma._rails import url as rail_url
 
 logger = logging.getLogger("aiotbrdma")
@@ -36,12 +39,15 @@ class Endpoint:
         name: what peers see. The default is the host's name and the process id.
         secret: what both ends of every rail must prove, 16 bytes at least. The default is
             $AIOTBRDMA_SECRET, else the file aiotbrdma/secret in the configuration directory.
-        encrypt: whether every rail that leaves the host must be encrypted. $AIOTBRDMA_ENCRYPT
-            can ask for that too.
-        peer_timeout: how many seconds a peer may be unreachable before it counts as lost.
+        encrypt: True encrypts every rail but shm, and False only those that the peer wants
+            encrypted. The default is $AIOTBRDMA_ENCRYPT, else to encrypt all but shm, loopback
+            and Thunderbolt cables.
+        peer_timeout: how many seconds a peer may be unreachable before it counts as lost. The
+            default is $AIOTBRDMA_PEER_TIMEOUT, else 10.
         scheduler: replaces the policy that plans the stripes.
-        interfaces: where rails may be found, such as "thunderbolt*,eth0", or "^eth1" for all but
-            that one. The default is $AIOTBRDMA_INTERFACES, else all but Wi-Fi, VPNs and Docker's.
+        interfaces: those that rails may use, such as "thunderbolt*,eth0", or "^eth1,eth2" for all
+            but those. The default is $AIOTBRDMA_INTERFACES. Without either, rails are found on
+            all but Wi-Fi, VPNs and Docker's.
     """
 
     def __init__(
@@ -49,14 +55,15 @@ class Endpoint:
         *,
         name: str | None = None,
         secret: bytes | str | None = None,
-        encrypt: bool = False,
-        peer_timeout: float = 10.0,
+        encrypt: bool | None = None,
+        peer_timeout: float | None = None,
         scheduler: Policy | None = None,
         interfaces: str | Sequence[str] | None = None,
     ) -> None:
         self._table = ConnectionTable(name, secret, encrypt, peer_timeout, scheduler, interfaces)
         self._registry = Registry(self._table.engine)
-        self._table.services.append(functools.partial(serve_names, self._registry))
+        self._handlers: dict[str, Handler] = {}
+        self._table.services.append(functools.partial(serve_peer, self._registry, self._handlers))
 
     @property
     def name(self) -> str:
@@ -72,16 +79,16 @@ class Endpoint:
         buffer: Buffer,
         name: str | None = None,
         *,
-        access: str = "r",
+        access: Access = "r",
         peer: Connection | None = None,
     ) -> Region:
         """Exposes a C-contiguous buffer in place, until the region or the endpoint is closed.
 
         `access` holds "r" (read), "w" (write) and "a" (atomics and accumulate). With `peer`, only
-        that connection is granted it, and it closes when that connection ends.
+        that connection is granted it, and it closes when that connection ends. Its name is then
+        that connection's alone, and hides from it a region of the same name that all may use.
 
-        A torch tensor cannot be resized meanwhile. Call `share_memory_()` first, if at all: it
-        moves the tensor, and the region stays with the memory that the tensor has left.
+        Meanwhile, whatever would move or resize a torch tensor raises RuntimeError.
         """
         return self._registry.register(buffer, name, access, self._grantee(peer))
 
@@ -90,7 +97,7 @@ class Endpoint:
         tensors: Mapping[str, Buffer],
         name: str,
         *,
-        access: str = "r",
+        access: Access = "r",
         peer: Connection | None = None,
     ) -> Region:
         """Exposes each buffer of a mapping, such as a `state_dict`, as `register` would.
@@ -107,6 +114,18 @@ class Endpoint:
             raise ValueError("peer must be a connection of this endpoint")
         connection._peer.check_open()
         return connection._peer
+
+    def handle(self, name: str, handler: Handler) -> None:
+        """Answers every connection's calls of this name, each in a task of its own.
+
+        `async def handler(conn, request)` returns a buffer, a list of them, or None. It is
+        cancelled if its caller gives up, or the connection ends.
+        """
+        self._table.engine.check_usable()
+        encode_name(name)
+        if not callable(handler):
+            raise TypeError("handle takes an async function of a connection and a request")
+        self._handlers[name] = handler
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> Array:
         """An ordinary uninitialised array, in the memory that rails move fastest."""
@@ -151,23 +170,24 @@ class Endpoint:
         return connection_of(await self._table.connect(urls, timeout), self._registry)
 
     async def close(self) -> None:
-        """Closes the connections, finishing what was posted, and then all else."""
+        """Closes the connections, as `Connection.close` does, and then all else."""
         await self.__aexit__(None)
 
     async def __aenter__(self) -> Self:
         self._table.enter_loop()
         return self
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *more: object) -> None:
         if kind is not GeneratorExit:
+            gracefully = not unseen.is_failure(kind, *more)
             try:
-                await self._table.close(gracefully=kind is None)
+                await close_after_groups(
+                    self._table.engine, self._table.close, gracefully=gracefully
+                )
             finally:
                 self._registry.forget_if_closed()
+            if gracefully:
+                unseen.raise_first(lambda session: session.engine is self._table.engine)
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.name!r}>"
-
-
-def parts_of(endpoint: Endpoint) -> tuple[ConnectionTable, Registry]:
-    return endpoint._table, endpoint._registry

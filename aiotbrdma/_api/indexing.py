@@ -2,16 +2,27 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import EllipsisType
-from typing import NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from aiotbrdma._api.buffers import Array
+from aiotbrdma._api.buffers import BYTE, EXPANDED, Array
+from aiotbrdma._engine.runs import Runs, copy_strided, runs_at
 
-_Single: TypeAlias = SupportsIndex | slice | Sequence[int] | Array | EllipsisType | None
+
+class _Positions(Protocol):
+    """An array or a tensor."""
+
+    def __array__(self) -> Any: ...
+
+    def __len__(self) -> int: ...
+
+
+_Single: TypeAlias = SupportsIndex | slice | Sequence[int] | _Positions | EllipsisType | None
 Index: TypeAlias = _Single | tuple[_Single, ...]
+Rows: TypeAlias = Sequence[int] | _Positions
 # A stride, or for an axis that was picked by an array, the offset of each position.
 Axis: TypeAlias = int | Array
 
@@ -91,10 +102,139 @@ def contiguous(offset: int, shape: tuple[int, ...], itemsize: int) -> Layout:
     return Layout(offset, shape, tuple(strides))
 
 
+class Strided:
+    """The bytes of an array of our own in C order, or those of some of its rows.
+
+    Attributes:
+        layout: of addresses. It has a further, last axis for the bytes of an element.
+        owner: what keeps the memory. A part has none.
+        overlaps: whether it is to be stored to, and two of its elements may share memory.
+    """
+
+    __slots__ = ("_start", "layout", "nbytes", "overlaps", "owner")
+
+    def __init__(self, layout: Layout, owner: Array | None, start: int, nbytes: int) -> None:
+        self.layout, self.owner, self._start, self.nbytes = layout, owner, start, nbytes
+        self.overlaps = False
+
+    @classmethod
+    def of(cls, array: Array, rows: Rows | None = None, *, to_store: bool) -> "Strided":
+        layout = Layout(array.ctypes.data, array.shape, array.strides)
+        if rows is not None and not (layout := layout.at((rows, Ellipsis))).is_picked:
+            raise TypeError("rows is a list or a 1-D array of integers")
+        layout = Layout(layout.offset, (*layout.shape, array.itemsize), (*layout.axes, 1))
+        strided = cls(layout, array, 0, math.prod(layout.shape))
+        if to_store and strided.nbytes:
+            for length, axis in zip(layout.shape, layout.axes, strict=True):
+                if isinstance(axis, int) and length > 1 and not axis:
+                    raise ValueError(EXPANDED)
+                if not isinstance(axis, int) and has_repeats(axis):
+                    raise ValueError(
+                        "`rows` names a row twice, and which bytes stayed there would be chance"
+                    )
+            strided.overlaps = not array.flags.c_contiguous and _may_overlap(array)
+        return strided
+
+    def __len__(self) -> int:
+        return self.nbytes
+
+    @property
+    def run_bytes(self) -> int:
+        return self.layout.inner_run(1)[1]
+
+    def list_runs(self) -> tuple[Array, Array]:
+        """The address and the size of each run of the whole."""
+        addresses, run_bytes = self.layout.runs(1)
+        return addresses, np.full(len(addresses), run_bytes)
+
+    def runs(self) -> Runs:
+        return runs_at(*self.list_runs(), self.owner)
+
+    def part(self, start: int, nbytes: int) -> "Strided":
+        return Strided(self.layout, None, self._start + start, nbytes)
+
+    def load(self, packed: Any) -> None:
+        """Fills a contiguous buffer with the first bytes."""
+        self._copy(np.frombuffer(packed, BYTE), to_store=False)
+
+    def store(self, packed: Any) -> None:
+        """Stores a contiguous buffer into the first bytes, in their order."""
+        self._copy(np.frombuffer(packed, BYTE), to_store=True)
+
+    def _copy(self, packed: Array, *, to_store: bool) -> None:
+        address = packed.ctypes.data
+        for block in _blocks(self.layout, self._start, self._start + len(packed)):
+            outer, run_bytes = block.inner_run(1)
+            steps = contiguous(0, block.shape, 1).axes
+            axes: list[Any] = list(zip(block.shape, block.axes, steps, strict=True))[:outer]
+            end, apart, together = address + math.prod(block.shape), [block.offset], [address]
+            if block.is_picked:
+                _, offsets, step = axes.pop(0)
+                apart, together = (offsets + block.offset).tolist(), [*range(address, end, step)]
+            if to_store:
+                copy_strided(apart, together, axes, run_bytes)
+            else:
+                axes = [(length, step, stride) for length, stride, step in axes]
+                copy_strided(together, apart, axes, run_bytes)
+            address = end
+
+
+def _blocks(layout: Layout, start: int, stop: int) -> Iterator[Layout]:
+    """The few views that together hold its elements from `start` to `stop`, in C order."""
+    row = math.prod(layout.shape[1:])
+    while start < stop:
+        at, within = divmod(start, row)
+        if within or stop - start < row:
+            count = min(row - within, stop - start)
+            yield from _blocks(layout.at(at), within, within + count)
+        else:
+            count = (stop - start) // row * row
+            yield layout.at(slice(at, at + count // row))
+        start += count
+
+
+def _may_overlap(array: Array) -> bool:
+    """False if each axis steps over all that the finer ones reach, as in any slice or transpose."""
+    reach = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return True
+        reach += stride * (length - 1)
+    return False
+
+
+def has_repeats(offsets: Array) -> bool:
+    ordered = offsets.astype(np.uint32)  # sorts faster, and at worst sees a repeat that is none
+    ordered.sort()
+    return not (ordered[1:] != ordered[:-1]).all() and not np.diff(np.sort(offsets)).all()
+
+
 def last_positions(offsets: Array) -> Array:
     """Where each distinct offset stands last. Of repeated writes, that one wins."""
     _, first_from_end = np.unique(offsets[::-1], return_index=True)
     return len(offsets) - 1 - first_from_end
+
+
+def uncovered(starts: Array, sizes: Array) -> tuple[Array, Array, Array] | None:
+    """The parts of ranges that no later range covers, or None if no two overlap.
+
+    Returns the range that each part is of, its offset in that, and its size.
+    """
+    ends = starts + sizes.astype(starts.dtype)
+    if (np.sort(starts)[1:] >= np.sort(ends)[:-1]).all():
+        return None
+    edges = np.unique(np.concatenate((starts, ends)))
+    firsts, lasts = np.searchsorted(edges, starts), np.searchsorted(edges, ends)
+    # For the part between each edge and the next, the last range that holds it.
+    owners = np.full(len(edges), -1)
+    (whole,) = np.nonzero(lasts - firsts == 1)
+    np.maximum.at(owners, firsts[whole], whole)
+    for cut in np.flatnonzero(lasts - firsts > 1):
+        span = owners[firsts[cut] : lasts[cut]]
+        np.maximum(span, cut, out=span)
+    parts = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+    lengths = (edges[parts + 1] - edges[parts]).astype(sizes.dtype)
+    return owners[parts], edges[parts] - starts[owners[parts]], lengths
 
 
 def _normal(item: object) -> int | slice | Array | EllipsisType | None:

@@ -3,16 +3,14 @@
 import asyncio
 import functools
 import inspect
-import logging
 from collections.abc import Awaitable, Callable
 from typing import Self
 
+from aiotbrdma._api.calls import log_failure
 from aiotbrdma._api.connection import Connection, connection_of
 from aiotbrdma._api.region import Registry
 from aiotbrdma._control.server import Server
-from aiotbrdma._errors import ConnectionClosedError, PeerLostError
-
-logger = logging.getLogger("aiotbrdma")
+from aiotbrdma._errors import ConnectionClosedError
 
 
 class Listener:
@@ -23,8 +21,16 @@ class Listener:
 
     @property
     def urls(self) -> list[str]:
-        """What a peer passes to `connect`, with port 0 resolved."""
-        return [str(acceptor.url) for acceptor in self._server.acceptors]
+        """What a peer on any host passes to `connect`. Port 0 and wildcards are resolved."""
+        return [str(url) for url in self._server.urls_for_peers()]
+
+    @property
+    def port(self) -> int:
+        """The TCP port, which is the first one's if there are several."""
+        for acceptor in self._server.acceptors:
+            if acceptor.url.kind == "tcp" and acceptor.url.port:
+                return acceptor.url.port
+        raise ValueError("this listener has no tcp:// rail; use its `urls`")
 
     async def accept(self) -> Connection:
         """The next connection. Raises ConnectionClosedError once the listener is closed."""
@@ -53,7 +59,7 @@ class Listener:
                 task.add_done_callback(functools.partial(_abort, connection))
 
     async def close(self) -> None:
-        """Stops listening. Connections go on, but their rails can no longer be redialled here."""
+        """Takes no more connections. Those that it has made go on, and can still redial here."""
         await self._server.close()
 
     async def __aenter__(self) -> Self:
@@ -63,7 +69,7 @@ class Listener:
         await self.close()
 
     def __repr__(self) -> str:
-        return f"<Listener {' '.join(self.urls)}>"
+        return f"<Listener {' '.join(str(acceptor.url) for acceptor in self._server.acceptors)}>"
 
 
 async def _attend(
@@ -75,22 +81,9 @@ async def _attend(
         await work
         await connection.close()
     except Exception as error:
-        log_failure(connection.peer, error)
+        log_failure(repr(connection.peer), error)
 
 
 def _abort(connection: Connection, _: object) -> None:
     """Also for a task that was cancelled before it began. It does nothing after a close."""
-    if not connection.closed:
-        connection.abort()
-
-
-def log_failure(peer: str, error: Exception) -> None:
-    """Clients come and go, so that needs no traceback."""
-    if isinstance(error, ConnectionClosedError | PeerLostError):
-        logger.warning("the handler for %r has ended: %s", peer, error)
-    else:
-        logger.error("the handler for %r failed", peer, exc_info=error)
-
-
-def server_of(listener: Listener) -> Server:
-    return listener._server
+    connection.abort()

@@ -1,19 +1,18 @@
-"""What `connect` and `listen` return."""
+"""Coroutines that can do more, such as those that `connect` and `listen` return."""
 
 from collections.abc import Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
+_Result = TypeVar("_Result")
 _Opened = TypeVar("_Opened", bound=AbstractAsyncContextManager[Any, None])
 
 
-class Opening(Coroutine[Any, Any, _Opened]):
-    """A coroutine that also works in `async with`, which closes its result afterwards."""
-
-    def __init__(self, work: Coroutine[Any, Any, _Opened]) -> None:
+class WrappedCoroutine(Coroutine[Any, Any, _Result]):
+    def __init__(self, work: Coroutine[Any, Any, _Result]) -> None:
         self._work = work
 
-    def __await__(self) -> Generator[Any, None, _Opened]:
+    def __await__(self) -> Generator[Any, None, _Result]:
         return self._work.__await__()
 
     def send(self, value: Any) -> Any:
@@ -28,6 +27,10 @@ class Opening(Coroutine[Any, Any, _Opened]):
     def __getattr__(self, name: str) -> Any:
         """Such as `cr_frame`, by which a task describes itself."""
         return getattr(self._work, name)
+
+
+class Opening(WrappedCoroutine[_Opened]):
+    """It also works in `async with`, which closes its result afterwards."""
 
     async def __aenter__(self) -> _Opened:
         self._opened = await self._work

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import secrets
 import weakref
 from collections.abc import Mapping
-from typing import Self
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -15,16 +17,23 @@ from aiotbrdma._api.buffers import (
     Array,
     Buffer,
     Elements,
+    as_numbers,
     check_writable,
     elements_of,
-    maps_a_file,
 )
+from aiotbrdma._api.immovable import immovable
 from aiotbrdma._api.tokens import Descriptor
 from aiotbrdma._control.peer import Peer
 from aiotbrdma._engine.engine import Engine
-from aiotbrdma._engine.native import MAPS_A_FILE, NULL, RIGHTS, Handle, pin
-from aiotbrdma._engine.runs import runs_of
+from aiotbrdma._engine.native import NULL, RIGHTS, Handle, pin
+from aiotbrdma._engine.runs import Runs, addresses_of, pin_all, runs_at
 from aiotbrdma._errors import releasing_frames
+
+# "r" for reads, "w" for writes, and "a" for atomics and accumulate, in any order.
+Access: TypeAlias = (
+    Literal["r", "w", "a", "rw", "ra", "wr", "wa", "ar", "aw"]
+    | Literal["rwa", "raw", "wra", "war", "arw", "awr"]
+)
 
 _REMEMBERED_NAMES = 4096
 
@@ -47,19 +56,23 @@ class Region:
     def __init__(
         self,
         registry: Registry,
-        buffer: Buffer,
-        array: Array,
+        buffer: Buffer | None,
+        array: Array | None,
         key: int,
         name: str | None,
         token: bytes,
     ) -> None:
         self._registry = registry
-        self._buffer = buffer
-        self._array: Array | None = array
+        self._array = array
+        # Once it is closed, it no longer keeps the memory. The program may, though.
+        self._buffer: weakref.ref[Buffer] | None = None
+        if buffer is not None:
+            with contextlib.suppress(TypeError):  # bytes and bytearray allow no weak references
+                self._buffer = weakref.ref(buffer)
         self._key = key
         self._name = name
         self._token = token
-        self._nbytes = array.nbytes
+        self._nbytes = 0 if array is None else array.nbytes
         self._peer: Peer | None = None
 
     @property
@@ -77,8 +90,16 @@ class Region:
 
     @property
     def array(self) -> Array:
-        """The registered memory as a numpy array."""
-        return elements_of(self._buffer).array if self._array is None else self._array
+        """The registered memory as a numpy array. A closed region has let go of it, and finds it
+        only while the program itself keeps the array or tensor that it registered."""
+        if self._array is not None:
+            return self._array
+        if self._buffer is None or (buffer := self._buffer()) is None:
+            raise ValueError(
+                f"{self!r} is closed, and has let go of its memory; "
+                "take `array` while it is open, or use the buffer that you registered"
+            )
+        return as_numbers(elements_of(buffer))
 
     async def close(self) -> None:
         """When this returns, no peer touches the memory again."""
@@ -100,7 +121,7 @@ class _DictRegion(Region):
     def __init__(
         self, registry: Registry, key: int, name: str, token: bytes, nbytes: int, index_key: int
     ) -> None:
-        super().__init__(registry, b"", np.empty(0, BYTE), key, name, token)
+        super().__init__(registry, None, None, key, name, token)
         self._nbytes, self._index_key = nbytes, index_key
 
     @property
@@ -120,14 +141,26 @@ def _exposable(buffer: Buffer, access: str) -> Elements:
     return elements
 
 
+def _end_to_end(arrays: list[Array]) -> tuple[Runs, list[int]]:
+    """Their memory, and each one's offset in it. Where arrays overlap, peers see that too."""
+    pinned = pin_all(arrays)
+    addresses = addresses_of(pinned).tolist()
+    # For each array, the start of the run that holds it; and by that start, the run's end.
+    starts, ends, start, end = [0] * len(arrays), {}, 0, 0
+    for at in sorted(range(len(arrays)), key=addresses.__getitem__):
+        start = start if addresses[at] < end else addresses[at]
+        starts[at] = start
+        ends[start] = end = max(end, addresses[at] + arrays[at].nbytes)
+    sizes = {start: ends[start] - start for start in starts}  # in the arrays' order
+    places = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
+    offsets = [places[start] + at - start for start, at in zip(starts, addresses, strict=True)]
+    runs = runs_at(np.fromiter(sizes, np.uint64), np.fromiter(sizes.values(), np.int64), pinned)
+    return runs, offsets
+
+
 def _only(peer: Peer | None) -> Handle:
     """The one connection that may use a region, or NULL for all."""
     return peer.session.native if peer else NULL
-
-
-def _file_flag(arrays: list[Array]) -> int:
-    """Checking costs a system call, and a file that we only read was written before."""
-    return MAPS_A_FILE * any(array.flags.writeable and maps_a_file(array) for array in arrays)
 
 
 class Registry:
@@ -136,7 +169,9 @@ class Registry:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._open: dict[int, Region] = {}
-        self._names: dict[str, Region] = {}
+        # By the one connection that may use them, or None. A private name hides a public one.
+        self._names: dict[Peer | None, dict[str, Region]] = {None: {}}
+        self._tags: dict[Peer | None, int] = {None: 0}
         self._granted: dict[Peer, set[Region]] = {}
         # A notification may be received after its region was closed.
         self._closed: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
@@ -144,94 +179,104 @@ class Registry:
 
     @releasing_frames
     def register(self, buffer: Buffer, name: str | None, access: str, peer: Peer | None) -> Region:
-        rights, only = self._check(name, access), _only(peer)
+        rights, only = self._check(name, access, peer), _only(peer)
         if isinstance(buffer, dict):
             raise TypeError("`register` takes one buffer; use `register_dict` for a dict of them")
-        array, foreign = _exposable(buffer, access)
+        array, foreign = elements = _exposable(buffer, access)
         key = secrets.randbits(63)
         token = tokens.encode(Descriptor(key, name, array.shape, array.dtype, foreign))
-        self._engine.expose(key, pin(array), rights | _file_flag([array]), only)
-        return self._add(Region(self, buffer, array, key, name, token), peer)
+        self._engine.expose(key, pin(immovable(array, buffer)), rights, only)
+        return self._add(Region(self, buffer, as_numbers(elements), key, name, token), peer)
 
     @releasing_frames
     def register_dict(
         self, tensors: Mapping[str, Buffer], name: str, access: str, peer: Peer | None
     ) -> Region:
         """Peers see the tensors end to end, as one region of bytes, and an index to them."""
-        rights, only = self._check(name, access), _only(peer)
+        rights, only = self._check(name, access, peer), _only(peer)
         if name is None or not isinstance(tensors, Mapping):
             raise TypeError("register_dict takes a mapping of names to buffers, and then a name")
-        entries, nbytes = [], 0
-        # By address and size, since tied tensors are exposed once.
-        places: dict[tuple[int, int], tuple[int, Array]] = {}
+        exposed, buffers = {}, []
         for label, buffer in tensors.items():
             try:
                 if not isinstance(label, str):
                     raise TypeError("its name must be a str")
-                array, foreign = _exposable(buffer, access)
+                exposed[label] = _exposable(buffer, access)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"tensor {label!r}: {error}") from None
-            offset, first = places.setdefault((array.ctypes.data, array.nbytes), (nbytes, array))
-            nbytes = max(nbytes, offset + first.nbytes)
-            entries.append(tokens.Entry(label, offset, array.shape, array.dtype, foreign))
-        index, arrays = tokens.encode_index(entries), [array for _, array in places.values()]
+            buffers.append(buffer)
+        arrays = [array for array, _ in exposed.values()]
+        runs, offsets = _end_to_end(list(map(immovable, arrays, buffers)))
+        index = tokens.encode_index(
+            tokens.Entry(label, offset, array.shape, array.dtype, foreign)
+            for (label, (array, foreign)), offset in zip(exposed.items(), offsets, strict=True)
+        )
+        nbytes = runs.nbytes
         key, index_key = secrets.randbits(63), secrets.randbits(62)
         token = tokens.encode(Descriptor(key, name, (nbytes,), BYTE, None, (index_key, len(index))))
-        self._engine.expose_runs(key, runs_of(arrays), rights | _file_flag(arrays), only)
+        self._engine.expose_runs(key, runs, rights, only)
         self._engine.expose(index_key, pin(index), RIGHTS["r"], only)
         return self._add(_DictRegion(self, key, name, token, nbytes, index_key), peer)
 
-    def _check(self, name: str | None, access: str) -> int:
-        """Returns the rights."""
+    def _check(self, name: str | None, access: str, peer: Peer | None) -> int:
+        """Checks that the name is free, and returns the rights."""
         if not isinstance(access, str) or not access or not set(access) <= RIGHTS.keys():
             raise ValueError(
                 f"access holds the letters 'r', 'w' and 'a', as in 'rw'; not {access!r}"
             )
         if name is not None:
             tokens.lookup_key(name)
-        earlier = self._names.get(name) if name is not None else None
-        if earlier and earlier._peer and earlier._peer.session.has_ended():
-            self.withdraw(earlier)  # as it would be in the loop's next turn
-        elif earlier:
-            raise ValueError(f"a region is already named {name!r}; close it or use another name")
+        if name in self._names.get(peer, ()):
+            whose = "a region of this connection" if peer else "a region"
+            raise ValueError(f"{whose} is already named {name!r}; close it or use another name")
         return sum(RIGHTS[letter] for letter in set(access))
+
+    def _lookup_key(self, name: str, peer: Peer | None) -> int:
+        """Where a name's token lies. The engine tries a connection's own place first."""
+        return tokens.lookup_key(name) ^ self._tags[peer]
 
     def _add(self, region: Region, peer: Peer | None) -> Region:
         self._open[region._key], region._peer = region, peer
-        if region.name is not None:
-            self._names[region.name] = region
-            padded = pin(region._token.ljust(tokens.LOOKUP_BYTES, b"\0"))
-            self._engine.expose(tokens.lookup_key(region.name), padded, RIGHTS["r"], _only(peer))
         if peer:
             if peer not in self._granted:
-                self._granted[peer] = set()
-                peer.on_close(lambda: self._withdraw_all_of(peer))
+                self._welcome(peer)
             self._granted[peer].add(region)
+        if region.name is not None:
+            self._names[peer][region.name] = region
+            key = self._lookup_key(region.name, peer)
+            padded = pin(region._token.ljust(tokens.LOOKUP_BYTES, b"\0"))
+            self._engine.expose(key, padded, RIGHTS["r"], _only(peer))
         return region
+
+    def _welcome(self, peer: Peer) -> None:
+        sessions = self._engine.sessions.items()
+        self._tags[peer] = next(tag for tag, session in sessions if session is peer.session)
+        self._granted[peer], self._names[peer] = set(), {}
+        peer.on_close(lambda: self._withdraw_all_of(peer))
 
     def _withdraw_all_of(self, peer: Peer) -> None:
         for region in list(self._granted[peer]):
             self.withdraw(region)
-        del self._granted[peer]
+        del self._granted[peer], self._names[peer], self._tags[peer]
 
     def names_for(self, peer: Peer) -> list[str]:
-        return sorted(name for name, region in self._names.items() if region._peer in (None, peer))
+        return sorted({*self._names[None], *self._names.get(peer, ())})
 
     def withdraw(self, region: Region) -> None:
         if not self._engine.forked:
             self._engine.check_caller()
         if self._open.pop(region._key, None) is None:
             return
-        if region._peer:
-            self._granted[region._peer].remove(region)
+        if peer := region._peer:
+            self._granted[peer].remove(region)
             region._peer = None
         if region.name is not None:
-            del self._names[region.name]
-            self._engine.withdraw(tokens.lookup_key(region.name))
+            del self._names[peer][region.name]
+            self._engine.withdraw(self._lookup_key(region.name, peer))
         if isinstance(region, _DictRegion):
             self._engine.withdraw(region._index_key)
         self._engine.withdraw(region._key)
-        region._array = None  # it would stop an mmap from closing
+        region._array = None
         self._closed[region._key] = region
         self._closed_names[region._key] = region.name
         if len(self._closed_names) > _REMEMBERED_NAMES:
@@ -239,7 +284,7 @@ class Registry:
 
     def find(self, key: int) -> Region:
         region = self._open.get(key) or self._closed.get(key)
-        return region or Region(self, b"", np.empty(0, BYTE), key, self._closed_names.get(key), b"")
+        return region or Region(self, None, None, key, self._closed_names.get(key), b"")
 
     def forget_if_closed(self) -> None:
         for region in [] if self._engine.native else list(self._open.values()):

@@ -6,8 +6,9 @@ import asyncio
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast, overload
+import sys
+from collections.abc import Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -17,22 +18,25 @@ from aiotbrdma._api.buffers import (
     BYTE,
     Array,
     Buffer,
+    Elements,
     check_writable,
     elements_of,
-    in_c_order,
-    maps_a_file,
     refuse_objects,
+    true_dtype,
 )
-from aiotbrdma._api.indexing import Index, Layout
+from aiotbrdma._api.devices import DeviceBytes, Tensor, elements_like, is_on_device
+from aiotbrdma._api.indexing import Index, Layout, Rows, Strided
+from aiotbrdma._api.staging import Local, Staging, needs_staging, spans_of
+from aiotbrdma._api.tensors import keep_memory_of
 from aiotbrdma._api.tokens import Descriptor
 from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.native import (
+    ACCUMULATE,
     ACCUMULATE_BY_OPERATOR,
     COMPARE_SWAP,
     ELEMENTS,
     FENCE,
     FETCH_ADD,
-    INTO_A_FILE,
     NOTIFY,
     NULL,
     OPCODE,
@@ -42,16 +46,24 @@ from aiotbrdma._engine.native import (
     Handle,
     pin,
 )
-from aiotbrdma._engine.operation import Operation
 from aiotbrdma._engine.queue import other_fields
-from aiotbrdma._engine.runs import Runs, runs_at
+from aiotbrdma._engine.runs import Runs
 from aiotbrdma._errors import releasing_frames
 
-Rows: TypeAlias = Sequence[int] | Array
+Operator: TypeAlias = Literal["sum", "min", "max", "prod"]
 
-_Out = TypeVar("_Out")
-_ndarray = np.ndarray
+_Out = TypeVar("_Out", bound=Buffer)
+_Result = TypeVar("_Result")
+_ndarray, _modules = np.ndarray, sys.modules
 _WORD = 2**64
+
+if TYPE_CHECKING:
+
+    class Pending(asyncio.Future[_Result], Coroutine[Any, Any, _Result]):
+        """What type checkers see of an operation: a future that `create_task` takes too."""
+
+else:
+    Pending = asyncio.Future
 
 
 class RemoteRegion:
@@ -76,7 +88,8 @@ class RemoteRegion:
 
     def __init__(self, channel: EngineChannel, descriptor: Descriptor, offset: int = 0) -> None:
         self._channel = channel
-        self._key, self._name, self._shape, self._dtype, self._foreign, _ = descriptor
+        self._key, self._name, self._shape, dtype, self._foreign, _ = descriptor
+        self._dtype = true_dtype(dtype, self._foreign)
         self._nbytes = math.prod(self._shape) * self._dtype.itemsize
         self._offset = offset
         # Of a view whose bytes do not lie together. Its runs are listed when it is first used.
@@ -89,7 +102,7 @@ class RemoteRegion:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Unsigned integers stand in for types that numpy lacks."""
+        """For bfloat16 and float8, that of ml_dtypes."""
         return self._dtype
 
     @property
@@ -165,82 +178,105 @@ class RemoteRegion:
                 raise ValueError(f"the last axis of {self!r} is no whole number of {sample.dtype}")
             shape = (*shape[:-1], shape[-1] * self._dtype.itemsize // size)
         view = self._derive(shape + sample.shape[1:], self._nbytes, self._offset)
-        view._dtype, view._foreign = sample.dtype, foreign
+        view._dtype, view._foreign = true_dtype(sample.dtype, foreign), foreign
         return view
 
     # ---- Operations ----
 
-    def _of_same_type(self, buffer: Buffer) -> Array:
-        array, foreign = elements_of(buffer)
-        is_plain = (array.dtype == BYTE and not foreign) or (
-            self._dtype == BYTE and not self._foreign
-        )
-        clashes = foreign and self._foreign and foreign != self._foreign
-        if not is_plain and (array.dtype != self._dtype or clashes):
+    def _check_fit(self, elements: Elements, shape: tuple[int, ...], subject: str) -> None:
+        """Refuses a buffer that would be misread. `shape` is that of its part that moves."""
+        array, foreign = elements
+        dtype = true_dtype(array.dtype, foreign)
+        clashes = dtype != self._dtype or (foreign and foreign != self._foreign)
+        if clashes and not (is_raw(dtype, shape) or is_raw(self._dtype, self._shape)):
             raise TypeError(
-                f"the buffer holds {foreign or array.dtype} and the region "
+                f"the buffer holds {foreign or dtype} and the region "
                 f"{self._foreign or self._dtype}; convert it, or use .view() to move the bits"
             )
-        return array
-
-    def _check_size(self, nbytes: int, subject: str) -> None:
-        if nbytes != self._nbytes:
+        if (nbytes := math.prod(shape) * dtype.itemsize) != self._nbytes:
             raise ValueError(
                 f"{subject} {nbytes} bytes and the region's view {self._nbytes} "
                 f"(shape {self._shape}); slice one of them to fit"
             )
+        if shape != self._shape and not _are_alike(shape, self._shape):
+            raise ValueError(
+                f"{subject} shape {shape} and the region's view {self._shape}; "
+                "transpose or reshape one of them to fit"
+            )
 
     @releasing_frames
-    def _matching(self, buffer: Buffer, as_target: bool) -> Array:
-        array = self._of_same_type(buffer)
-        self._check_size(array.nbytes, "the buffer has")
+    def _matching(self, buffer: Buffer | Elements, as_target: bool) -> Array:
+        array, _ = elements = elements_of(buffer)
+        self._check_fit(elements, array.shape, "the buffer has")
         if as_target:
             check_writable(array)
         return array
 
-    def _pin_source(self, source: Buffer) -> Handle:
+    def _pin_source(self, source: Any) -> Handle | Strided:
         kind = type(source)
         if (kind is bytes or kind is bytearray) and len(source) == self._nbytes:
             return pin(source)
-        return pin(in_c_order(self._matching(source, False)))
+        array = self._matching(source, False)
+        return pin(array) if array.flags.c_contiguous else Strided.of(array, to_store=False)
+
+    @releasing_frames
+    def _matching_rows(self, buffer: Buffer, rows: Rows, as_target: bool) -> Strided:
+        array, _ = elements = elements_of(buffer)
+        if as_target:
+            check_writable(array)
+        strided = Strided.of(array, rows, to_store=as_target)
+        self._check_fit(elements, (len(rows), *array.shape[1:]), "those rows have")
+        return strided
 
     def _post(
         self,
         command: int,
-        local: Handle | Runs,
+        local: Handle | Strided | Runs,
         operand: int,
         outcome: object = None,
-        finish: Callable[[int], Any] | None = None,
-    ) -> Operation:
+        staging: Staging | None = None,
+    ) -> Pending[Any]:
+        if type(local) is Strided:
+            # The engine adds whole elements, which flat bytes may have torn apart.
+            is_torn = command & OPCODE == ACCUMULATE and local.run_bytes % self._dtype.itemsize
+            if is_torn or needs_staging([local]):
+                return self._post_staged(command, [local], operand, outcome)
+            local = local.runs()
         fields: dict[str, object] = {"runs": local.table} if type(local) is Runs else {}
+        if staging:
+            fields["pace"] = staging.pace.native
         if layout := self._layout:
             rows, row_bytes = self._runs = self._runs or layout.runs(self._dtype.itemsize)
             if command & OPCODE == WRITE and layout.is_picked:
                 rows = _last_of_each(rows)
             fields |= {"rows": pin("uint64_t[]", rows), "row_bytes": row_bytes}
-        more = other_fields(local, **fields) if fields else NULL
+        more = other_fields((local, staging), **fields) if fields else NULL
         channel, memory = self._channel, NULL if "runs" in fields else local
         place = self._nbytes, self._key, self._offset
-        return channel.queues.current.post(
-            channel, command, memory, *place, operand, self._name, outcome, finish, more
+        return channel.queues.current.post(  # type: ignore[return-value]
+            channel, command, memory, *place, operand, self._name, outcome, None, more
         )
 
-    @releasing_frames
-    def _matching_rows(self, buffer: Buffer, rows: Rows, as_target: bool) -> Runs:
-        array = self._of_same_type(buffer)
-        if as_target:
-            check_writable(array)
-        runs = _rows_of(array, rows, to_store=as_target)
-        self._check_size(runs.nbytes, "those rows have")
-        shape = (len(rows), *array.shape[1:])
-        # With axes in another order, pages or heads would be mixed up silently.
-        is_alike = array.dtype == self._dtype != BYTE and len(shape) == len(self._shape)
-        if is_alike and shape != self._shape:
-            raise ValueError(
-                f"those rows have shape {shape} and the region's view {self._shape}; "
-                "`rows` picks along the first axis, so index both down to that axis"
-            )
-        return runs
+    def _post_staged(
+        self, command: int, parts: Sequence[Local], operand: int, outcome: object
+    ) -> Pending[Any]:
+        skips = command & OPCODE == WRITE and self._layout is not None and self._layout.is_picked
+        staging = Staging(spans_of(parts), to_store=command & OPCODE == READ, is_whole=skips)
+        post: Any = functools.partial(self._post, command, staging.runs, operand, outcome, staging)
+        return staging.post(self._channel, post)  # type: ignore[return-value]
+
+    def _post_from_device(
+        self, command: int, tensor: Tensor, rows: Rows | None, operand: int
+    ) -> Pending[Any]:
+        to_store, tensors, elements = command & OPCODE == READ, [tensor], elements_like(tensor)
+        if rows is None:
+            self._check_fit(elements, elements.array.shape, "the buffer has")
+        else:
+            Strided.of(np.empty(tensor.shape[:1], BYTE), rows, to_store=to_store)  # checks them
+            self._check_fit(elements, (len(rows), *tensor.shape[1:]), "those rows have")
+            tensors = [tensor.data[row] for row in np.asarray(rows).tolist()]
+        parts = [DeviceBytes.of(each, to_store=to_store) for each in tensors]
+        return self._post_staged(command, parts, operand, tensor if to_store else None)
 
     def write(
         self,
@@ -249,7 +285,7 @@ class RemoteRegion:
         rows: Rows | None = None,
         imm: int | None = None,
         fence: bool = False,
-    ) -> asyncio.Future[None]:
+    ) -> Pending[None]:
         """Stores `source` here. Done when every byte is in the peer's memory.
 
         With `imm`, the peer gets a notification once all of it has landed. With `fence`, it takes
@@ -259,42 +295,57 @@ class RemoteRegion:
         command, operand = WRITE | FENCE if fence else WRITE, 0
         if imm is not None:
             command, operand = command | NOTIFY, checked_word(imm, 0, "imm")
+        if type(source) is not _ndarray and type(source) is not bytes and is_on_device(source):
+            return self._post_from_device(command, source, rows, operand)
         if rows is not None:
             return self._post(command, self._matching_rows(source, rows, False), operand)
         nbytes = self._nbytes
-        if type(source) is _ndarray and source.dtype is self._dtype and source.nbytes == nbytes:
+        if (
+            type(source) is _ndarray
+            and source.dtype is self._dtype
+            and source.nbytes == nbytes
+            and (source.ndim == 1 or source.shape == self._shape)
+        ):
+            if "torch" in _modules and source.base is not None:
+                keep_memory_of(source)
             try:
                 memory = pin(source)
             except ValueError:  # not contiguous
-                memory = pin(in_c_order(source))
+                memory = Strided.of(source, to_store=False)
         else:
             memory = self._pin_source(source)
-        if self._layout is not None:
+        if self._layout is not None or type(memory) is Strided:
             return self._post(command, memory, operand)
         channel = self._channel  # as `_post` would, but for the cost of a call
-        return channel.queues.current.post(
+        return channel.queues.current.post(  # type: ignore[return-value]
             channel, command, memory, nbytes, self._key, self._offset, operand, self._name
         )
 
     @overload
-    def read(self, out: None = None) -> asyncio.Future[Array]: ...
+    def read(self, out: None = None) -> Pending[Array]: ...
     @overload
-    def read(self, out: _Out, *, rows: Rows | None = None) -> asyncio.Future[_Out]: ...
-    def read(self, out: Buffer = None, *, rows: Rows | None = None) -> asyncio.Future[Any]:
+    def read(self, out: _Out, *, rows: Rows | None = None) -> Pending[_Out]: ...
+    def read(self, out: Buffer | None = None, *, rows: Rows | None = None) -> Pending[Any]:
         """Fetches this view into `out`, or into a new array, and resolves to that.
 
         With `rows`, it goes into those rows of `out`, and the others stay as they are.
         """
+        if type(out) is not _ndarray and is_on_device(out):
+            return self._post_from_device(READ, out, rows, 0)
         if rows is not None:
             if out is None:
                 raise TypeError("`rows` are rows of `out`; to pick the peer's, use remote[rows]")
-            runs = self._matching_rows(out, rows, True)
-            return self._post(
-                READ | INTO_A_FILE * maps_a_file(cast(Array, runs.owners)), runs, 0, out
-            )
+            return self._post(READ, self._matching_rows(out, rows, True), 0, out)
         if out is None:
             array = out = np.empty(self._shape, self._dtype)
-        elif type(out) is _ndarray and out.dtype is self._dtype and out.nbytes == self._nbytes:
+        elif (
+            type(out) is _ndarray
+            and out.dtype is self._dtype
+            and out.nbytes == self._nbytes
+            and (out.ndim == 1 or out.shape == self._shape)
+        ):
+            if "torch" in _modules and out.base is not None:
+                keep_memory_of(out)
             array = out
         else:
             array = self._matching(out, True)
@@ -302,47 +353,45 @@ class RemoteRegion:
         if not flags.writeable:
             check_writable(array)
         if not flags.c_contiguous:
-            staged = np.empty(array.shape, array.dtype)
-            return self._post(READ, pin(staged), 0, None, _scatterer(staged, array, out))
-        command = READ if flags.owndata or not maps_a_file(array) else READ | INTO_A_FILE
-        return self._post(command, pin(array), 0, out)
+            return self._post(READ, Strided.of(array, to_store=True), 0, out)
+        return self._post(READ, pin(array), 0, out)
 
     def accumulate(
-        self, source: Buffer, *, op: str = "sum", imm: int | None = None
-    ) -> asyncio.Future[None]:
+        self,
+        source: Buffer,
+        *,
+        rows: Rows | None = None,
+        op: Operator = "sum",
+        imm: int | None = None,
+    ) -> Pending[None]:
         """`remote += source`, by the peer's engine. `op` may also be "min", "max" or "prod".
 
-        Each element changes atomically among peers, but not against the owner's own code.
+        Each element changes atomically among peers, but not against the owner's own code. With
+        `rows`, only those rows of `source` are used.
         """
         command, operand = accumulate_command(op, self._dtype, self._foreign), 0
         if imm is not None:
             command, operand = command | NOTIFY, checked_word(imm, 0, "imm")
-        if type(source) is not _ndarray or source.dtype is not self._dtype:
-            self._check_same_numbers(source)
+        is_same = type(source) is _ndarray and source.dtype is self._dtype
+        is_staged = not is_same and is_on_device(source)
+        if not is_same and self._dtype == BYTE:
+            _check_holds_bytes(elements_like(source) if is_staged else source)
+        if is_staged:
+            return self._post_from_device(command, source, rows, operand)
+        if rows is not None:
+            return self._post(command, self._matching_rows(source, rows, False), operand)
         return self._post(command, self._pin_source(source), operand)
 
-    @releasing_frames
-    def _check_same_numbers(self, source: Buffer) -> None:
-        """A region of bytes takes any write, but would add up floats byte by byte."""
-        array, foreign = elements_of(source)
-        if self._dtype == BYTE and (array.dtype != BYTE or foreign):
-            raise TypeError(
-                f"the region holds bytes and the buffer {foreign or array.dtype}; "
-                "use remote.view(dtype) to say what the region's numbers are"
-            )
-        if foreign and not self._foreign:
-            raise TypeError(f"the buffer holds {foreign} and the region {self._dtype}")
-
-    def fetch_add(self, n: int) -> asyncio.Future[int]:
+    def fetch_add(self, n: int) -> Pending[int]:
         """Adds to one 64-bit integer, wrapping around, and resolves to its old value."""
         return self._post_atomic(FETCH_ADD, checked_word(n, -_WORD // 2, "n"), NULL)
 
-    def compare_swap(self, expected: int, new: int) -> asyncio.Future[int]:
+    def compare_swap(self, expected: int, new: int) -> Pending[int]:
         """Stores `new` if one 64-bit integer equals `expected`, and resolves to its old value."""
         more = other_fields(expected=checked_word(expected, -_WORD // 2, "expected"))
         return self._post_atomic(COMPARE_SWAP, checked_word(new, -_WORD // 2, "new"), more)
 
-    def _post_atomic(self, command: int, operand: int, more: Handle) -> Operation:
+    def _post_atomic(self, command: int, operand: int, more: Handle) -> Pending[int]:
         dtype = self._dtype
         if dtype.kind not in "iu" or dtype.itemsize != 8 or not dtype.isnative or self._foreign:
             raise TypeError(f"atomics need int64 or uint64, not {dtype}; .view(np.int64) may help")
@@ -350,7 +399,7 @@ class RemoteRegion:
             raise ValueError(f"atomics work on one integer, not shape {self._shape}; use remote[i]")
         offset = int(self._layout.runs(8)[0][0]) if self._layout else self._offset
         channel, finish = self._channel, _signed if dtype.kind == "i" else int
-        return channel.queues.current.post(
+        return channel.queues.current.post(  # type: ignore[return-value]
             channel, command, NULL, 0, self._key, offset, operand, self._name, None, finish, more
         )
 
@@ -367,27 +416,33 @@ def accumulate_command(op: str, dtype: np.dtype[Any], foreign: str | None) -> in
     return ACCUMULATE_BY_OPERATOR[op] | ELEMENTS[foreign or dtype.name]
 
 
-def _rows_of(array: Array, rows: Rows, *, to_store: bool) -> Runs:
-    """Those rows of an array, in place."""
-    whole = indexing.Layout(array.ctypes.data, array.shape, array.strides)
-    picked = whole.at((rows, Ellipsis))
-    if not picked.is_picked:
-        raise TypeError("rows is a list or a 1-D array of integers")
-    addresses, run_bytes = picked.runs(array.itemsize)
-    if to_store and _last_of_each(addresses) is not addresses:
-        raise ValueError("`rows` names a row twice, and which bytes stayed there would be chance")
-    return runs_at(addresses, np.full(len(addresses), run_bytes), array)
+def is_raw(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    """Whether it is flat bytes, which fit any type and shape."""
+    return len(shape) == 1 and dtype == BYTE
+
+
+def _are_alike(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    """For shapes of one size: whether one is flat, or numpy would assign one to the other."""
+    shorter, longer = sorted((one, other), key=len)
+    return len(shorter) <= 1 or longer == (1,) * (len(longer) - len(shorter)) + shorter
+
+
+@releasing_frames
+def _check_holds_bytes(source: Buffer | Elements) -> None:
+    """A region of bytes takes any write, but would add up floats byte by byte."""
+    array, foreign = elements_of(source)
+    if array.dtype != BYTE or foreign:
+        raise TypeError(
+            f"the region holds bytes and the buffer {foreign or array.dtype}; "
+            "use remote.view(dtype) to say what the region's numbers are"
+        )
 
 
 def _last_of_each(rows: Array) -> Array:
     """Skips every row that a later one overwrites, since rails deliver them in any order."""
-    ordered = rows.astype(np.uint32)  # sorts faster, and at worst sees a repeat that is none
-    ordered.sort()
-    if (ordered[1:] != ordered[:-1]).all():
+    if not indexing.has_repeats(rows):
         return rows
-    if len(kept := indexing.last_positions(rows)) == len(rows):
-        return rows
-    thinned = np.full(len(rows), SKIPPED_ROW, np.uint64)
+    kept, thinned = indexing.last_positions(rows), np.full(len(rows), SKIPPED_ROW, np.uint64)
     thinned[kept] = rows[kept]
     return thinned
 
@@ -403,14 +458,6 @@ def _signed(word: int) -> int:
     return word - _WORD if word >= _WORD // 2 else word
 
 
-def _scatterer(staged: Array, target: Array, outcome: Buffer) -> Callable[[int], Buffer]:
-    def scatter(_: int) -> Buffer:
-        target[...] = staged
-        return outcome
-
-    return scatter
-
-
-def matching(remote: RemoteRegion, buffer: Buffer, *, as_target: bool) -> Array:
-    """The buffer as an array, if it has the view's type and size."""
+def matching(remote: RemoteRegion, buffer: Elements, *, as_target: bool) -> Array:
+    """The buffer as an array, if it fits the view."""
     return remote._matching(buffer, as_target)

@@ -10,7 +10,6 @@ import secrets
 import sys
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict, dataclass
-from importlib.metadata import version
 
 import click
 
@@ -58,7 +57,6 @@ def bench(
     listen: bool,
     connect: bool,
     once: bool,
-    encrypt: bool,
     seconds: float,
     as_json: bool,
 ) -> None:
@@ -74,22 +72,22 @@ def bench(
     if listen and connect:
         raise click.UsageError("give --listen on one host and --connect on the other")
     if listen:
-        run_until_stopped(answer_peers(urls, encrypt, once))
+        run_until_stopped(answer_peers(urls, once))
         return
     if connect:
-        reports = [run_until_stopped(_measure(urls, None, encrypt, seconds))]
+        reports = [run_until_stopped(_measure(urls, None, seconds))]
     else:
         rail_url.parse_all(urls)
         defaults = [(f"shm://bench-{secrets.token_hex(4)}",), ("tcp://127.0.0.1:0",) * 2]
         reports = [
-            run_until_stopped(_measure_here(rails, encrypt, seconds))
+            run_until_stopped(_measure_here(rails, seconds))
             for rails in ([urls] if urls else defaults)
         ]
     (_print_json if as_json else _print_tables)(reports)
 
 
-async def answer_peers(urls: Sequence[str], encrypt: bool, once: bool) -> None:
-    async with rdma.Endpoint(encrypt=encrypt) as endpoint:
+async def answer_peers(urls: Sequence[str], once: bool) -> None:
+    async with rdma.Endpoint() as endpoint:
         listener = await endpoint.listen(*urls)
         click.echo(_LISTENING + json.dumps(listener.urls))
         async for connection in listener:
@@ -127,16 +125,14 @@ async def _own_peer(urls: Sequence[str], secret: str) -> AsyncIterator[list[str]
         await process.communicate()
 
 
-async def _measure_here(urls: Sequence[str], encrypt: bool, seconds: float) -> _Report:
+async def _measure_here(urls: Sequence[str], seconds: float) -> _Report:
     secret = secrets.token_hex(32)
     async with _own_peer(urls, secret) as resolved:
-        return await _measure(resolved, secret, encrypt, seconds)
+        return await _measure(resolved, secret, seconds)
 
 
-async def _measure(
-    urls: Sequence[str], secret: str | None, encrypt: bool, seconds: float
-) -> _Report:
-    async with rdma.Endpoint(secret=secret, encrypt=encrypt) as endpoint:
+async def _measure(urls: Sequence[str], secret: str | None, seconds: float) -> _Report:
+    async with rdma.Endpoint(secret=secret) as endpoint:
         connection = await endpoint.connect(*urls)
         work = await Workload.start(endpoint, connection)
         async with display.watching_rails(connection, lambda: work.doing):
@@ -147,7 +143,7 @@ async def _measure(
 
 def _machine() -> dict[str, str | int]:
     return {
-        "aiotbrdma": version("aiotbrdma"),
+        "aiotbrdma": rdma.__version__,
         "python": platform.python_version(),
         "linux": platform.release(),
         "machine": platform.machine(),

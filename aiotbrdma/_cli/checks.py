@@ -1,40 +1,53 @@
 """What `aiotbrdma doctor` looks at on this host. It opens no stream, since that can do harm."""
 
+import contextlib
 import itertools
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from aiotbrdma import _settings, thunderbolt
-from aiotbrdma._cli import system_files
 from aiotbrdma._cli.finding import Finding
 from aiotbrdma._cli.relay_checks import check_relay
-from aiotbrdma._cli.rings import OUR_NAMES, RING_FRAMES, rings_of, usual_streams
-from aiotbrdma._cli.secret import fingerprint
 from aiotbrdma._control import secret as secret_file
 from aiotbrdma._control.discovery.interfaces import Interface, InterfaceFilter, read_interfaces
+from aiotbrdma._control.secret import fingerprint
 from aiotbrdma._engine import rails
 from aiotbrdma._engine.native import VERBS_POOL_BYTES
-from aiotbrdma._errors import AuthenticationError
+from aiotbrdma._errors import AuthenticationError, explain, printable
 from aiotbrdma._rails import verbs, verbs_ports
+from aiotbrdma._rails.paths import INTERFACE
+from aiotbrdma._run import launcher
+from aiotbrdma._setup.rings import MTU, OUR_NAMES, RING_FRAMES, has_room_for_stream, rings_of
 
 _SETUP = "sudo aiotbrdma setup"
-_THUNDERBOLT_MTU = 65520
 _AMPLE_MEMLOCK = 256 << 20
 
 
 def check_host() -> Iterator[Finding]:
+    """A host is often in flux while it is looked at, and one check's failure spares the others."""
     topology = thunderbolt.read_topology()
-    yield from _thunderbolt(topology)
-    yield from _system_files()
-    yield from _interfaces({name for cable in topology.cables for name in cable.interfaces})
-    yield from check_relay(topology)
-    yield from _verbs()
-    yield _memlock()
-    yield _shm()
-    yield _encryption()
-    yield _secret_file()
+    on_cables = {name for cable in topology.cables for name in cable.interfaces}
+    checks: dict[str, Callable[[], Iterable[Finding]]] = {
+        "thunderbolt": lambda: _thunderbolt(topology),
+        "interface": lambda: _interfaces(on_cables),
+        "relay": lambda: check_relay(topology),
+        "verbs": _verbs,
+        "run": lambda: [_drop_in_libraries()],
+        "cpu": _cpu_sleep,
+        "memlock": lambda: [_memlock()],
+        "shm": lambda: [_shm()],
+        "environment": _variables,
+        "encryption": _encryption,
+        "secret": lambda: [_secret_file()],
+    }
+    for topic, check in checks.items():
+        try:
+            yield from check()
+        except Exception as error:
+            text = f"this could not be checked: {printable(explain(error))}"
+            yield Finding(topic, "problem", text, "aiotbrdma doctor, once more")
 
 
 def _thunderbolt(topology: thunderbolt.Topology) -> Iterator[Finding]:
@@ -45,7 +58,14 @@ def _thunderbolt(topology: thunderbolt.Topology) -> Iterator[Finding]:
             "no Thunderbolt or USB4 controller; tcp, shm and verbs rails work without",
         )
         return
-    if not topology.has_stream_driver:
+    if topology.hides_streams:
+        configfs = _settings.directory("CONFIGFS")
+        text = f"thunderbolt_stream is loaded, but its streams are not to be seen in {configfs}"
+        fix = (
+            f"sudo mount -t configfs none {configfs}; for a container, -v {configfs}:{configfs}:ro"
+        )
+        yield Finding("thunderbolt", "problem", text, fix)
+    elif not topology.has_stream_driver:
         text = (
             "thunderbolt_stream is not loaded. It needs Linux 7.2 or newer with CONFIG_USB4_STREAM"
         )
@@ -58,7 +78,7 @@ def _thunderbolt(topology: thunderbolt.Topology) -> Iterator[Finding]:
     for controller in topology.controllers:
         yield from _controller(controller, topology.has_stream_driver)
     if not topology.cables:
-        fix = "use a USB4 cable in USB4 ports, and run `sudo modprobe thunderbolt` on the peer"
+        fix = "use a USB4 cable in USB4 ports, and run `sudo aiotbrdma setup` on the peer"
         yield Finding("cable", "problem", "no cable leads to another host that answers", fix)
 
 
@@ -82,10 +102,10 @@ def _controller(controller: thunderbolt.Controller, has_driver: bool) -> Iterato
         yield _cable(cable)
         if not cable.interfaces:
             text = f"cable {cable.name} has no thunderbolt-net, which nothing loads by itself"
-            fix = "sudo modprobe thunderbolt-net, on both hosts"
+            fix = f"{_SETUP}, on both hosts"
             yield Finding("network", "problem" if rings.free > 0 else "note", text, fix)
         if has_driver:
-            yield from _streams(cable, usual_streams(controller, len(controller.cables)) > 0)
+            yield from _streams(cable, has_room_for_stream(controller))
     if has_driver and rings.free < 0:
         users = f"{rings.streams} streams and {len(rings.networks)} interfaces"
         text = f"{name} has no DMA ring left: {users} want its {rings.total}"
@@ -107,7 +127,7 @@ def _cable(cable: thunderbolt.Cable) -> Finding:
 def _streams(cable: thunderbolt.Cable, has_ring: bool) -> Iterator[Finding]:
     if not cable.stream_service:
         text = f"the host on cable {cable.name} has not loaded thunderbolt_stream"
-        yield Finding("stream", "problem", text, f"{_SETUP}, there and then here")
+        yield Finding("stream", "problem", text, f"{_SETUP}, there")
     elif not cable.streams and has_ring:
         yield Finding("stream", "problem", f"cable {cable.name} has no stream", _SETUP)
     elif not cable.streams:
@@ -125,24 +145,17 @@ def _streams(cable: thunderbolt.Cable, has_ring: bool) -> Iterator[Finding]:
                 f"{text}, but thunderbolt-net needs 8",
                 f"remove it, then {_SETUP}",
             )
-        elif stream.device.exists() and not os.access(stream.device, os.R_OK | os.W_OK):
-            yield Finding("stream", "problem", f"{text}, which you may not open", _SETUP)
+        elif not stream.device.exists():
+            fix = f"start the container with --device {stream.device}"
+            yield Finding("stream", "problem", f"{text}, but that file is missing", fix)
+        elif not os.access(stream.device, os.R_OK | os.W_OK):
+            fix = f"{_SETUP}; for rootless podman, --group-add keep-groups"
+            yield Finding("stream", "problem", f"{text}, which you may not open", fix)
         elif stream.name in OUR_NAMES and stream.ring_size < RING_FRAMES:
             text = f"{text}, with rings of only {stream.ring_size} frames"
             yield Finding("stream", "problem", text, _SETUP)
         else:
-            yield Finding("stream", "ok", text + ", busy_poll" * stream.busy_poll)
-
-
-def _system_files() -> Iterator[Finding]:
-    rule = system_files.RULES_DIRECTORY / system_files.RULE_FILE
-    if system_files.names_a_users_group(system_files.text_of(rule)):
-        text = f"{rule} names a group that is not a system group, so systemd 258 ignores it"
-        yield Finding("setup", "problem", text, _SETUP)
-    unit = system_files.UNITS_DIRECTORY / system_files.UNIT_FILE
-    if system_files.runs_python(system_files.text_of(unit)):
-        text = f"{unit} runs a Python as root that its user may be able to change"
-        yield Finding("setup", "problem", text, _SETUP)
+            yield Finding("stream", "ok", f"{text}, busy_poll" if stream.busy_poll else text)
 
 
 def _interfaces(on_cables: set[str]) -> Iterator[Finding]:
@@ -163,20 +176,22 @@ def _interfaces(on_cables: set[str]) -> Iterator[Finding]:
 
 def _interface(interface: Interface, is_cable: bool) -> Finding:
     name, addresses, is_up, mtu, why_not = interface
+    if name == INTERFACE:
+        return Finding("interface", "ok", f"{name} has this host's address in the cluster")
     text = f"{name} has {' '.join(map(str, addresses)) or 'no address'} and MTU {mtu}"
     if why_not:
         return Finding("interface", "note", f"{text}; rails avoid it ({why_not})")
     if not is_up or not addresses:
-        fix = f"sudo ip link set {name} up mtu {_THUNDERBOLT_MTU}"
+        fix = _SETUP
         return Finding(
             "interface", "note", f"{name} is down or has no address, so it carries no tcp rail", fix
         )
-    if is_cable and mtu < _THUNDERBOLT_MTU:
+    if is_cable and mtu < MTU:
         return Finding(
             "interface",
             "problem",
             f"{text}, which wastes CPU",
-            f"sudo ip link set {name} mtu {_THUNDERBOLT_MTU}",
+            f"sudo ip link set {name} mtu {MTU}",
         )
     return Finding("interface", "ok", text)
 
@@ -203,6 +218,23 @@ def _verbs() -> Iterator[Finding]:
                 yield Finding(
                     "verbs", "note", f"{device} has no port that is up", "check its link: rdma link"
                 )
+
+
+def _drop_in_libraries() -> Finding:
+    if launcher.LIBRARY.exists() and launcher.MANAGER_LIBRARY.exists():
+        return Finding("run", "ok", "libibverbs and librdmacm are built, for verbs programs")
+    lacking = "rdma_cm" if launcher.LIBRARY.exists() else "libibverbs or rdma_cm"
+    text = f"programs that use {lacking} find no device, since this aiotbrdma lacks the library"
+    return Finding("run", "note", text, launcher.HOW_TO_BUILD)
+
+
+def _cpu_sleep() -> Iterator[Finding]:
+    device = _settings.directory("DEV") / "cpu_dma_latency"
+    if os.access(device, os.W_OK):
+        yield Finding("cpu", "ok", "the CPUs stay out of deep sleep while small operations flow")
+    elif device.exists():
+        text = f"{device} is not yours to write, so sleeping CPUs may slow small operations"
+        yield Finding("cpu", "note", text, "sudo aiotbrdma setup")
 
 
 def _memlock() -> Finding:
@@ -236,27 +268,36 @@ def _shm() -> Finding:
     )
 
 
-def _encryption() -> Finding:
-    try:
-        is_required = _settings.encrypt()
-    except ValueError as error:
-        return Finding("encryption", "problem", str(error))
-    if rails.can_encrypt():
-        return Finding("encryption", "ok", "required" if is_required else "available")
-    return Finding("encryption", "problem" if is_required else "note", rails.NO_OPENSSL)
+def _variables() -> Iterator[Finding]:
+    for check in (_settings.check_names, _settings.encrypt, _settings.peer_timeout):
+        try:
+            check()
+        except ValueError as error:
+            yield Finding("environment", "problem", str(error))
+
+
+def _encryption() -> Iterator[Finding]:
+    with contextlib.suppress(ValueError):  # `_variables` has told of it
+        choice = _settings.encrypt()
+        if not rails.can_encrypt():
+            yield Finding("encryption", "note" if choice is False else "problem", rails.NO_OPENSSL)
+        elif choice is None:
+            yield Finding("encryption", "ok", "on all but shm, loopback and Thunderbolt cables")
+        else:
+            where = "on all but shm" if choice else "only where the peer wants it"
+            yield Finding("encryption", "ok" if choice else "note", where)
 
 
 def _secret_file() -> Finding:
     path, is_overridden = secret_file.secret_path(), bool(_settings.secret())
     if not is_overridden and not os.path.exists(path):
-        return Finding(
-            "secret", "note", f"there is no {path} yet; two hosts need the same", "aiotbrdma secret"
-        )
+        text = f"there is no {path} yet; two hosts need the same"
+        return Finding("secret", "note", text, "aiotbrdma pair; a container needs its host's")
     try:
         mark = fingerprint(secret_file.Secret(None).value())
     except AuthenticationError as error:
-        return Finding("secret", "problem", str(error), "aiotbrdma secret --replace")
+        return Finding(
+            "secret", "problem", str(error), "" if is_overridden else "aiotbrdma secret --replace"
+        )
     text = f"{_settings.SECRET if is_overridden else path} has the fingerprint {mark}"
-    if not is_overridden and path.stat().st_mode & 0o077:
-        return Finding("secret", "problem", f"{text}, and others may read it", f"chmod 600 {path}")
     return Finding("secret", "ok", text)

@@ -53,20 +53,20 @@ def bytes_moved(rail: RailStats) -> int:
 
 
 @contextlib.asynccontextmanager
-async def watching_rails(
-    connection: Connection, doing: Callable[[], str], bar: Callable[[], RenderableType] = Group
+async def watching(
+    line: Callable[[], str], picture: Callable[[], RenderableType]
 ) -> AsyncIterator[None]:
     """On standard error, so that it never mixes with a command's result."""
     console = make_console(stderr=True)
 
     async def show() -> None:
-        if not console.is_terminal:
-            async for rows in _rates(connection, _LINE_SECONDS):
-                console.print("; ".join([doing(), *(" ".join(row) for row in rows)]))
+        while not console.is_terminal:
+            await asyncio.sleep(_LINE_SECONDS)
+            console.print(line())
         with Live(console=console, transient=True, auto_refresh=False) as live:
-            async for rows in _rates(connection, _REFRESH_SECONDS):
-                rails = table(("rail", "state", "rate"), rows)
-                live.update(Group(doing(), bar(), rails), refresh=True)
+            while True:
+                await asyncio.sleep(_REFRESH_SECONDS)
+                live.update(picture(), refresh=True)
 
     task = asyncio.create_task(show())
     try:
@@ -76,18 +76,27 @@ async def watching_rails(
         await asyncio.wait([task])
 
 
-async def _rates(
-    connection: Connection, seconds: float
-) -> AsyncIterator[list[tuple[str, str, str]]]:
+def watching_rails(
+    connection: Connection, doing: Callable[[], str], bar: Callable[[], RenderableType] = Group
+) -> contextlib.AbstractAsyncContextManager[None]:
     def count() -> dict[tuple[int, str], int]:
         return {(at, rail.url): bytes_moved(rail) for at, rail in enumerate(connection.rails)}
 
-    while True:
-        before, then = count(), time.monotonic()
-        await asyncio.sleep(seconds)
-        elapsed = time.monotonic() - then
+    before, then = count(), time.monotonic()
+
+    def rates() -> list[tuple[str, str, str]]:
+        """Since the last call."""
+        nonlocal before, then
         rows: list[tuple[str, str, str]] = []
         for at, rail in enumerate(connection.rails):
             moved = bytes_moved(rail) - before.get((at, rail.url), bytes_moved(rail))
-            rows.append((rail.url, rail.state, rate_text(max(moved, 0) / elapsed)))
-        yield rows
+            rows.append(
+                (rail.url, rail.state, rate_text(max(moved, 0) / (time.monotonic() - then)))
+            )
+        before, then = count(), time.monotonic()
+        return rows
+
+    return watching(
+        lambda: "; ".join([doing(), *(" ".join(row) for row in rates())]),
+        lambda: Group(doing(), bar(), table(("rail", "state", "rate"), rates())),
+    )

@@ -1,11 +1,10 @@
 """`aiotbrdma secret`."""
 
-import hashlib
-
 import click
 
 from aiotbrdma import _settings
 from aiotbrdma._control import secret as secret_file
+from aiotbrdma._control.secret import fingerprint
 
 
 @click.command()
@@ -25,13 +24,7 @@ def secret(replace: bool, only_path: bool) -> None:
         return
     click.echo(f"{'A new secret is' if replace else 'The secret is'} in {path}")
     click.echo(f"Fingerprint: {fingerprint(value)}")
-    click.echo("Copy the file to the same place on every other host.")
-    if path.stat().st_mode & 0o077:
-        click.echo(f"Other users may read it. Run: chmod 600 {path}")
+    click.echo("`aiotbrdma pair` gives it to other hosts, and so does a copy of the file.")
     if _settings.secret():
         overriding = fingerprint(secret_file.Secret(None).value())
         click.echo(f"{_settings.SECRET} is set, and is used in its place: {overriding}")
-
-
-def fingerprint(value: bytes) -> str:
-    return hashlib.sha256(b"aiotbrdma fingerprint " + value).hexdigest()[:8]

@@ -1,4 +1,4 @@
-"""SIGTERM ends a command as Ctrl-C does, so that its streams are quiet before they close."""
+"""SIGTERM ends a command as Ctrl-C does, so that its peers hear a goodbye."""
 
 import asyncio
 import signal
@@ -11,7 +11,7 @@ import aiotbrdma as rdma
 _Result = TypeVar("_Result")
 
 
-def run_until_stopped(work: Coroutine[Any, Any, _Result]) -> _Result:
+def run_until_stopped(work: Coroutine[Any, Any, _Result], *, on_uvloop: bool = True) -> _Result:
     """`aiotbrdma.run`. After SIGTERM and the clean-up, the process ends by that signal."""
     is_terminated = False
 
@@ -31,7 +31,7 @@ def run_until_stopped(work: Coroutine[Any, Any, _Result]) -> _Result:
             loop.remove_signal_handler(signal.SIGTERM)
 
     try:
-        return rdma.run(main())
+        return rdma.run(main()) if on_uvloop else asyncio.run(main())
     finally:
         if is_terminated:
             sys.stdout.flush()

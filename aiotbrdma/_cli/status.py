@@ -13,10 +13,13 @@ from rich.padding import Padding
 from rich.text import Text
 
 from aiotbrdma._cli import display
+from aiotbrdma._cli.relay_checks import describe_links, map_of
 from aiotbrdma._cli.signals import run_until_stopped
+from aiotbrdma._control.discovery.cluster import read_report
 from aiotbrdma._control.status import ask_all
 from aiotbrdma._errors import printable
 from aiotbrdma._rails.wire import Fields
+from aiotbrdma._relay.map import Map
 
 _REFRESH_SECONDS = 1.0
 _HEADINGS = ("rail", "state", "rate when busy", "sent", "received", "resent", "")
@@ -26,7 +29,7 @@ _HEADINGS = ("rail", "state", "rate when busy", "sent", "received", "resent", ""
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for scripts.")
 @click.option("--watch", is_flag=True, help="Again every second, until Ctrl-C.")
 def status(as_json: bool, watch: bool) -> None:
-    """Show each of your processes that has an endpoint, with its peers and their rails."""
+    """Show the cluster's links, and each of your processes here, with its peers and rails."""
     console = display.make_console()
 
     async def show() -> None:
@@ -40,12 +43,16 @@ def status(as_json: bool, watch: bool) -> None:
                 endpoints = [
                     report | {"command": _command(report["pid"])} for report in await ask_all()
                 ]
+                known = await _read_map()
                 if as_json:
-                    click.echo(json.dumps({"version": 1, "endpoints": endpoints}))
+                    cluster = _fields_of(known) if known else None
+                    click.echo(
+                        json.dumps({"version": 1, "endpoints": endpoints, "cluster": cluster})
+                    )
                 elif live:
-                    live.update(_picture(endpoints), refresh=True)
+                    live.update(_picture(known, endpoints), refresh=True)
                 else:
-                    console.print(_picture(endpoints))
+                    console.print(_picture(known, endpoints))
                 if not watch:
                     return
                 await asyncio.sleep(_REFRESH_SECONDS)
@@ -60,9 +67,35 @@ def _command(pid: int) -> str:
     return ""
 
 
-def _picture(endpoints: list[Fields]) -> RenderableType:
+async def _read_map() -> Map | None:
+    with contextlib.suppress(OSError):
+        return map_of(await read_report())
+    return None
+
+
+def _fields_of(known: Map) -> Fields:
+    hosts = [
+        {"name": host.name, "address": host.address or None, "is_reached": id in known.reached}
+        for id in known.in_cable_order()
+        for host in [known.hosts[id]]
+    ]
+    links = [
+        {
+            "hosts": [known.label(end.host) for end in (hop.near, hop.far)],
+            "interfaces": [known.interface(end) for end in (hop.near, hop.far)],
+            "is_up": hop.is_up,
+            "rate": hop.rate,
+        }
+        for hop in known.hops
+        if known.label(hop.near.host) < known.label(hop.far.host)
+    ]
+    return {"hosts": hosts, "links": links}
+
+
+def _picture(known: Map | None, endpoints: list[Fields]) -> RenderableType:
+    links = [finding.__rich__() for finding in describe_links(known)] if known else []
     parts = [part for endpoint in endpoints for part in _describe(endpoint)]
-    return Group(*parts) if parts else "none of your processes has an endpoint"
+    return Group(*links, *(parts or ["none of your processes has an endpoint"]))
 
 
 def _describe(endpoint: Fields) -> Iterator[RenderableType]:
@@ -70,7 +103,7 @@ def _describe(endpoint: Fields) -> Iterator[RenderableType]:
     if "peers" not in endpoint:
         yield "  it does not answer: it is stopped, or its event loop is busy"
         return
-    listening = f", on {' '.join(endpoint['listening'])}" * bool(endpoint["listening"])
+    listening = f", on {' '.join(endpoint['listening'])}" if endpoint["listening"] else ""
     yield printable(f"  endpoint {endpoint['name']}{listening}", 1024)
     for peer in endpoint["peers"]:
         yield f"  peer {printable(peer['name'])}"

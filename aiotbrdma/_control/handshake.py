@@ -6,23 +6,24 @@ import json
 import secrets
 import struct
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar
 
 from aiotbrdma._control.secret import Secret
 from aiotbrdma._engine.native import PROTOCOL_VERSION
-from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt
+from aiotbrdma._engine.rails import NO_OPENSSL, can_encrypt, x25519
 from aiotbrdma._engine.session import RailOptions
 from aiotbrdma._errors import printable
+from aiotbrdma._rails.local_sockets import requires_encryption
 from aiotbrdma._rails.wire import Refusal, Wire, refusal
 
 MAX_MESSAGE_BYTES = 4096
-MAX_TEXT_LETTERS = 255
+MAX_TEXT_CHARACTERS = 255
 
 # This header stays the same in every version, so that any two can tell each other theirs.
 _HEADER = struct.Struct("<8sHH")  # magic, version, length of the body
 _MAGIC = b"\x89TBRDMA\n"
-_NONCE_BYTES = 32
+_KEY_BYTES = 32
 _ID_BYTES = 16
 _PROOF_BYTES = 32
 
@@ -37,8 +38,15 @@ class Identity:
 
     name: str
     secret: Secret
-    encrypt: bool
+    # None leaves it to each rail's path.
+    encrypt: bool | None
     id: str = field(default_factory=new_id)
+
+    def wants_encrypted(self, wire: Wire) -> bool:
+        if wire.is_local:
+            return False
+        is_exposed = self.encrypt is None and not wire.is_private
+        return bool(self.encrypt) or is_exposed or requires_encryption()
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,8 @@ class Request:
     # Empty if it only asks where it has arrived.
     rail: str
     # Whether the dialler is the end that called `connect`, and has had no rail so far.
-    founder: bool
-    founding: bool
+    is_initiator: bool
+    is_first: bool
     encrypt: bool
     checksum: bool
     # What the kind of rail has to tell its other end.
@@ -59,12 +67,19 @@ class Request:
     reserve: bool = False
     # The rail is in reserve also while the rail with this id is up.
     stands_in_for: str = ""
-    # The hosts that it passes, if it goes through relays.
+    # Or while one of a lower tier is.
+    tier: int = 0
+    # The hosts that it passes, if they forward it.
     path: str = ""
+    purpose: str = ""
+    # Whether the dialler has excluded its interface.
+    excluded: bool = False
+    # A TCP port at the dialler's address that is open for as long as it lives, or 0.
+    life_port: int = 0
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Reply:
     name: str
     # A code, and its reason for people. Empty if the rail is welcome.
     refusal: str = ""
@@ -72,21 +87,23 @@ class Verdict:
     encrypt: bool = False
     checksum: bool = False
     description: str = ""
+    # Whether either end has excluded its interface.
+    excluded: bool = False
 
 
 @dataclass(frozen=True)
 class Agreement:
-    verdict: Verdict
+    reply: Reply
     options: RailOptions
     # If it is encrypted: for the way out and for the way in, and fresh for each rail.
     keys: tuple[bytes, bytes] | None = field(repr=False)
 
 
-_Body = TypeVar("_Body", Request, Verdict)
+_Body = TypeVar("_Body", Request, Reply)
 
 
 def decode_body(kind: type[_Body], text: bytes) -> _Body:
-    """Ignores fields that it does not know, so that later releases may add some."""
+    """Parses a message. It ignores unknown fields, so that later releases may add some."""
     values: dict[str, Any] = {}
     try:
         given = json.loads(text)
@@ -95,7 +112,7 @@ def decode_body(kind: type[_Body], text: bytes) -> _Body:
             if type(value) is not wanted.type:
                 raise TypeError
             values[wanted.name] = (
-                printable(value, MAX_TEXT_LETTERS) if type(value) is str else value
+                printable(value, MAX_TEXT_CHARACTERS) if type(value) is str else value
             )
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise Refusal("the peer's handshake is malformed") from None
@@ -110,13 +127,14 @@ class _Exchange:
         self._identity = identity
         self._transcript = hashlib.sha256(_HEADER.pack(_MAGIC, PROTOCOL_VERSION, 0))
         self._roles = (b"dialler", b"listener") if dialler else (b"listener", b"dialler")
+        self._private_key, self._peers_key = secrets.token_bytes(_KEY_BYTES), b""
 
     def _note(self, body: bytes) -> None:
         self._transcript.update(len(body).to_bytes(2, "little") + body)
 
-    def _derive(self, label: bytes) -> bytes:
+    def _derive(self, label: bytes, shared: bytes = b"") -> bytes:
         """One block of HKDF-SHA256, salted with the transcript."""
-        secret = b"" if self._wire.is_local else self._identity.secret.value()
+        secret = shared + self._identity.secret.value()
         extracted = hmac.digest(self._transcript.digest(), secret, "sha256")
         return hmac.digest(extracted, b"aiotbrdma " + label + b"\x01", "sha256")
 
@@ -138,19 +156,22 @@ class _Exchange:
         return body
 
     def send_hello(self) -> None:
-        body = secrets.token_bytes(_NONCE_BYTES) + bytes.fromhex(self._identity.id)
+        """Sends the public key, which is also the nonce, or random bytes if it cannot encrypt."""
+        key = x25519(self._private_key) or secrets.token_bytes(_KEY_BYTES)
+        body = key + bytes.fromhex(self._identity.id)
         self._note(body)
         self._send(body)
 
     async def receive_hello(self) -> str:
         """Returns the id of the peer's endpoint, which only a later proof confirms."""
         body = await self._receive()
-        if len(body) != _NONCE_BYTES + _ID_BYTES:
+        if len(body) != _KEY_BYTES + _ID_BYTES:
             raise ConnectionError("the peer's handshake is malformed")
         self._note(body)
-        return body[_NONCE_BYTES:].hex()
+        self._peers_key = body[:_KEY_BYTES]
+        return body[_KEY_BYTES:].hex()
 
-    def send_proven(self, body: Request | Verdict) -> None:
+    def send_proven(self, body: Request | Reply) -> None:
         text = json.dumps(asdict(body), ensure_ascii=False).encode()
         self._note(text)
         self._send(self._derive(self._roles[0] + b" proof") + text)
@@ -165,37 +186,37 @@ class _Exchange:
             raise self._identity.secret.mismatch()
         return decode_body(kind, text)
 
-    def agree(self, verdict: Verdict) -> Agreement:
-        ours, theirs = (self._derive(role + b" key") for role in self._roles)
+    def agree(self, reply: Reply) -> Agreement:
         out, in_ = (int.from_bytes(self._derive(r + b" salt")[:4], "little") for r in self._roles)
-        keys = (ours, theirs) if verdict.encrypt else None
-        return Agreement(verdict, RailOptions(out, in_, verdict.checksum), keys)
+        keys = None
+        if reply.encrypt:
+            if not (shared := x25519(self._private_key, self._peers_key)):
+                raise Refusal("the peer's handshake is malformed")
+            ours, theirs = (self._derive(role + b" key", shared) for role in self._roles)
+            keys = ours, theirs
+        elif not reply.refusal and self._identity.encrypt is None and self._wire.is_private:
+            self._wire.stay_private()
+        return Agreement(reply, RailOptions(out, in_, reply.checksum), keys)
 
 
 async def introduce(wire: Wire, identity: Identity, ask: Callable[[str], Request]) -> Agreement:
-    """The dialler's side. `ask` is given the id of the endpoint that answered."""
+    """Runs the dialler's side. `ask` is given the id of the endpoint that answered."""
     exchange = _Exchange(wire, identity, dialler=True)
     exchange.send_hello()
-    exchange.send_proven(ask(await exchange.receive_hello()))
-    verdict = await exchange.receive_proven(Verdict)
-    if verdict.refusal:
-        raise refusal(verdict.refusal, verdict.reason)
-    if identity.encrypt and not wire.is_local and not verdict.encrypt:
+    exchange.send_proven(request := ask(await exchange.receive_hello()))
+    reply = await exchange.receive_proven(Reply)
+    if reply.refusal:
+        raise refusal(reply.refusal, reply.reason)
+    if request.encrypt and not reply.encrypt:
         raise Refusal("the peer would not encrypt")
-    if verdict.encrypt and not can_encrypt():
-        raise Refusal(f"the peer requires encryption, and {NO_OPENSSL}")
-    wire.learn(verdict.description)
-    return exchange.agree(verdict)
-
-
-async def knock(wire: Wire, identity: Identity, errand: str = "") -> None:
-    """Proves the secret, and asks for no rail. A listener refuses with the code PROBE."""
-    request = Request(identity.name, "", "", False, False, False, False, errand)
-    await introduce(wire, replace(identity, encrypt=False), lambda _: request)
+    if reply.encrypt and not can_encrypt():
+        raise Refusal(f"this rail must be encrypted, and {NO_OPENSSL}")
+    wire.learn(reply.description)
+    return exchange.agree(reply)
 
 
 class Reception:
-    """The listener's side."""
+    """The listener's side of a handshake."""
 
     def __init__(self, wire: Wire, identity: Identity) -> None:
         self._exchange = _Exchange(wire, identity, dialler=False)
@@ -208,6 +229,6 @@ class Reception:
         self._exchange.send_hello()
         return await self._exchange.receive_proven(Request)
 
-    def answer(self, verdict: Verdict) -> Agreement:
-        self._exchange.send_proven(verdict)
-        return self._exchange.agree(verdict)
+    def answer(self, reply: Reply) -> Agreement:
+        self._exchange.send_proven(reply)
+        return self._exchange.agree(reply)

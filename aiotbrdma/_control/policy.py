@@ -19,8 +19,6 @@ class DefaultPolicy:
     _UNMEASURED_RATE = 5e8
     _STRIPE_SECONDS = 0.0004
     _QUEUE_SECONDS = 0.0012
-    # Relays share a cable equally only among those whose bytes wait there.
-    _RELAYED_QUEUE_SECONDS = 0.005
 
     def plan(self, rails: Sequence[RailStats]) -> Sequence[RailPlan]:
         return [self._plan_one(rail) for rail in rails]
@@ -30,6 +28,5 @@ class DefaultPolicy:
         # Only a stripe of some size is worth an RDMA READ of its own.
         least = 128 << 10 if rail.kind == "verbs" else 16 << 10
         stripe = min(max(int(rate * self._STRIPE_SECONDS), least), 1 << 20)
-        queue = self._RELAYED_QUEUE_SECONDS if rail.kind == "relay" else self._QUEUE_SECONDS
-        window = int(rate * (rail.rtt + max(rail.rtt, queue)))
+        window = int(rate * (rail.rtt + max(rail.rtt, self._QUEUE_SECONDS)))
         return RailPlan(stripe, min(max(window, 3 * stripe), 64 << 20))

@@ -1,77 +1,56 @@
 """One channel of a session, shared by all who use it: tasks and threads, and so with one order."""
 
-from __future__ import annotations
-
-import asyncio
+import itertools
 import operator
-from typing import TYPE_CHECKING
 
-from aiotbrdma._engine.native import NULL, RECEIVE, RECEIVE_NOTIFICATION, SEND, Handle
-from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.engine import Engine
+from aiotbrdma._engine.native import NULL, SEND, Handle
+from aiotbrdma._engine.operation import ChannelState, Operation
 from aiotbrdma._engine.queue import ThreadQueue, other_fields
 from aiotbrdma._engine.runs import Runs
-from aiotbrdma._engine.turn import Line
-
-if TYPE_CHECKING:
-    from aiotbrdma._engine.session import Session
+from aiotbrdma._engine.session import Session
 
 BLOCKS_THE_LOOP = "a finalizer or a log handler cannot make a blocking call on this endpoint"
-# A receive's `finish`, by which `flush` knows it.
-_size = operator.index
 
 
-class ReceiveQueue(Line):
-    """The calls that wait for a channel's messages, or for its notifications."""
-
-    def __init__(self, command: int) -> None:
-        self.command = command
-        # A message that arrived just as its receiver gave up.
-        self.held: bytearray | None = None
-        self.last_size = 0
-
-
-class EngineChannel:
-    def __init__(self, session: Session, number: int) -> None:
-        self.session, self.number, self.bits = session, number, number << 16
-        self.queues = session.engine.queues
-        self.messages = ReceiveQueue(RECEIVE)
-        self.notifications = ReceiveQueue(RECEIVE_NOTIFICATION)
-        # Whether failures may go unseen, since its user learns of their cause in another way.
-        self.is_quiet = False
-        # What `flush` waits for, and what it raises.
-        self.pending: dict[Operation, Operation] = {}
-        self.failures: dict[int, Operation] = {}
+class EngineChannel(ChannelState):
+    def __init__(self, engine: Engine, session: Session, number: int) -> None:
+        super().__init__(session, number, engine.queue)
+        self.engine, self.queues = engine, engine.queues
 
     def send(self, memory: Handle, flags: int = 0) -> Operation:
         return self.queues.current.post(self, SEND | flags, memory, len(memory))
 
-    def send_runs(self, runs: Runs, flags: int = 0) -> Operation:
-        more = other_fields(runs, runs=runs.table)
+    def send_runs(self, runs: Runs, flags: int = 0, pace: Handle = NULL) -> Operation:
+        more = other_fields(runs, runs=runs.table, pace=pace)
         return self.queues.current.post(self, SEND | flags, NULL, runs.nbytes, more=more)
 
     def receive(self, command: int, memory: Handle) -> Operation:
-        """Resolves to the message's size. If that exceeds the buffer, the message has stayed."""
-        return self.queues.current.post(self, command, memory, len(memory), finish=_size)
-
-    def adopt(self, operation: Operation) -> Operation:
-        """On the loop, for one that another thread has posted as DETACHED."""
-        operation.queue = self.session.engine.queue
-        return operation
+        """Posts a receive, which resolves to the message's size. One that is too large stays."""
+        return self.queues.current.post(self, command, memory, len(memory), finish=operator.index)
 
     def for_blocking(self) -> ThreadQueue:
         if not isinstance(queue := self.queues.current, ThreadQueue):
             raise RuntimeError(BLOCKS_THE_LOOP)
         return queue
 
-    async def flush(self) -> None:
-        """Other threads wait for their own operations."""
-        # Operations tend to end in order, so waiting for the last one first wakes us least.
-        for operation in reversed(self.pending.copy()):
-            is_ours = operation.queue is self.session.engine.queue and operation.finish is not _size
-            if is_ours and not operation.done():
-                await asyncio.wait([operation])
-        if self.failures:
-            await asyncio.sleep(0)  # lets `gather` and its like claim theirs
-        errors = [operation.exception() for operation in list(self.failures.values())]
-        if errors and errors[0]:
-            raise errors[0]
+
+class Channels:
+    """A session's channels, each of which is made at its first use."""
+
+    def __init__(self, engine: Engine, session: Session) -> None:
+        self.session, self._engine = session, engine
+        self._made: dict[int, EngineChannel] = {}
+        session.count_unfinished = self._count_unfinished
+
+    def __getitem__(self, number: int) -> EngineChannel:
+        return self._made.get(number) or self._made.setdefault(
+            number, EngineChannel(self._engine, self.session, number)
+        )
+
+    def of_program(self) -> list[EngineChannel]:
+        return [channel for channel in list(self._made.values()) if channel.is_programs]
+
+    def _count_unfinished(self) -> int:
+        pending = [list(channel.pending) for channel in self.of_program()]
+        return sum(not (each.done() or each.is_receive) for each in itertools.chain(*pending))

@@ -9,7 +9,7 @@ from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.native import NULL, Handle, ffi, lib, owned, pin
 from aiotbrdma._engine.session import Session
 
-PORTS, GIDS, GID_BYTES = lib.TBR_PORTS, lib.TBR_GIDS, lib.TBR_GID_BYTES
+PORTS, GID_BYTES = lib.TBR_PORTS, lib.TBR_GID_BYTES
 MAX_QP, MAX_WR, MAX_SGE, MAX_CQE = lib.TBR_MAX_QP, lib.TBR_MAX_WR, lib.TBR_MAX_SGE, lib.TBR_MAX_CQE
 MAX_RD_ATOMIC, MAX_MESSAGE = lib.TBR_MAX_RD_ATOMIC, lib.TBR_MAX_MESSAGE
 FIRST_CHANNEL = lib.TBR_FIRST_DEVICE_CHANNEL
@@ -38,7 +38,7 @@ def _made(pointer: Handle) -> Handle:
 
 
 class Device:
-    """An engine has one at most, which stops with it."""
+    """An engine's verbs device. It has one at most, which stops with it."""
 
     def __init__(self, engine: Engine) -> None:
         engine.check_usable()
@@ -64,7 +64,7 @@ class Device:
 
 
 def wanted_gids(device: Handle) -> Iterator[bytes]:
-    """Those for which datagrams have begun to wait."""
+    """Yields the GIDs without a connection for which datagrams have begun to wait."""
     gid = ffi.new("uint8_t[]", GID_BYTES)
     while lib.tbr_device_next_wanted(device, gid):
         yield bytes(gid)
@@ -80,7 +80,7 @@ def new_events(device: Handle) -> Handle:
 
 
 def take_event(events: Handle) -> tuple[int, int] | None:
-    """Its type and its tag."""
+    """Returns the next event's type and tag, or None if there is none."""
     event = ffi.new("struct tbr_event *")
     if (error := lib.tbr_events_take(events, event)) == errno.EAGAIN:
         return None
@@ -99,7 +99,7 @@ def address_of(memory: Handle) -> int:
 
 
 def pin_address(address: int, length: int, writable: bool) -> Handle:
-    """None if there is no such memory."""
+    """Returns a buffer for this range, or None if there is no such memory."""
     pointer = ffi.cast("void *", address)
     is_usable = lib.tbr_memory_is_usable(pointer, length, writable)
     return pin(ffi.buffer(pointer, length)) if is_usable else None
@@ -110,7 +110,7 @@ def new_pd(device: Handle) -> Handle:
 
 
 def new_mr(pd: Handle, memory: Handle, length: int, access: int) -> int:
-    """Returns its key. With NULL, it is in parts."""
+    """Registers memory, and returns its key. With NULL, `map_mr` supplies it in parts."""
     key = ffi.new("uint32_t *")
     _check(lib.tbr_mr_new(pd, memory, length, address_of(memory), access, memory is NULL, key))
     return int(key[0])
@@ -130,7 +130,7 @@ def new_cq(device: Handle, entries: int, alarms: Handle, tag: int, parents: obje
 
 
 def poll_cq(cq: Handle, room: int) -> Any:
-    """The bytes of the completions."""
+    """Takes up to `room` completions, and returns their bytes."""
     entries = ffi.new("struct tbr_wc[]", max(room, 0))
     _check(-min(count := lib.tbr_cq_poll(cq, room, entries), 0))
     return ffi.buffer(entries, count * ffi.sizeof("struct tbr_wc")) if count else b""
@@ -172,7 +172,7 @@ def new_ah(pd: Handle, fields: Mapping[str, object]) -> Handle:
 def new_qp(
     pd: Handle, queues: Sequence[Handle], alarms: Handle, tag: int, *settings: object
 ) -> tuple[Handle, int, Any]:
-    """The queues and the settings are a tbr_qp_init. Also returns its number and capacities."""
+    """Returns a new queue pair, its number and its capacities. The arguments are a tbr_qp_init."""
     init = ffi.new("struct tbr_qp_init *", (*queues, *settings))
     qp = _made(lib.tbr_qp_new(pd, init, alarms, tag))
     capacities = [getattr(init.cap, name) for name, _ in ffi.typeof(init.cap).fields]
@@ -206,7 +206,7 @@ SHARED_RECEIVES = Posting(lib.tbr_srq_post_recv, "struct tbr_wr[]")
 def post_requests(
     how: Posting, queue: Handle, requests: Sequence[Any], names: Sequence[object]
 ) -> None:
-    """`bad_wr` of an error is that request's name."""
+    """Posts a chain of requests. An error's `bad_wr` is the refused one's entry in `names`."""
     posted = ffi.new("unsigned *")
     try:
         _check(how.call(queue, ffi.new(how.array, requests), len(requests), posted))
@@ -222,13 +222,13 @@ free_mailbox: Callable[[Handle], None] = lib.tbr_mailbox_free
 
 
 def new_mailbox(qp: Handle, memory: Handle, slots: int, slot_bytes: int) -> tuple[Handle, int]:
-    """Also returns its key."""
+    """Returns a new mailbox and its key."""
     key = ffi.new("uint32_t *")
     return _made(lib.tbr_mailbox_new(qp, memory, slots, slot_bytes, key)), key[0]
 
 
 def layout_of(struct: str) -> Any:
-    """As numpy's dtypes take it."""
+    """Describes a C struct as numpy's dtypes take it."""
     fields = {name: field for name, field in ffi.typeof(struct).fields if name != "unused"}
     return {
         "names": list(fields),

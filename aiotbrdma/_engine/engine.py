@@ -4,26 +4,39 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextlib
 import functools
+import itertools
 import os
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol, cast
 
+from aiotbrdma._engine import unseen
+from aiotbrdma._engine.binding import Binding
+from aiotbrdma._engine.coroutines import OperationCoroutine, let_tasks_take_operations
 from aiotbrdma._engine.native import NULL, Handle, Library, lib, owned
-from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.operation import ChannelState, Operation
 from aiotbrdma._engine.queue import LoopQueue, Queue, ThreadQueue
-from aiotbrdma._engine.rails import RailMaker
 from aiotbrdma._engine.runs import Runs
+from aiotbrdma._engine.session import Session
 
-if TYPE_CHECKING:
-    from aiotbrdma._engine.group import EngineGroup
-    from aiotbrdma._engine.session import Session
+_EXIT_PAUSE = 0.002
 
-FORKED = "an endpoint does not survive fork; make a new one in the child"
-
+_tags = itertools.count(1)
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+class Stoppable(Protocol):
+    """A group, as its engine sees it."""
+
+    native: Handle
+    is_released: bool
+
+    def stop(self) -> bool: ...
 
 
 class _Queues(threading.local):
@@ -36,79 +49,87 @@ class _Queues(threading.local):
     def current(self) -> Queue:
         engine = self._engine()
         assert engine
+        if engine.is_foreign_thread():
+            return cast(Queue, _ForeignQueue())
         return engine.lend_queue(until=self._tenancy)
 
 
-class Engine:
-    """It keeps alive all memory that C may touch. Only the thread of its loop may set it up."""
+class _ForeignQueue:
+    """The queue of a thread that may not post. It returns coroutines, which post on the loop."""
 
-    loop: asyncio.AbstractEventLoop
+    last = None
+
+    def post(self, channel: ChannelState, *arguments: Any, **more: Any) -> OperationCoroutine:
+        engine = channel.session.engine
+
+        def post() -> Operation:
+            engine.check_caller()
+            return cast(Queue, channel.loop_queue).post(channel, *arguments, **more)
+
+        if asyncio._get_running_loop():
+            engine.check_caller()
+        engine.check_fork()
+        return OperationCoroutine(post)
+
+    def take_message(self, channel: ChannelState, _room: int) -> None:
+        channel.session.engine.check_caller()
+
+
+class Engine(Binding):
+    """Owns the C engine, and keeps alive all that C may touch. Its loop's thread sets it up."""
+
     queue: LoopQueue
 
     def __init__(self, library: Library | None = None) -> None:
-        """With another library than ours, the C engine is in another process."""
-        self.native: Handle = None
-        self.lib = library = library or lib
-        self.rails = RailMaker(library)
+        """Starts the C engine, which is in another process if `library` is not ours."""
+        super().__init__(library or lib)
         # Stops the verbs device, which uses the engine from threads of its own.
         self.close_device: Callable[[], object] = lambda: None
         # Each stops another such user, once the connections have ended.
         self.users: list[Callable[[], object]] = []
-        self.thread: threading.Thread | None = None
-        # Whether other threads may post.
-        self.is_shared = self.forked = False
         self.pending: dict[int, Operation] = {}
         self.sessions: weakref.WeakValueDictionary[int, Session] = weakref.WeakValueDictionary()
-        self.groups: set[EngineGroup] = set()
+        self.groups: set[Stoppable] = set()
         self.queues = _Queues(weakref.ref(self))
         self._all_queues: list[Queue] = []
         self._vacant_queues: list[Queue] = []
         self._exposed: dict[int, Handle] = {}
         threads = max(2, len(os.sched_getaffinity(0)))
-        self.native = owned(library.tbr_engine_new(threads), library.tbr_engine_free)
+        self.native = owned(self.lib.tbr_engine_new(threads), self.lib.tbr_engine_free)
         _engines.add(self)
+        _finish_at_end_of_child(os.getpid())
 
     def bind_to_running_loop(self) -> None:
         loop = asyncio.get_running_loop()
         self.check_usable()
         if self.thread is None:
             self.loop = loop
-            self.queue = self.queues.current = LoopQueue(self)
+            let_tasks_take_operations(loop)
+            self.queue = self.queues.current = LoopQueue(self, self.pending, self.sessions)
             self.thread = threading.current_thread()
             self._all_queues.append(self.queue)
-        elif loop is not self.loop:
-            raise RuntimeError("this endpoint belongs to another event loop; make one per loop")
+
+    def new_session(self, peer_timeout: float) -> Session:
+        def connect(session: Session) -> Handle:
+            tag, timeout_ns = next(_tags), min(int(peer_timeout * 1e9), 2**61)
+            made = self.lib.tbr_connection_new(self.queue.native, tag, timeout_ns)
+            native = owned(made, self.lib.tbr_connection_free, self.native)
+            self.sessions[tag] = session
+            return native
+
+        return Session(self, connect)
 
     def lend_queue(self, until: object) -> Queue:
-        """It may still have operations when its thread ends, so it then goes to the next one."""
+        """Gives this thread a queue. It may outlast the thread with operations, so it is reused."""
         self.check_fork()
-        if not self.is_shared:
-            self.check_caller()
         try:
             queue = self._vacant_queues.pop()
             queue.thread = threading.get_ident()
         except IndexError:
-            self._all_queues.append(queue := ThreadQueue(self))
+            self._all_queues.append(queue := ThreadQueue(self, self.pending, self.sessions))
             queue.native = self.native and queue.native  # it may have closed meanwhile
         weakref.finalize(until, self._vacant_queues.append, queue)
         return queue
-
-    def check_fork(self) -> None:
-        if self.forked:
-            raise RuntimeError(FORKED)
-
-    def check_caller(self) -> None:
-        self.check_fork()
-        if self.native and self.thread not in (None, threading.current_thread()):
-            raise RuntimeError(
-                "an endpoint may be used only on the thread of its event loop; "
-                "use asyncio.run_coroutine_threadsafe from others"
-            )
-
-    def check_usable(self) -> None:
-        self.check_caller()
-        if not self.native:
-            raise RuntimeError("the endpoint is closed")
 
     def expose(self, key: int, memory: Handle, rights: int, only: Handle = NULL) -> None:
         if self.lib.tbr_register(self.native, key, memory, len(memory), 0, rights, only):
@@ -133,8 +154,29 @@ class Engine:
                 self.queue.close()
             self._release()
 
+    def _runs_elsewhere(self) -> bool:
+        thread = self.thread
+        return thread is not None and thread is not threading.current_thread() and thread.is_alive()
+
+    def _finish_what_was_posted(self) -> None:
+        """Waits at exit for what was posted. The loop then runs on another thread, if at all."""
+        busy = [session for session in list(self.sessions.values()) if session.count_unfinished()]
+        for session in busy:
+            session.close()
+        while busy:
+            time.sleep(_EXIT_PAUSE)
+            if not self._runs_elsewhere():
+                with contextlib.suppress(RuntimeError):  # a closed loop takes no callbacks
+                    self.queue.reap()
+            busy = [each for each in busy if each.count_unfinished() or not self._is_over(each)]
+
+    def _is_over(self, session: Session) -> bool:
+        """Until its close is through, stopping would reach the peer as an abort."""
+        # Only the loop's thread may ask the engine, since it releases the session.
+        return bool(session.status) if self._runs_elsewhere() else session.has_ended()
+
     def _stop(self) -> None:
-        """Afterwards no memory of Python's is touched."""
+        """Aborts the connections and stops all users, so that no memory of Python's is touched."""
         self.close_device()
         for session in list(self.sessions.values()):
             session.abort()
@@ -144,7 +186,7 @@ class Engine:
             self.users.pop()()
 
     def _release(self) -> None:
-        """The C engine is freed at once, or by the last thread that is still in it."""
+        """Drops the C engine, which is freed at once, or by the last thread that is still in it."""
         for session in list(self.sessions.values()):
             session.release()
         self.native = None
@@ -157,19 +199,45 @@ class Engine:
     def __del__(self) -> None:
         if self.native:
             self.close_device()
+            while self.users:
+                self.users.pop()()
+
+
+def _finish_and_report(engines: list[Engine]) -> None:
+    for engine in [] if unseen.ends_by_exception() else engines:
+        engine._finish_what_was_posted()
+    try:
+        unseen.raise_first(lambda _: True)
+    except Exception as error:
+        unseen.fail_at_exit(error)
 
 
 @atexit.register
 def _stop_engines() -> None:
-    """The engine's threads must not touch the arrays that the interpreter is about to free."""
+    """Stops the engines at exit, before the interpreter frees arrays that their threads touch."""
     # One that is closed, or is the parent's after a fork, has nothing of ours to stop.
-    for engine in [engine for engine in _engines if engine.native]:
-        thread = engine.thread
-        if thread is None or thread is threading.current_thread() or not thread.is_alive():
-            for session in list(engine.sessions.values()):
-                session.on_news = lambda: None  # the loop may be closed
+    engines = [engine for engine in _engines if engine.native and not engine._runs_elsewhere()]
+    for engine in engines:
+        for session in list(engine.sessions.values()):
+            session.on_event = lambda: None  # the loop may be closed
+    try:
+        _finish_and_report(engines)
+    finally:
+        for engine in engines:
             engine._stop()
             engine._release()
+
+
+@functools.cache
+def _finish_at_end_of_child(_pid: int) -> None:
+    """Arranges to finish posted work in a child of multiprocessing, which runs no atexit."""
+
+    def finish() -> None:
+        _finish_and_report([engine for engine in _engines if engine.native])
+        unseen.end_if_failed()
+
+    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+        util.Finalize(None, finish, exitpriority=-101)
 
 
 def _abandon_engines_in_child() -> None:

@@ -3,6 +3,8 @@
 from aiotbrdma._engine.native import Status
 from aiotbrdma._errors import AccessError, ConnectionClosedError, PeerLostError, RdmaError
 
+MAPPED_FILE = "if it maps a file, see that the disk has room and that the file is long enough"
+
 _FAILURES: dict[int, tuple[type[Exception], str]] = {
     Status.NO_REGION: (
         AccessError,
@@ -19,17 +21,23 @@ _FAILURES: dict[int, tuple[type[Exception], str]] = {
         "the element is not aligned to its size in {subject} of {peer}",
     ),
     Status.UNSUPPORTED: (RdmaError, "{peer} does not know this operation; upgrade aiotbrdma there"),
-    Status.FAULT: (
-        AccessError,
-        "memory here or at {peer} refused the operation; if it maps a file, "
-        "see that the disk has room and that the file is long enough",
-    ),
+    Status.FAULT: (AccessError, "memory here or at {peer} refused the operation; " + MAPPED_FILE),
     Status.CLOSED: (ConnectionClosedError, "the connection to {peer} is closed"),
     Status.ABORTED: (ConnectionClosedError, "the connection to {peer} was aborted at this end"),
     Status.PEER_ABORTED: (ConnectionClosedError, "{peer} aborted the connection"),
     Status.PEER_LOST: (
         PeerLostError,
         "lost {peer}: it has exited, or no rail reached it within peer_timeout",
+    ),
+    Status.NO_PROGRESS: (
+        PeerLostError,
+        "timeout: a rail to {peer} connects but carries no data; see that both ends, and every "
+        "switch or bridge between them, have the same MTU",
+    ),
+    Status.DEADLOCK: (
+        ConnectionClosedError,
+        "timeout: this end and {peer} both closed, each with messages that the other did not "
+        "receive; receive before you close, or abort",
     ),
     Status.PEER_FAULTY: (PeerLostError, "dropped {peer}, which broke the protocol"),
     Status.NO_MEMORY: (MemoryError, "out of memory on the connection to {peer}"),

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import enum
+import os
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
 
+from aiotbrdma._engine import unseen
+from aiotbrdma._engine.channel import EngineChannel
+from aiotbrdma._engine.engine import Engine
 from aiotbrdma._engine.native import Handle, ffi, lib, owned
-
-if TYPE_CHECKING:
-    from aiotbrdma._engine.channel import EngineChannel
-    from aiotbrdma._engine.engine import Engine
+from aiotbrdma._engine.turn import Line, Turn
 
 LABEL_BYTES = lib.TBR_LABEL_BYTES
+SHAPE_BYTES = lib.TBR_SHAPE_BYTES
 PIECE_BYTES = lib.TBR_PIECE_BYTES
 
 # A place is one of these, plus an offset.
@@ -24,17 +27,17 @@ SCRATCH = lib.TBR_SCRATCH << lib.TBR_ARRAY_SHIFT
 TOLD = lib.TBR_TOLD << lib.TBR_ARRAY_SHIFT
 PIECE = lib.TBR_PIECE << lib.TBR_ARRAY_SHIFT
 
-# These take a group's handle, and return an outcome.
-run, run_on = lib.tbr_group_run, lib.tbr_group_run_on
+# These take a group's handle.
+begin, run = lib.tbr_group_begin, lib.tbr_group_run
 
-_NEWS = struct.Struct("<QQ")
+_NOTICE = struct.Struct("<QQ")
 
 
 class Outcome(enum.IntEnum):
     FINISHED = lib.TBR_FINISHED
     RUNNING = lib.TBR_RUNNING
     MISMATCHED = lib.TBR_MISMATCHED
-    HEARD_NEWS = lib.TBR_HEARD_NEWS
+    HEARD_NOTICE = lib.TBR_HEARD_NOTICE
     FAILED = lib.TBR_FAILED
     STOPPED = lib.TBR_STOPPED
 
@@ -48,16 +51,19 @@ class Step(NamedTuple):
     nbytes: int
     after: int = 0
     neighbour: int = -1
-    divides: bool = False
+    first_terms: int = 0
+    second_terms: int = 0
+    is_direct: bool = False
 
 
 class Neighbour(NamedTuple):
     channel: EngineChannel
-    news_channel: EngineChannel
+    notice_channel: EngineChannel
+    direct_channel: EngineChannel
 
 
 def schedule_of(sends: Sequence[Step], stores: Sequence[Step], **fields: object) -> Handle:
-    """`fields` are the others of struct tbr_schedule."""
+    """Builds a struct tbr_schedule from the steps and its other `fields`."""
     lists = {
         "sends": ffi.new("struct tbr_step[]", sends),
         "stores": ffi.new("struct tbr_step[]", stores),
@@ -66,22 +72,24 @@ def schedule_of(sends: Sequence[Step], stores: Sequence[Step], **fields: object)
     return ffi.gc(ffi.new("struct tbr_schedule *", fields), lambda _: lists)
 
 
-def news_of(finished: int, text: bytes) -> bytes:
-    return _NEWS.pack(True, finished) + text[: lib.TBR_NEWS_BYTES]
+def notice_of(finished: int, text: bytes) -> bytes:
+    return _NOTICE.pack(True, finished) + text[: lib.TBR_NOTICE_BYTES]
 
 
 class Report(NamedTuple):
     """Why a collective did not finish."""
 
     labels: list[bytes]
-    # The position of the one who is behind it, or -1.
+    # The position of the neighbour that caused it, or -1.
     neighbour: int
     status: int
-    news: bytes
+    notice: bytes
+    # The first rank whose label did not come, or -1.
+    awaited: int
 
 
 class EngineGroup:
-    """The engine keeps it until it is released and all that it has sent has arrived."""
+    """A group in C. The engine keeps it until it is released and all that it sent has arrived."""
 
     def __init__(
         self,
@@ -96,10 +104,10 @@ class EngineGroup:
         if not all(connections):
             raise LookupError(connections.index(None))
         listed = [
-            (connection, neighbour.channel.number, neighbour.news_channel.number, is_told)
+            (connection, *(channel.number for channel in neighbour), is_told)
             for connection, (neighbour, is_told) in zip(connections, neighbours, strict=True)
         ]
-        self.finished, self._size, self._is_released = 0, size, False
+        self.finished, self._size, self.is_released = 0, size, False
         self._all = engine.groups
         # A thread that holds it keeps it from being freed. None once it is.
         self.native: Handle = None
@@ -109,7 +117,7 @@ class EngineGroup:
             self._all.add(self)
 
     async def run_in_background(self, schedule: Handle, out: Handle, source: Handle) -> int:
-        """If it is cancelled, the caller must stop the group before it lets the arrays go."""
+        """Runs a schedule. If cancelled, the caller must stop the group before the arrays go."""
         if not (native := self.native):
             return Outcome.STOPPED
         outcome = lib.tbr_group_start(native, schedule, out, source)
@@ -138,11 +146,12 @@ class EngineGroup:
             [labels[at : at + LABEL_BYTES] for at in range(0, len(labels), LABEL_BYTES)],
             report.neighbour,
             report.status,
-            ffi.buffer(report.news, report.news_bytes)[:],
+            ffi.buffer(report.notice, report.notice_bytes)[:],
+            report.awaited,
         )
 
     def stop(self) -> bool:
-        """Afterwards it touches no array. Returns whether freeing it would lose nothing."""
+        """Stops all use of the arrays, and returns whether freeing the group would lose nothing."""
         if not (native := self.native):
             return True
         is_settled = lib.tbr_group_stop(native)
@@ -150,9 +159,88 @@ class EngineGroup:
         return is_settled
 
     def release(self) -> None:
-        """Also frees those that had to wait when they were released."""
-        self._is_released = True
+        """Frees the group if it has settled, and any released earlier that have by now."""
+        self.is_released = True
         for group in list(self._all):
-            if group._is_released and group.stop():
+            if group.is_released and group.stop():
                 group.native = None
                 self._all.discard(group)
+
+
+# ---- Work that a program has started, until it succeeds or the program sees its failure ----
+
+_entries: dict[object, tuple[Ledger, Exception | None]] = {}
+
+os.register_at_fork(after_in_child=_entries.clear)
+
+
+class Ledger:
+    """One group's record of such work. Any thread may use it."""
+
+    def __init__(self, engine: Engine, line: Line) -> None:
+        self.engine, self._line = engine, line
+
+    def enter(self, work: object) -> None:
+        _entries[work] = self, None
+
+    def note_failure(self, work: object, error: Exception | None) -> None:
+        if work in _entries:
+            _entries[work] = self, error
+
+    def strike(self, work: object) -> Exception | None:
+        """Removes the work from the record, and returns its failure."""
+        return _entries.pop(work, (self, None))[1]
+
+    def clear(self) -> None:
+        _take(lambda ledger: ledger is self)
+
+    def raise_first(self) -> None:
+        _raise_first(lambda ledger: ledger is self)
+
+    async def wait(self) -> None:
+        """Waits for the collectives that have been called."""
+        (turn := Turn()).enter(self._line)
+        try:
+            await turn.wait()
+        finally:
+            turn.end()
+
+
+def _take(belongs: Callable[[Ledger], bool]) -> list[Exception | None]:
+    taken = {work: error for work, (ledger, error) in _entries.copy().items() if belongs(ledger)}
+    for work in taken:
+        _entries.pop(work, None)
+    return list(taken.values())
+
+
+def _raise_first(belongs: Callable[[Ledger], bool]) -> None:
+    if error := next(filter(None, _take(belongs)), None):
+        error.add_note("Nothing waited for the call that failed, so closing raises its error.")
+        raise error
+
+
+async def close_after_groups(
+    engine: Engine, close: Callable[..., Awaitable[None]], *, gracefully: bool
+) -> None:
+    """Waits for an endpoint's groups, which may be open, and then calls its table's `close`."""
+    if not engine.forked:
+        engine.check_caller()
+    try:
+        for ledger, error in list(_entries.values()):
+            if gracefully and ledger.engine is engine and not error:
+                await ledger.wait()
+    except BaseException:
+        gracefully = False
+        raise
+    finally:
+        if not gracefully:
+            _take(lambda ledger: ledger.engine is engine)
+        await close(gracefully=gracefully)
+    _raise_first(lambda ledger: ledger.engine is engine)
+
+
+@atexit.register
+def _report_what_is_left() -> None:
+    if (errors := _take(lambda _: True)) and not unseen.ends_by_exception():
+        unfinished = RuntimeError("the program ended before a collective did; await it")
+        unseen.fail_at_exit(next(filter(None, errors), unfinished))

@@ -1,6 +1,7 @@
 """The one import of the compiled module, and its constants under short names."""
 
 import enum
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -31,16 +32,17 @@ PROTOCOL_VERSION = lib.TBR_PROTOCOL_VERSION
 MAX_RAILS = lib.TBR_MAX_RAILS
 CHANNELS = lib.TBR_CHANNELS
 MAX_STRIPE = lib.TBR_MAX_STRIPE
+GIDS, MOST_GIDS, SLOTS = lib.TBR_GIDS, lib.TBR_MOST_GIDS, range(1, lib.TBR_LAST_SLOT + 1)
 SHM_BYTES = lib.TBR_SHM_BYTES
 VERBS_POOL_BYTES = lib.TBR_VERBS_POOL_BYTES
 
 RIGHTS = {"r": lib.TBR_MAY_READ, "w": lib.TBR_MAY_WRITE, "a": lib.TBR_MAY_MODIFY}
-MAPS_A_FILE = lib.TBR_MAPS_A_FILE
 
 # A command is an opcode, or-ed with flags.
 OPCODE = 0xFF
 WRITE = lib.TBR_WRITE
 READ = lib.TBR_READ
+ACCUMULATE = lib.TBR_ACCUMULATE
 FETCH_ADD = lib.TBR_FETCH_ADD
 COMPARE_SWAP = lib.TBR_COMPARE_SWAP
 SEND = lib.TBR_SEND
@@ -49,8 +51,8 @@ RECEIVE_NOTIFICATION = lib.TBR_RECEIVE_NOTIFICATION
 FENCE = lib.TBR_FENCE << 8
 NOTIFY = lib.TBR_NOTIFY << 8
 PROMPT = lib.TBR_PROMPT << 8
-PATIENT = lib.TBR_PATIENT << 8
-INTO_A_FILE = lib.TBR_INTO_A_FILE << 8
+DELAYED_ACK = lib.TBR_DELAYED_ACK << 8
+HALTS = lib.TBR_HALTS << 8
 DETACHED = lib.TBR_DETACHED << 8
 
 # The command of an accumulate is one of each.
@@ -88,6 +90,8 @@ class Status(enum.IntEnum):
     PEER_FAULTY = lib.TBR_PEER_FAULTY
     NO_MEMORY = lib.TBR_NO_MEMORY
     INVALID = lib.TBR_INVALID
+    NO_PROGRESS = lib.TBR_NO_PROGRESS
+    DEADLOCK = lib.TBR_DEADLOCK
 
 
 class RailState(enum.IntEnum):
@@ -97,9 +101,12 @@ class RailState(enum.IntEnum):
     REMOVED = lib.TBR_RAIL_REMOVED
 
 
+pointer_to = functools.partial(ffi.cast, _BYTES)
+
+
 def memory_at(address: int, nbytes: int) -> Handle:
     """A buffer that keeps nothing alive."""
-    return ffi.buffer(ffi.cast(_BYTES, address), nbytes)
+    return ffi.buffer(pointer_to(address), nbytes)
 
 
 def shareable_memory(nbytes: int) -> Handle:

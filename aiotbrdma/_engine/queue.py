@@ -4,25 +4,31 @@ A signal handler can raise at any call or loop, but not between plain assignment
 be lost to Ctrl-C is noted before the next call, and cleaning up can be repeated.
 """
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from threading import get_ident
-from typing import TYPE_CHECKING, Any, TypeVar
+from threading import current_thread, get_ident
+from typing import Any, TypeVar
 
-from aiotbrdma._engine.native import NULL, PROMPT, Handle, Status, checked, ffi, lib, pin
-from aiotbrdma._engine.operation import Operation
+from aiotbrdma._engine.binding import Binding
+from aiotbrdma._engine.native import (
+    DETACHED,
+    HALTS,
+    NULL,
+    PROMPT,
+    Handle,
+    Status,
+    checked,
+    ffi,
+    lib,
+    pin,
+)
+from aiotbrdma._engine.operation import ChannelState, Operation, Owner
+from aiotbrdma._engine.session import Session
 from aiotbrdma._errors import RdmaError, release_frames
-
-if TYPE_CHECKING:
-    from aiotbrdma._engine.channel import EngineChannel
-    from aiotbrdma._engine.engine import Engine
-    from aiotbrdma._engine.session import Session
 
 _Result = TypeVar("_Result")
 
@@ -30,11 +36,16 @@ _Result = TypeVar("_Result")
 _INLINE_AWAITS = 64
 _SMALL_MESSAGE = 16384
 _RING_MASK = lib.TBR_RING_ENTRIES - 1
-_NEWS = lib.TBR_NEWS
+_EVENT = lib.TBR_EVENT
+_CANCELLED = lib.TBR_CANCELLED
 _LAST = lib.TBR_POLL_LAST
 _SLEEP = lib.TBR_POLL_LAST | lib.TBR_POLL_SLEEP
 _set_result = asyncio.Future.set_result
-_tokens = itertools.count(1)
+_current_task = asyncio.current_task
+_serials = itertools.count(1)
+
+# For each task that is inside a batch, what takes the operations that it posts.
+batches: dict[Owner, Callable[[Operation], None]] = {}
 
 
 def deadline_after(timeout: float | None) -> float:
@@ -44,9 +55,17 @@ def deadline_after(timeout: float | None) -> float:
 class Queue:
     """Where one thread meets the engine. Its two kinds differ only in how they wait."""
 
-    def __init__(self, engine: Engine, flags: int) -> None:
+    _find_owner: Callable[[asyncio.AbstractEventLoop], Owner]
+
+    def __init__(
+        self,
+        engine: Binding,
+        pending: dict[int, Operation],
+        sessions: Mapping[int, Session],
+        flags: int,
+    ) -> None:
         self.loop, self.thread, self._lib = engine.loop, get_ident(), engine.lib
-        self._pending, self._sessions = engine.pending, engine.sessions
+        self._pending, self._sessions = pending, sessions
         self._post, self._poll = engine.lib.tbr_post, engine.lib.tbr_poll
         self._flags, self._head, self._turn_is_due = flags, 0, True
         # The last operation that was posted, for a caller that is interrupted before it has it.
@@ -56,14 +75,14 @@ class Queue:
         self.native: Handle = None
         if parent := engine.native:
             self.native = ffi.gc(checked(self._lib.tbr_queue_new(parent)), lambda _: parent)
-            # Four words an entry: the operation, its status, its value and its token.
+            # Four words an entry: the operation, its status, its value and its serial.
             entries = self._lib.tbr_completions(self.native)
             ring = memoryview(ffi.buffer(entries, 32 * lib.TBR_RING_ENTRIES)).cast("Q")
             self._columns = ring[1::4], ring[2::4], ring[3::4]
 
     def post(
         self,
-        channel: EngineChannel,
+        channel: ChannelState,
         command: int,
         memory: Handle,
         nbytes: int,
@@ -75,15 +94,24 @@ class Queue:
         finish: Callable[[int], Any] | None = None,
         more: Handle = NULL,
     ) -> Operation:
-        """`more` is from `other_fields`. The result is `finish(value)`, or else `outcome`."""
+        """Starts an operation, whose result is `finish(value)` or `outcome`. See `other_fields`."""
+        session, owner = channel.session, self._find_owner(self.loop)
+        if owner is None:
+            session.engine.check_caller()
         operation = Operation(loop=self.loop)
+        operation.command, operation.owner, operation.is_awaited = command, owner, False
         operation.queue, operation.channel, operation.handle = self, channel, 0
         operation.outcome, operation.finish, operation.region_name = outcome, finish, region_name
-        self._last_session = session = channel.session
+        if batches and owner in batches:
+            batches[owner](operation)
+        self._last_session = session
         connection, native = session.native, self.native
         if connection is None or native is None:
             session.engine.check_fork()
             operation.fail(session.failure())
+            return operation
+        if channel.failures and operation.tells_peer and (failed := channel.obstacle(owner)):
+            operation.withhold(failed.error())
             return operation
         if not self._turn_is_due:
             self._schedule_turn()
@@ -91,19 +119,21 @@ class Queue:
             post, operation.memory = self._post, memory
         else:
             post, operation.memory = partial(self._lib.tbr_post_more, more), (memory, more)
-        token, command = next(_tokens), command + channel.bits
+        serial, command = next(_serials), command + channel.bits
         if self._flags:
-            command |= self._flags
-        self._pending[token] = channel.pending[operation] = self.last = operation
+            # A blocking call that is refused has no later messages of its own to hold back.
+            command = (command if command & DETACHED else command & ~HALTS) | self._flags
+        self._pending[serial] = self.last = operation
+        channel.pending[operation] = serial
         try:
             operation.handle = handle = post(
-                native, connection, command, memory, nbytes, key, offset, operand, token
+                native, connection, command, memory, nbytes, key, offset, operand, serial
             )
         except BaseException:
-            operation.handle = self._lib.tbr_last_posted(native, token)
+            operation.handle = self._lib.tbr_last_posted(native, serial)
             raise
         if not handle:
-            del self._pending[token], channel.pending[operation]
+            del self._pending[serial], channel.pending[operation]
             operation.complete(Status.NO_MEMORY, 0)
         return operation
 
@@ -111,23 +141,29 @@ class Queue:
         """Resolves what has completed, and returns how many that were."""
         if (native := self.native) is None:
             return 0
-        statuses, values, tokens = self._columns
+        statuses, values, serials = self._columns
         pending, first, poll = self._pending, self._head, self._poll
         tail = poll(native, first, drive, flags)
         while (head := self._head) < tail:
             self._head = head + 1
             entry = head & _RING_MASK
-            status, token = statuses[entry], tokens[entry]
-            if status == _NEWS:
-                if session := self._sessions.get(token):
-                    session.on_news()
+            status, serial = statuses[entry], serials[entry]
+            if status == _EVENT:
+                if session := self._sessions.get(serial):
+                    session.on_event()
                 continue
-            operation = pending[token]
-            del pending[token], operation.channel.pending[operation]
+            operation = pending[serial]
+            del pending[serial], operation.channel.pending[operation]
             operation.handle = 0
             if status or operation.finish is not None:
-                operation.value = -1 if status else values[entry]
-                operation.complete(status, values[entry])
+                value, channel = values[entry], operation.channel
+                operation.value = -1 if status else value
+                # A task that awaits it, as `gather` does, has given it a callback.
+                operation.is_awaited |= bool(operation._callbacks)
+                operation.complete(status, value)
+                if value and 0 < status < _CANCELLED and channel.is_programs:
+                    error = channel.session.failure(status, operation.region_name)
+                    channel.resume_after(operation, serial, error)
                 continue
             operation.memory = None
             try:  # noqa: SIM105, since this is faster
@@ -145,7 +181,7 @@ class Queue:
     def wait(self, operation: Operation) -> None:
         raise NotImplementedError
 
-    def take_message(self, channel: EngineChannel, room: int) -> bytearray | None:
+    def take_message(self, channel: ChannelState, room: int) -> bytearray | None:
         """A small message that is there already, if it can be had without an operation."""
         return None
 
@@ -154,10 +190,13 @@ class Queue:
 
 
 class LoopQueue(Queue):
-    """The event loop's. It reaps in the loop's turns, and gets the news of the sessions."""
+    """The event loop's queue. It reaps in the loop's turns, and gets the sessions' events."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine, 0)
+    def __init__(
+        self, engine: Binding, pending: dict[int, Operation], sessions: Mapping[int, Session]
+    ) -> None:
+        super().__init__(engine, pending, sessions, 0)
+        self._find_owner = _current_task
         # Pending operations whose answer is not worth spinning for.
         self.standing_receives = 0
         self._inline_awaits, self._turn_is_due = _INLINE_AWAITS, False
@@ -167,14 +206,15 @@ class LoopQueue(Queue):
         self.loop.add_reader(self._fd, self._take_turn, lib.TBR_POLL_WOKEN)
 
     def wait(self, operation: Operation) -> None:
-        """Only for a moment. The loop then waits, with the task suspended."""
+        """Spins for the operation for a moment. The loop then waits, with the task suspended."""
         if self._inline_awaits and not operation.done() and self.thread == get_ident():
             self._inline_awaits -= 1
             self.reap(operation.channel.session.native or NULL)
 
-    def take_message(self, channel: EngineChannel, room: int) -> bytearray | None:
+    def take_message(self, channel: ChannelState, room: int) -> bytearray | None:
         line, connection = channel.messages, channel.session.native
-        is_free = (line.last is None or line.is_empty()) and line.held is None
+        is_free = (line.last is None or line.is_empty()) and line.unclaimed is None
+        is_free = is_free and _current_task(self.loop) is not None  # or else it is another loop's
         if not (is_free and connection and self._inline_awaits and type(room) is int and room >= 0):
             return None
         size = self._take(connection, channel.number, self._pinned, min(room, _SMALL_MESSAGE))
@@ -214,11 +254,13 @@ class LoopQueue(Queue):
 
 
 class ThreadQueue(Queue):
-    """Any other thread's. It reaps only while that thread waits."""
+    """The queue of any other thread. It reaps only while that thread waits."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine, PROMPT)
-        self.deadline = math.inf
+    def __init__(
+        self, engine: Binding, pending: dict[int, Operation], sessions: Mapping[int, Session]
+    ) -> None:
+        super().__init__(engine, pending, sessions, PROMPT)
+        self.deadline, self._find_owner = math.inf, lambda _: current_thread()
 
     def wait(self, operation: Operation) -> None:
         session, drives = operation.channel.session, True
@@ -228,7 +270,9 @@ class ThreadQueue(Queue):
                 return
             drives = bool(self.reap((drives and session.native) or NULL, _SLEEP))
             if not drives and time.monotonic() > self.deadline:
-                raise TimeoutError(f"nothing came from peer {session.peer!r} in time")
+                raise TimeoutError(
+                    f"timeout: the call to peer {session.peer!r} did not end in time"
+                )
 
     def call(self, work: Callable[[], _Result], timeout: float | None = None) -> _Result:
         """Runs a blocking call. However it ends, the engine is done with its last buffer."""
@@ -252,5 +296,5 @@ class ThreadQueue(Queue):
 
 
 def other_fields(owner: object = None, **fields: object) -> Handle:
-    """For `post`: the fields of a request that few operations have. It keeps them and `owner`."""
+    """Makes `post`'s `more`: a request's rare fields. It keeps them and `owner` alive."""
     return ffi.gc(ffi.new("struct tbr_request *", fields), lambda _: (owner, fields))

@@ -8,7 +8,7 @@ NO_OPENSSL = "OpenSSL's libcrypto is not installed (on Debian: apt install libss
 
 
 class RailMaker:
-    """Makes them in the process that has the engine."""
+    """Makes rails in the process that has the engine."""
 
     def __init__(self, library: Library = lib) -> None:
         self._lib = library
@@ -29,6 +29,12 @@ class RailMaker:
 
     def sealed(self, inner: Handle, key_out: bytes, key_in: bytes) -> Handle:
         return checked(self._lib.tbr_sealed_rail(inner, key_out, key_in))
+
+
+def x25519(scalar: bytes, point: bytes = b"\x09" + bytes(31)) -> bytes | None:
+    """The shared key, or with no point ours. None without OpenSSL, or for a small-order point."""
+    product = ffi.new("uint8_t[32]")
+    return bytes(product) if lib.tbr_x25519(product, scalar, point) else None
 
 
 can_encrypt = lib.tbr_can_encrypt

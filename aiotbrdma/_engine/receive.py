@@ -1,21 +1,23 @@
 """Receiving a channel's messages or notifications: in order, and losing none to cancellation."""
 
+import asyncio
 import ctypes
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from aiotbrdma._engine.channel import EngineChannel, ReceiveQueue
-from aiotbrdma._engine.native import pin
-from aiotbrdma._engine.operation import Operation
-from aiotbrdma._engine.queue import deadline_after
+from aiotbrdma._engine.channel import EngineChannel
+from aiotbrdma._engine.native import NULL, pin
+from aiotbrdma._engine.operation import Operation, ReceiveQueue
+from aiotbrdma._engine.queue import deadline_after, other_fields
 from aiotbrdma._engine.turn import Turn
 from aiotbrdma._errors import release_frames
 
 _LEAST_GUESS = 256
-_LARGEST_GUESS = 4 << 20
+LARGEST_GUESS = 4 << 20
 
 # bytearray(n) would zero the memory that a message is about to overwrite.
-_uninitialised_bytearray: Callable[[None, int], bytearray] = ctypes.PYFUNCTYPE(
+uninitialised_bytearray: Callable[[None, int], bytearray] = ctypes.PYFUNCTYPE(
     ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t
 )(("PyByteArray_FromStringAndSize", ctypes.pythonapi))
 
@@ -34,11 +36,15 @@ class Receive(Turn):
         queue: ReceiveQueue,
         room: int,
         target: Any = None,
-        flags: int = 0,
         convert: Callable[[Any], Any] | None = None,
+        upload: Any = None,
+        is_strided: bool = False,
     ) -> None:
-        self._channel, self._queue, self._room, self._flags = channel, queue, room, flags
-        self._target, self._convert = target, convert
+        """With `upload`, the target stands in for memory that the engine cannot fill. One that
+        `is_strided` is no buffer, but has a length, `runs`, `store` and `load`."""
+        self._channel, self._queue, self._room = channel, queue, room
+        self._target, self._convert, self._upload = target, convert, upload
+        self._is_strided = is_strided
 
     def line_up(self) -> None:
         self.enter(self._queue)
@@ -48,9 +54,11 @@ class Receive(Turn):
             self.enter(self._queue)
             if self.waits_for():
                 await self.wait()
-            size = self._size_held()
+            size = self._unclaimed_size()
             while not self._is_stored(size):
                 size = await self._post(size)
+            if self._upload:
+                await asyncio.wrap_future(self._upload.copier.start(self._uploads(size)))
             return self._hand_over(size)
         except GeneratorExit:  # the loop is gone
             raise
@@ -76,14 +84,21 @@ class Receive(Turn):
             queue.deadline = outer
 
     def _block_until_stored(self) -> int:
-        """Not inline: in Python 3.13.0, Ctrl-C in a `while` can escape the `try` round it."""
-        size = self._size_held()
+        """Receives. Not inlined: in Python 3.13.0, Ctrl-C in a `while` can escape its `try`."""
+        size = self._unclaimed_size()
         while not self._is_stored(size):
             size = self._post(size).wait()
+        if self._upload:
+            self._upload.copier.run(self._uploads(size))
         return size
 
-    def _size_held(self) -> int:
-        return -1 if self._queue.held is None else len(self._queue.held)
+    def _uploads(self, size: int) -> Any:
+        if self._queue.unclaimed is not None:
+            memoryview(self._target)[:size] = self._queue.unclaimed
+        return self._upload.pairs(size)
+
+    def _unclaimed_size(self) -> int:
+        return -1 if self._queue.unclaimed is None else len(self._queue.unclaimed)
 
     def _is_stored(self, size: int) -> bool:
         if size > self._room:
@@ -95,40 +110,56 @@ class Receive(Turn):
         return size >= 0 and (self._operation is None or size <= len(self._buffer))
 
     def _post(self, size: int) -> Operation:
-        """With -1 it guesses. A right guess lets the rails store the message in its final place."""
+        """Posts a receive. With -1 it guesses the size: if rightly, the message lands in place."""
         if size < 0:
-            size = min(max(self._queue.last_size, _LEAST_GUESS), _LARGEST_GUESS, self._room)
+            size = min(max(self._queue.last_size, _LEAST_GUESS), LARGEST_GUESS, self._room)
         self._operation, self._buffer = None, self._target
         if self._buffer is None:
-            self._buffer = _uninitialised_bytearray(None, size)
+            self._buffer = uninitialised_bytearray(None, size)
         queue = self._channel.queues.current
         outer, queue.last = queue.last, None
         try:
-            return self._channel.receive(self._queue.command | self._flags, pin(self._buffer))
+            if self._is_strided:
+                channel, runs = self._channel, self._target.runs()
+                more, command = other_fields(runs, runs=runs.table), self._queue.command
+                return queue.post(
+                    channel, command, NULL, runs.nbytes, finish=operator.index, more=more
+                )
+            return self._channel.receive(self._queue.command, pin(self._buffer))
         finally:
             self._operation, queue.last = queue.last, outer
 
     def _hand_over(self, size: int) -> Any:
         queue = self._queue
         if self._target is None:
-            result = self._buffer if queue.held is None else queue.held
+            result = self._buffer if queue.unclaimed is None else queue.unclaimed
             del result[size:]
         else:
             result = size
-            if queue.held is not None:
-                memoryview(self._target)[:size] = queue.held
+            if queue.unclaimed is not None and self._is_strided:
+                self._target.store(queue.unclaimed)
+            elif queue.unclaimed is not None:
+                memoryview(self._target)[:size] = queue.unclaimed
         if self._convert:
             result = self._convert(result)
         self.announce_end()
-        queue.held = self._operation = self._buffer = self._target = self._convert = None
+        queue.unclaimed = None
+        self._operation = self._buffer = self._target = self._convert = self._upload = None
         queue.last_size, self.is_over = size, True
         return result
 
     def give_up(self, error: BaseException) -> None:
+        if self._upload:
+            self._upload.copier.stop()
         if operation := self._operation:
             operation.withdraw()
             if 0 <= operation.value <= len(self._buffer):
-                self._queue.held = bytearray(memoryview(self._buffer)[: operation.value])
-        self._operation = self._buffer = self._target = self._convert = None
+                message = uninitialised_bytearray(None, operation.value)
+                if self._is_strided:
+                    self._buffer.load(message)
+                else:
+                    memoryview(message)[:] = memoryview(self._buffer)[: operation.value]
+                self._queue.unclaimed = message
+        self._operation = self._buffer = self._target = self._convert = self._upload = None
         self.end()
         release_frames(error)

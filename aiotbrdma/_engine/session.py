@@ -1,18 +1,14 @@
 """The engine's half of a connection."""
 
 import functools
-import itertools
 import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from aiotbrdma._engine.channel import EngineChannel
-from aiotbrdma._engine.engine import Engine
+from aiotbrdma._engine.binding import Binding
 from aiotbrdma._engine.failures import failure
-from aiotbrdma._engine.native import Handle, RailState, Status, ffi, owned
+from aiotbrdma._engine.native import Handle, RailState, Status, ffi
 from aiotbrdma._errors import PeerLostError
-
-_tags = itertools.count(1)
 
 
 class Counters(NamedTuple):
@@ -34,24 +30,26 @@ class RailOptions(NamedTuple):
 
 
 class Session:
-    """Opens with its first rail. Once ended, it lives on while messages wait to be received."""
+    """A connection in C, from its first rail on. Once ended, it lives while messages wait."""
 
-    def __init__(self, engine: Engine, peer_timeout: float) -> None:
-        self.engine = engine
+    def __init__(self, engine: Binding, connect: Callable[["Session"], Handle]) -> None:
+        self.engine, self._connect = engine, connect
         self._lib = engine.lib
         # Any thread may post with it, so it is dropped here, and freed with its last reference.
         self.native: Handle = None
         self.peer = ""
         self.status = Status.OK
-        self.on_news: Callable[[], object] = lambda: None
+        # The program ended without closing it, so what fails now counts at its exit.
+        self.is_left_to_finish = False
+        self.on_event: Callable[[], object] = lambda: None
         # Names the link that is missing, if that and not the peer is at fault. Any thread calls it.
         self.find_cut: Callable[[], str] = lambda: ""
-        self._timeout_ns = min(int(peer_timeout * 1e9), 2**61)
-        self._channels: dict[int, EngineChannel] = {}
+        # Of the operations that the program has posted.
+        self.count_unfinished: Callable[[], int] = lambda: 0
 
-    def channel(self, number: int) -> EngineChannel:
-        channel = self._channels.get(number)
-        return channel or self._channels.setdefault(number, EngineChannel(self, number))
+    def resume(self, channel: int) -> None:
+        if native := self.native:
+            self._lib.tbr_resume(native, channel)
 
     def attach(self, rail: Handle, options: RailOptions) -> int:
         """Takes the rail, and returns its slot."""
@@ -66,10 +64,7 @@ class Session:
         if self.status:
             raise self.failure()
         if not self.native:
-            tag, engine = next(_tags), self.engine
-            made = self._lib.tbr_connection_new(engine.queue.native, tag, self._timeout_ns)
-            self.native = owned(made, self._lib.tbr_connection_free, engine.native)
-            engine.sessions[tag] = self
+            self.native = self._connect(self)
 
     def plan(self, slot: int, stripe_bytes: int, window_bytes: int) -> None:
         if self.native:
@@ -97,7 +92,7 @@ class Session:
             self._lib.tbr_connection_abort(self.native, status)
             self._state()
         self.status = self.status or status
-        self.on_news()
+        self.on_event()
 
     def _state(self) -> Handle:
         state = ffi.new("struct tbr_connection_state *", [Status.ABORTED])
@@ -114,7 +109,7 @@ class Session:
         return bool(self.native and self._state().open_rails)
 
     def release_if_drained(self) -> None:
-        """It must have ended."""
+        """Releases a session that has ended, unless messages still wait to be received."""
         if self.native and not self._state().messages_waiting:
             self.release()
 
@@ -124,11 +119,15 @@ class Session:
 
     @functools.cached_property
     def cut(self) -> str:
-        """For a peer that has been lost."""
+        """The missing link that explains the loss of the peer, or ""."""
         return self.find_cut()
 
+    def ending(self) -> Exception | None:
+        """The error that has ended it, or None after an orderly close."""
+        return None if self.status == Status.CLOSED else self.failure()
+
     def failure(self, status: int = 0, region_name: str | None = None) -> Exception:
-        """Of an operation that ended with this status, or else of the connection."""
+        """Returns the error of an operation with this status, or else that of the connection."""
         status = status or self.status
         if status == Status.PEER_LOST and self.cut:
             return PeerLostError(f"no path leads to peer {self.peer!r}: {self.cut}")

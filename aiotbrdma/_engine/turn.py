@@ -34,7 +34,7 @@ class Turn:
     _wake: Callable[[], object] | None = None
 
     def enter(self, line: Line) -> None:
-        """Only the first call counts, so both a caller and the task that it starts may make it."""
+        """Joins the line. Only the first call counts, so a caller and its task may both make it."""
         if not self._has_entered:
             self._has_entered, self._ahead, line.last = True, line.last, self
 
@@ -43,23 +43,28 @@ class Turn:
             self._ahead = ahead._ahead  # it may have given up before its turn came
         return ahead
 
+    def hurry(self) -> None:
+        """A hook that is called when a later turn is about to wait for this one."""
+
     async def wait(self) -> None:
         while ahead := self.waits_for():
+            ahead.hurry()
             woken = asyncio.Event()
             ahead._wake = functools.partial(_set_on, asyncio.get_running_loop(), woken)
             await (asyncio.sleep(0) if ahead._is_ending else woken.wait())
 
     def block(self, deadline: float) -> None:
         while ahead := self.waits_for():
+            ahead.hurry()
             woken: queue.SimpleQueue[None] = queue.SimpleQueue()
             ahead._wake = functools.partial(woken.put, None)
             if (left := min(deadline - time.monotonic(), threading.TIMEOUT_MAX / 2)) <= 0:
-                raise TimeoutError("an earlier call was still waiting all the while")
+                raise TimeoutError("timeout: an earlier call was still waiting all the while")
             with contextlib.suppress(queue.Empty):
                 time.sleep(0) if ahead._is_ending else woken.get(timeout=left)
 
     def take(self, line: Line, deadline: float) -> None:
-        """`enter` and `block`, for a caller to whom each call is dear."""
+        """Does `enter` and `block` in one call, which is faster."""
         ahead = line.last
         self._has_entered, self._ahead, line.last = True, ahead, self
         if ahead is not None and (not ahead.is_over or ahead._ahead):

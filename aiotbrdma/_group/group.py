@@ -7,16 +7,15 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from aiotbrdma._api.buffers import Buffer
-from aiotbrdma._api.channel import peer_of
 from aiotbrdma._api.connection import Connection
 from aiotbrdma._api.endpoint import Endpoint
 from aiotbrdma._control.channels import Service
+from aiotbrdma._engine import unseen
 from aiotbrdma._engine.group import Neighbour
-from aiotbrdma._engine.turn import Turn
-from aiotbrdma._errors import ConnectError, ConnectionClosedError
+from aiotbrdma._errors import ConnectError
 from aiotbrdma._group.collectives import NOTHING, Collective, checked_root
 from aiotbrdma._group.joining import MAX_RANKS, Joining
 from aiotbrdma._group.layout import find_layout
@@ -48,7 +47,8 @@ class _World:
         graph = [
             {at for at, other in enumerate(members) if other in self.neighbours[m]} for m in members
         ]
-        if (layout := find_layout(graph)) is None:
+        cabling = self.joining.cabling
+        if (layout := cabling.layout_of(members) if cabling else find_layout(graph)) is None:
             raise ValueError(
                 f"no line of direct connections runs through ranks {list(members)}; "
                 "a group's ranks must lie in a ring or a line"
@@ -57,10 +57,11 @@ class _World:
         if any(self.shared[members[at]] >= _MAX_SUBGROUPS for at in graph[rank]):
             raise ValueError(f"two ranks can share at most {_MAX_SUBGROUPS} groups; reuse some")
         for at in graph[rank]:
-            peer = peer_of(self.joining.connections[members[at]])
+            peer = self.joining.connections[members[at]]._peer
             neighbours[at] = Neighbour(
                 peer.channel(Service.GROUPS, self.shared[members[at]]),
-                peer.channel(Service.GROUP_NEWS, self.shared[members[at]]),
+                peer.channel(Service.GROUP_NOTICE, self.shared[members[at]]),
+                peer.channel(Service.GROUP_PIECES, self.shared[members[at]]),
             )
             self.shared[members[at]] += 1
         return Team(self.endpoint, members, rank, layout, neighbours)
@@ -106,6 +107,7 @@ class Group:
             peers = {operator.index(other): _listed(urls) for other, urls in peers.items()}
             if not peers.keys() <= set(range(size)) - {rank}:
                 raise ValueError(f"`peers` holds other ranks below {size}, not {sorted(peers)}")
+        endpoint._table.enter_loop()
         joining = Joining(endpoint, rank, size)
         try:
             try:
@@ -115,8 +117,8 @@ class Group:
                     )
             except TimeoutError:
                 raise ConnectError(
-                    f"rank {rank} waited {timeout} s for {joining.awaited}; "
-                    "has every rank started, with the same rendezvous and secret?"
+                    f"rank {rank} waited {timeout} s for {joining.awaited}; that is the timeout "
+                    "for joining. Has every rank started, with the same rendezvous and secret?"
                 ) from None
             return cls(
                 _World(endpoint, joining, neighbours, rank), tuple(range(size)), is_first=True
@@ -147,6 +149,7 @@ class Group:
 
         Only members need call it. Any two must make the subgroups that they share in one order.
         """
+        self._team.engine.check_caller()
         ranks = [operator.index(rank) for rank in ranks]
         if len(set(ranks) & set(range(self.size))) != len(ranks) or not ranks:
             raise ValueError(f"a subgroup has distinct ranks below {self.size}, not {ranks}")
@@ -161,57 +164,56 @@ class Group:
 
         `op` may also be "avg", "min", "max", "prod", "band", "bor" or "bxor".
         """
-        return Collective(self._team, ALL_REDUCE, array, array, op).start()
+        return Collective(self._team, ALL_REDUCE, array, array, op).start_for_program()
 
     def broadcast(self, array: Buffer, root: int = 0) -> asyncio.Future[None]:
         root = checked_root(self._team, root)
-        return Collective(self._team, BROADCAST, array, array, root).start()
+        return Collective(self._team, BROADCAST, array, array, root).start_for_program()
 
     def all_gather(self, out: Buffer, array: Buffer) -> asyncio.Future[None]:
         """`out` gets every rank's array, one after another."""
-        return Collective(self._team, ALL_GATHER, out, array, None).start()
+        return Collective(self._team, ALL_GATHER, out, array, None).start_for_program()
 
     def reduce_scatter(self, out: Buffer, array: Buffer, op: str = "sum") -> asyncio.Future[None]:
         """`out` gets this rank's part of what `all_reduce` would give. `array` stays as it is."""
-        return Collective(self._team, REDUCE_SCATTER, out, array, op).start()
+        return Collective(self._team, REDUCE_SCATTER, out, array, op).start_for_program()
 
     def all_to_all(self, out: Buffer, array: Buffer) -> asyncio.Future[None]:
         """Part n of `array` goes to rank n, and part n of `out` comes from it."""
-        return Collective(self._team, ALL_TO_ALL, out, array, None).start()
+        return Collective(self._team, ALL_TO_ALL, out, array, None).start_for_program()
 
     def barrier(self) -> asyncio.Future[None]:
-        return Collective(self._team, BARRIER, NOTHING, NOTHING, None).start()
+        return Collective(self._team, BARRIER, NOTHING, NOTHING, None).start_for_program()
 
     async def close(self) -> None:
-        """Finishes the collectives that were started. A subgroup leaves the connections open."""
+        """Finishes the collectives that were started, and raises a failure that no one awaited.
+
+        A subgroup leaves the connections open.
+        """
         await self._shut(abort=False)
 
     async def _shut(self, *, abort: bool) -> None:
-        team, turn = self._team, Turn()
+        self._team.engine.check_caller()
         try:
-            if not abort:
-                turn.enter(team.line)
-                await turn.wait()
+            await self._team.finish(abort=abort)
+        except BaseException:
+            abort = True
+            raise
         finally:
-            turn.end()
-            await team.fail_and_say_so(
-                ConnectionClosedError(f"{team.name(team.rank)} has closed the group")
-            )
+            if abort:
+                self._team.ledger.clear()
             if self._is_first:
                 await self._world.joining.close(abort=abort)
+        self._team.ledger.raise_first()
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await self._shut(abort=kind is not None)
+    async def __aexit__(self, *exception: Any) -> None:
+        await self._shut(abort=unseen.is_failure(*exception))
 
     def __repr__(self) -> str:
         return f"<Group, rank {self.rank} of {self.size}>"
-
-
-def team_of(group: Group) -> Team:
-    return group._team
 
 
 def _listed(urls: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Connecting the ranks of a new group. Of any two, the higher rank dials the lower."""
 
 import asyncio
+import contextlib
 import errno
 import ipaddress
 import json
@@ -9,30 +10,38 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from aiotbrdma._api.channel import peer_of
 from aiotbrdma._api.connection import Connection, connection_of
-from aiotbrdma._api.endpoint import Endpoint, parts_of
+from aiotbrdma._api.endpoint import Endpoint
 from aiotbrdma._api.listener import Listener
 from aiotbrdma._control.channels import Service
+from aiotbrdma._control.discovery.cluster import this_host
+from aiotbrdma._control.discovery.interfaces import Address, own_addresses
 from aiotbrdma._control.server import Server
 from aiotbrdma._engine.native import pin
 from aiotbrdma._engine.receive import Receive
 from aiotbrdma._errors import ConnectError, MismatchError, RdmaError, printable
+from aiotbrdma._group.layout import Cabling
+from aiotbrdma._rails import paths
 from aiotbrdma._rails import url as rail_url
+from aiotbrdma._rails.rail import Purpose, Rail
 from aiotbrdma._rails.tcp import any_address
 from aiotbrdma._rails.url import RailUrl
+from aiotbrdma._tasks import cancel_and_wait
 
 MAX_RANKS = 1024
-_VERSION = 2
+_VERSION = 4
 _MAX_MESSAGE_BYTES = 4 << 20
+_MOST_ADDRESSES = 16
+# For a link to come up.
+_ROUTE_SECONDS = 2.0
 
 
 async def _say(connection: Connection, message: object) -> None:
-    await peer_of(connection).channel(Service.JOINING).send(pin(json.dumps(message).encode()))
+    await connection._peer.channel(Service.JOINING).send(pin(json.dumps(message).encode()))
 
 
 async def _hear(connection: Connection) -> Any:
-    channel = peer_of(connection).channel(Service.JOINING)
+    channel = connection._peer.channel(Service.JOINING)
     message = json.loads(await Receive(channel, channel.messages, _MAX_MESSAGE_BYTES).run())
     if "refusal" in message:
         raise MismatchError(printable(message["refusal"], 1024))
@@ -45,9 +54,7 @@ async def _all_or_none(steps: Iterable[Awaitable[object]]) -> None:
     try:
         await asyncio.gather(*tasks)
     except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(tasks)
         raise
 
 
@@ -55,6 +62,8 @@ class Joining:
     def __init__(self, endpoint: Endpoint, rank: int, size: int) -> None:
         self.connections: dict[int, Connection] = {}
         self.listeners: list[Listener] = []
+        # Known if every rank is connected to every other.
+        self.cabling: Cabling | None = None
         # For the message, should the time run out.
         self.awaited = "the other ranks"
         self._endpoint, self._rank, self._size = endpoint, rank, size
@@ -73,6 +82,7 @@ class Joining:
                 return await self._learn_neighbours()
             if rendezvous is not None and self._size > 1:
                 await self._connect(*await self._meet(rendezvous, listen))
+                self.cabling = await self._learn_cabling() if self._size > 2 else None
             return [set(range(self._size)) - {rank} for rank in range(self._size)]
         except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError):
             raise ConnectError("a peer that joins the group does not speak its protocol") from None
@@ -82,9 +92,15 @@ class Joining:
         if abort:
             for connection in connections:
                 connection.abort()
-        await asyncio.gather(*(connection.close() for connection in connections))
-        for listener in self.listeners:
-            await listener.close()
+        try:
+            # One that fails must not keep the others from finishing.
+            closings = (connection.close() for connection in connections)
+            errors = await asyncio.gather(*closings, return_exceptions=True)
+        finally:
+            for listener in self.listeners:
+                await listener.close()
+        if not abort and (error := next(filter(None, errors), None)):
+            raise error
 
     async def _listen(self, *urls: str) -> Listener:
         self.listeners.append(await self._endpoint.listen(*urls))
@@ -108,7 +124,7 @@ class Joining:
         if listen is None:
             self.listeners.append(await self._endpoint.listen(port=0))
             return self.listeners[-1]
-        table, registry = parts_of(self._endpoint)
+        table, registry = self._endpoint._table, self._endpoint._registry
         self.listeners.append(listener := Listener(server := Server(table), registry))
         for url in rail_url.parse_all(listen):
             try:
@@ -124,9 +140,13 @@ class Joining:
         self, rendezvous: str, listen: Sequence[str] | None
     ) -> tuple[Listener, dict[int, list[str]]]:
         place = rail_url.parse_either(rendezvous)
-        meeting = await self._listen(str(_for_listening(place))) if self._rank == 0 else None
+        own_place = _for_listening(place, is_anywhere=listen is None) if self._rank == 0 else None
+        meeting = await self._listen(str(own_place)) if own_place else None
         listener = await self._listen_anywhere(listen)
-        card = {"urls": listener.urls, "finds": listen is None, "host": ""}
+        ours = [acceptor.url for acceptor in listener._server.acceptors]
+        own = await asyncio.to_thread(own_addresses, self._endpoint._table.interfaces)
+        card: dict[str, Any] = {"urls": list(map(str, ours)), "finds": listen is None, "host": ""}
+        card["addresses"] = [str(address.ip) for address in own[:_MOST_ADDRESSES]]
         if meeting:
             guests = await self._accept(meeting, set(range(1, self._size)), card)
             await meeting.close()
@@ -136,12 +156,19 @@ class Joining:
             )
         else:
             self.awaited = f"rank 0 at {rendezvous.strip()}"
-            table, registry = parts_of(self._endpoint)
+            table, registry = self._endpoint._table, self._endpoint._registry
+            await self._check_route(place, 0)
             try:
-                connection = connection_of(await table.reach([place], None), registry)
+                connection = connection_of(
+                    await table.reach([place], None, Purpose.MEETING), registry
+                )
             except asyncio.CancelledError:
                 is_far = place.kind == "tcp" and not rail_url.is_loopback(place.place)
-                if cut := is_far and table.relays.why_not_reached(place.place):
+                if (
+                    cut := is_far
+                    and (known := table.watch.cluster)
+                    and known.why_not_reached(place.place)
+                ):
                     self.awaited += f" ({cut})"
                 raise
             await self._introduce(connection, card)
@@ -150,14 +177,26 @@ class Joining:
         await asyncio.gather(*(connection.close() for connection in self._strays))
         self._strays.clear()
         first_host = place.place if place.kind == "tcp" else "127.0.0.1"
-        ours = rail_url.parse_all(listener.urls)
         others = (rank for rank in range(self._size) if rank != self._rank)
-        return listener, {rank: self._urls_to(cards[rank], first_host, ours) for rank in others}
+        hosts = {rank: _address_of(cards[rank], own) or first_host for rank in others}
+        for rank in range(1, self._rank):
+            if cards[rank]["finds"]:
+                await self._check_route(RailUrl("tcp", hosts[rank]), rank)
+        return listener, {rank: self._urls_to(cards[rank], hosts[rank], ours) for rank in hosts}
 
-    def _urls_to(self, card: Any, first_host: str, ours: Sequence[RailUrl]) -> list[str]:
-        """A rank that came to the meeting by loopback is on the first rank's host."""
-        is_elsewhere = card["host"] and not rail_url.is_loopback(card["host"])
-        host = card["host"] if is_elsewhere else first_host
+    async def _check_route(self, place: RailUrl, rank: int) -> None:
+        """Or else the ranks would wait until their timeout for what cannot happen."""
+        watch = self._endpoint._table.watch
+        for _ in range(10):
+            if place.kind != "tcp" or not paths.lacks_route(place.place) or await watch.ask_relay():
+                return
+            await asyncio.sleep(_ROUTE_SECONDS / 10)
+        raise ConnectError(
+            f"rank {self._rank} has no route to rank {rank} at {place.place}; run "
+            "`aiotbrdma relay` on every host, or name an address on a link that they share"
+        )
+
+    def _urls_to(self, card: Any, host: str, ours: Sequence[RailUrl]) -> list[str]:
         theirs = [
             url.at(host, url.port or 0) if url.is_wildcard else url
             for url in rail_url.parse_all(card["urls"])
@@ -204,7 +243,7 @@ class Joining:
 
     async def _introduce(self, connection: Connection, card: dict[str, Any]) -> None:
         self._strays.append(connection)
-        host = next(filter(None, (rail.local_host for rail in peer_of(connection).rails)), "")
+        host = next(filter(None, (rail.local_host for rail in connection._peer.rails)), "")
         await _say(
             connection,
             {"version": _VERSION, "rank": self._rank, "size": self._size} | card | {"host": host},
@@ -244,6 +283,26 @@ class Joining:
             return f"rank {self._rank} does not expect {who}: it came twice, or is not in `peers`"
         return ""
 
+    async def _learn_cabling(self) -> Cabling:
+        """Rank 0 gathers it, so that all ranks have the same."""
+        self.awaited = "the other ranks to connect"
+        dialled = [self.connections[rank]._peer for rank in range(self._rank)]
+        ours: Any = {"at": this_host(), "links": [_count_links(peer.rails) for peer in dialled]}
+        if self._rank:
+            await _say(self.connections[0], ours)
+            return Cabling(**await _hear(self.connections[0]))
+        told = [ours, *[await _hear(self.connections[rank]) for rank in range(1, self._size)]]
+        ids = list(dict.fromkeys(report["at"] for report in told))
+        cabling = Cabling(
+            [ids.index(report["at"]) for report in told], [[0] * len(ids) for _ in ids]
+        )
+        for near, report in zip(cabling.hosts, told, strict=True):
+            for far, count in zip(cabling.hosts, report["links"], strict=False):
+                most = max(int(count), cabling.links[near][far])
+                cabling.links[near][far] = cabling.links[far][near] = most
+        await asyncio.gather(*(_say(to, cabling._asdict()) for to in self.connections.values()))
+        return cabling
+
     async def _learn_neighbours(self) -> list[set[int]]:
         self.awaited = "the ranks beyond its neighbours"
         known = {str(self._rank): list(self.connections)}
@@ -260,12 +319,29 @@ def _names_our_end(url: RailUrl) -> bool:
     return url.kind in ("tb", "verbs") and url.port is None
 
 
-def _for_listening(place: RailUrl) -> RailUrl:
-    """A host's own name may mean 127.0.1.1 to it, where no other host could reach it."""
-    if place.kind != "tcp" or place.place == "localhost":
+def _count_links(rails: Sequence[Rail]) -> int:
+    """Streams do not count, since they come and go."""
+    carrying = [rail for rail in rails if rail.is_up and not rail.is_in_reserve]
+    return sum(r.url.kind in ("tcp", "verbs") and not r.path and not r.is_seed for r in carrying)
+
+
+def _address_of(card: Any, own: Sequence[Address]) -> str:
+    """Best one on a link that we share. Empty for a rank on the first rank's host."""
+    if not card["host"] or rail_url.is_loopback(card["host"]):
+        return ""
+    ours = [str(address.ip) for address in own]
+    for text in (card["host"], *(text for text in card["addresses"] if text not in ours)):
+        if any(ipaddress.ip_address(text) in address.network for address in own):
+            return str(text)
+    return str(card["host"])
+
+
+def _for_listening(place: RailUrl, *, is_anywhere: bool) -> RailUrl:
+    """The others may know this host by another address, and its own name may mean 127.0.1.1."""
+    if place.kind != "tcp" or rail_url.is_loopback(place.place):
         return place
-    try:
+    with contextlib.suppress(ValueError):
         ipaddress.ip_address(place.place)
-    except ValueError:
-        return place.at(any_address(), place.port or 0)
-    return place
+        if not is_anywhere or not paths.is_own(place.place):  # then listening says what is wrong
+            return place
+    return place.at(any_address(), place.port or 0)

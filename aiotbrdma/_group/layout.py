@@ -44,6 +44,37 @@ def find_layout(neighbours: Sequence[Collection[int]]) -> Layout | None:
     return Layout(line, False, False) if line else None
 
 
+class Cabling(NamedTuple):
+    # Each rank's host, by a number.
+    hosts: list[int]
+    # How many links lead straight from each host to each other.
+    links: list[list[int]]
+
+    def layout_of(self, members: Sequence[int]) -> Layout:
+        """Of ranks that are all connected. It follows the cables, and visits each host once."""
+        hosts = list(dict.fromkeys(self.hosts[rank] for rank in members))
+        found = self._follow(hosts)
+        if not found and (whole := self._follow(range(len(self.links)))):
+            hosts.sort(key=whole.order.index)
+        order = [hosts[at] for at in found.order] if found else hosts
+        ranks = sorted(range(len(members)), key=lambda at: order.index(self.hosts[members[at]]))
+        return Layout(tuple(ranks), found.is_ring if found else len(members) > 2, not found)
+
+    def _follow(self, hosts: Sequence[int]) -> Layout | None:
+        """The ring or line of the best-linked hosts. None if all are alike, or there is neither."""
+        counts = {self.links[near][far] for near in hosts for far in hosts if near != far}
+        layouts = [
+            find_layout(
+                [
+                    {at for at, far in enumerate(hosts) if far != near and row[far] >= least}
+                    for near, row in ((near, self.links[near]) for near in hosts)
+                ]
+            )
+            for least in sorted(counts, reverse=True)[:-1]
+        ]
+        return max(filter(None, layouts), key=lambda layout: layout.is_ring, default=None)
+
+
 def _lines(neighbours: Sequence[Collection[int]]) -> Iterator[tuple[int, ...]]:
     # A line can only end where there are few neighbours.
     starts = sorted(range(len(neighbours)), key=lambda rank: (len(neighbours[rank]), rank))

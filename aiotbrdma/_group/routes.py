@@ -23,7 +23,6 @@ class Route(NamedTuple):
     # How many of the ranks after the first add their own part to it.
     additions: int = 0
     # Of two that bring sums to one place, the second adds to what the first has left there.
-    is_first_half: bool = False
     is_second_half: bool = False
 
 
@@ -81,9 +80,9 @@ def reduce_scatter(layout: Layout, chunk: int, _: int) -> Iterator[Route]:
         ways = sorted(_spreading(layout, chunk, rank), key=lambda way: len(way[0]))
         is_between = len(ways) == 2 and not layout.is_ring
         for at, (ranks, start, length) in enumerate(ways or [([rank], 0, chunk)]):
-            halves = is_between and at == 0, is_between and at == 1
+            is_second = is_between and at == 1
             yield Route(
-                ranks[::-1], length, rank * chunk + start, start, False, len(ranks) - 1, *halves
+                ranks[::-1], length, rank * chunk + start, start, False, len(ranks) - 1, is_second
             )
 
 

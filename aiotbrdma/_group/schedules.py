@@ -1,8 +1,9 @@
 """From a collective's arguments to its schedule. All that depends on their types and sizes is
 checked here, once."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,11 +40,24 @@ ALL_GATHER = Kind("all_gather", routes.all_gather, gathers=True)
 REDUCE_SCATTER = Kind("reduce_scatter", routes.reduce_scatter, scatters=True, reduces=True)
 ALL_TO_ALL = Kind("all_to_all", routes.all_to_all, gathers=True, scatters=True)
 BARRIER = Kind("barrier")
-# A barrier that stands for another call, which its detail spells out.
-LABEL = Kind("label")
+# Its detail is an Exchange.
+EXCHANGE = Kind("exchange")
+
+
+class Exchange(NamedTuple):
+    """Bytes that go straight from rank to rank. The caller sees that each pair agrees on a size."""
+
+    # What all ranks must agree on. A flat shape agrees with any.
+    call: str
+    shape: tuple[int, ...]
+    # Each has the other rank, a start in `source` or `out`, and a size.
+    sends: tuple[tuple[int, int, int], ...]
+    receives: tuple[tuple[int, int, int], ...]
+
 
 # A dtype, and the name of the type that it stands in for.
 ElementType = tuple[np.dtype[Any], str | None]
+Shape = tuple[int, ...]
 
 
 def _checked_type(dtype: np.dtype[Any], foreign: str | None) -> ElementType:
@@ -62,6 +76,28 @@ def _check_out(kind: Kind, size: int, count: int, out_count: int) -> None:
         )
 
 
+def _part_of(shape: Shape, parts: int) -> str:
+    """The shape of each part along the first axis, without the axes of 1. Empty if it is flat."""
+    if len(shape) < 2 or not math.prod(shape):
+        return ""
+    first, *others = [length for length in shape if length != 1] or [1]
+    if first % parts:
+        return f"{(first, *others)} in {parts} parts"
+    return str(tuple(others if first == parts else [first // parts, *others]))
+
+
+def _checked_shape(kind: Kind, size: int, shape: Shape, out_shape: Shape) -> str:
+    """That of what one rank gives another. The same elements in other axes would be scrambled."""
+    part = _part_of(shape, size if kind.scatters else 1)
+    out_part = _part_of(out_shape, size if kind.gathers else 1)
+    if part and out_part and part != out_part:
+        raise ValueError(
+            f"{kind.name}: with {size} ranks, out of shape {out_shape} does not fit an array of "
+            f"shape {shape}; the ranks' parts lie along the first axis, so reshape or flatten one"
+        )
+    return part or out_part
+
+
 def _is_small(team: Team, kind: Kind, nbytes: int) -> bool:
     if team.size == 2 or (team.layout.is_mesh and kind is ALL_TO_ALL):
         return nbytes <= (_LEAST_SMALL if kind.scatters else _TINY_BYTES)
@@ -72,14 +108,19 @@ def schedule_for(
     team: Team,
     kind: Kind,
     detail: Any,
+    purpose: str,
     dtype: np.dtype[Any],
     foreign: str | None,
-    count: int,
+    shape: Shape,
     out_dtype: np.dtype[Any],
     out_foreign: str | None,
-    out_count: int,
+    out_shape: Shape,
 ) -> Handle:
-    """`detail` is the operator of a reduction, or the root of a broadcast."""
+    """`detail` is the operator of a reduction, or the root of a broadcast. The ranks must also
+    agree on the `purpose`, if the collective stands for another call."""
+    count, out_count = math.prod(shape), math.prod(out_shape)
+    if kind is EXCHANGE:
+        return _exchange(team, detail, count * dtype.itemsize, out_count * out_dtype.itemsize)
     dtype, foreign = _checked_type(dtype, foreign)
     out_dtype, out_foreign = _checked_type(out_dtype, out_foreign)
     if (out_dtype, out_foreign) != (dtype, foreign):
@@ -88,11 +129,15 @@ def schedule_for(
             f"{foreign or dtype}; convert one of them"
         )
     _check_out(kind, team.size, count, out_count)
+    part = _checked_shape(kind, team.size, shape, out_shape)
     reduction, averages = reduction_of(detail, dtype, foreign) if kind.reduces else (0, False)
     root = detail if kind is BROADCAST else -1
-    arguments = [f"{count} x {foreign or dtype}"] * (kind is not BARRIER)
-    arguments += [detail] if kind.reduces else [f"root={root}"] * (kind is BROADCAST)
-    call = f"{kind.name}({', '.join(arguments)})"
+    arguments = [] if kind is BARRIER else [f"{count} x {foreign or dtype}"]
+    if kind.reduces:
+        arguments.append(detail)
+    elif kind is BROADCAST:
+        arguments.append(f"root={root}")
+    call = f"{kind.name}({', '.join(arguments)}){purpose and f' for {purpose}'}"
 
     nbytes, is_in_place = count * dtype.itemsize, not (kind.gathers or kind.scatters)
     chunk = nbytes // team.size if kind.scatters else nbytes
@@ -110,7 +155,7 @@ def schedule_for(
     return schedule_of(
         steps.sends,
         steps.stores,
-        label=label_of(detail if kind is LABEL else call, team.members),
+        label=label_of(call, team.members, part),
         reduction=reduction,
         teller=root,
         is_eager=team.layout.is_mesh,
@@ -119,6 +164,31 @@ def schedule_for(
         out_bytes=out_count * dtype.itemsize,
         scratch_bytes=steps.scratch_bytes,
         source_within=0 if is_in_place else team.rank * chunk if kind is ALL_GATHER else -1,
+    )
+
+
+def _exchange(team: Team, exchange: Exchange, nbytes: int, out_bytes: int) -> Handle:
+    """Each rank knows only its own routes. Sorted, they are part of one common order."""
+    here, sends, receives = team.rank, exchange.sends, exchange.receives
+    for parts, room in ((sends, nbytes), (receives, out_bytes)):
+        if any(not 0 <= start <= start + size <= room for _, start, size in parts):
+            raise ValueError(f"{exchange.call}: the parts do not lie within the tensor")
+    ways = [routes.Route([here, to], size, start, 0) for to, start, size in sends if to != here]
+    for origin, start, size in receives:
+        own_start = sum(start for to, start, _ in sends if to == origin == here)
+        ranks = [here] if origin == here else [origin, here]
+        ways.append(routes.Route(ranks, size, own_start, start))
+    steps = Steps(here, team.size, averages=False, is_in_place=False)
+    steps.follow(sorted(ways), team.positions, PIECE_BYTES)
+    return schedule_of(
+        steps.sends,
+        steps.stores,
+        label=label_of(exchange.call, team.members, _part_of(exchange.shape, 1)),
+        teller=-1,
+        is_eager=team.layout.is_mesh,
+        source_bytes=nbytes,
+        out_bytes=out_bytes,
+        source_within=-1,
     )
 
 

@@ -11,6 +11,11 @@ from aiotbrdma._group.routes import Route
 _PIECES_IN_A_BAND = 32
 
 
+def _is_direct(route: Route, hop: int, nbytes: int) -> bool:
+    """A direct piece must wait for the labels, which takes longer than copying a small one."""
+    return hop >= route.additions and nbytes > PIECE_BYTES // 2
+
+
 class Steps:
     """All ranks list their steps in one common order, so none ever waits for a later one."""
 
@@ -24,6 +29,9 @@ class Steps:
         self._sent: dict[int, int] = {}
         self._stored: dict[int, int] = {}
         self._spare: deque[int] = deque()
+
+    def _terms(self, first: int, second: int) -> tuple[int, int]:
+        return (first, second) if self._averages else (0, 0)
 
     # ---- From what came with the labels ----
 
@@ -39,10 +47,10 @@ class Steps:
         """In the order of the ranks."""
         total, *parts = (self._told_by(rank, told_bytes) + start for rank in range(self._size))
         partial = parts[0] if self._rank == 0 else total
-        for part in parts[:-1]:
-            self.stores.append(Step(total, part, partial, nbytes))
-            total = partial
-        self.stores.append(Step(total, parts[-1], OUT, nbytes, divides=self._averages))
+        for terms, part in enumerate(parts, 1):
+            target = partial if terms < len(parts) else OUT
+            self.stores.append(Step(total, part, target, nbytes, 0, -1, *self._terms(terms, 1)))
+            total = target
 
     # ---- Along routes ----
 
@@ -67,32 +75,37 @@ class Steps:
                         if (nbytes := min(piece, route.nbytes - skip)) > 0:
                             start = self._source + route.source_start + skip
                             place = resting.pop((number, skip)) if hop else start
-                            self._send(place, nbytes, to)
-                            vacated += [place] * (SCRATCH <= place < TOLD)
+                            self._send(place, nbytes, to, _is_direct(route, hop, nbytes))
+                            if SCRATCH <= place < TOLD:
+                                vacated.append(place)
                     for number, route, origin in arriving[hop]:
                         if (nbytes := min(piece, route.nbytes - skip)) > 0:
                             resting[number, skip] = self._store(route, hop, skip, nbytes, origin)
                     self._spare += vacated
 
-    def _send(self, place: int, nbytes: int, to: int) -> None:
-        self.sends.append(Step(place, 0, 0, nbytes, self._stored.get(place, 0), to))
+    def _send(self, place: int, nbytes: int, to: int, is_direct: bool) -> None:
+        after = self._stored.get(place, 0)
+        self.sends.append(Step(place, 0, 0, nbytes, after, to, is_direct=is_direct))
         self._sent[place] = len(self.sends)
 
     def _store(self, route: Route, hop: int, skip: int, nbytes: int, origin: int) -> int:
         is_last, own = hop + 2 >= len(route.ranks), self._source + route.source_start + skip
         target = OUT + route.out_start + skip if route.stays or is_last else self._scratch()
+        terms = 0, 0
         if origin < 0:
             operands = own, 0
         elif hop < route.additions:
-            own = target if route.is_second_half and is_last else own
+            own_terms = 1
+            if route.is_second_half and is_last:
+                own, own_terms = target, self._size - (hop + 1)
+            operands, terms = (own, PIECE), self._terms(own_terms, hop + 1)
             # The lower rank's comes first, so two that exchange get the same bits.
-            operands = (own, PIECE) if self._rank < route.ranks[hop] else (PIECE, own)
+            if self._rank > route.ranks[hop]:
+                operands, terms = operands[::-1], terms[::-1]
         else:
             operands = PIECE, 0
-        divides = self._averages and hop + 1 == route.additions and not route.is_first_half
-        self.stores.append(
-            Step(*operands, target, nbytes, self._sent.get(target, 0), origin, divides)
-        )
+        after, is_direct = self._sent.get(target, 0), origin >= 0 and _is_direct(route, hop, nbytes)
+        self.stores.append(Step(*operands, target, nbytes, after, origin, *terms, is_direct))
         self._stored[target] = len(self.stores)
         return target
 

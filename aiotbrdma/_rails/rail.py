@@ -1,19 +1,18 @@
 """One rail of a connection, through all its losses and returns."""
 
 import asyncio
+import enum
 import errno
 import os
-import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from aiotbrdma._engine.native import MAX_STRIPE, RailState
 from aiotbrdma._engine.session import Counters, RailOptions, Session
 from aiotbrdma._errors import AuthenticationError
-from aiotbrdma._rails.stream_pairing import Pairing
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Code, Fields, FinalRefusal, Refusal, Wire
+from aiotbrdma._rails.wire import Code, Fields, FinalRefusal, Lent, Refusal, Wire
 
 _CAUSES = {
     0: "closed",
@@ -49,6 +48,14 @@ class RailPlan:
     """How much may be in flight. With 0 the rail is used only when no other works."""
 
 
+class Purpose(enum.StrEnum):
+    """What a rail is for. Only one for payload is refused on an interface that is excluded."""
+
+    PAYLOAD = ""
+    SEARCH = "search"  # it is removed once other rails are found
+    MEETING = "meeting"  # its connection only tells the ranks of a group where the others listen
+
+
 class Rail:
     def __init__(self, session: Session, url: RailUrl, id: str, *, dialled: bool) -> None:
         self.url = url
@@ -56,15 +63,19 @@ class Rail:
         # Whether this end dialled the rail, and so must redial it.
         self.dialled = dialled
         self.is_reserve = url.switch("reserve", False)
-        # The id of a better rail on the same link. While that one is up, this one is relieved.
+        # The id of a better rail on the same link. While that is up, this is relieved: in reserve.
         self.stands_in_for = ""
+        # It is also relieved while a rail of a lower tier is up.
+        self.tier = 0
         self.is_relieved = False
+        # The hosts that it passes, if they forward it.
+        self.path = ""
+        # Whether its URL stands for a host, which the relay may know by another address.
+        self.is_seed = False
         self.local_host = ""
-        # Dials a rail that its URL alone does not lead to.
-        self.opener: Callable[[Rail], Awaitable[Wire]] | None = None
-        # A relay's own rail is paused while a program has its stream, until that is recalled.
-        self.is_paused = self.is_recalled = False
-        self._lender: tuple[asyncio.AbstractEventLoop, socket.socket] | None = None
+        self.purpose = Purpose.PAYLOAD
+        # Whether either end has excluded its interface.
+        self.is_excluded = False
         self.dialling: asyncio.Task[None] | None = None
         self.failure: Exception | None = None
         self.attached_at: float | None = None
@@ -89,12 +100,19 @@ class Rail:
 
     @property
     def needs_dialling(self) -> bool:
-        is_left = self.is_paused or isinstance(self.failure, FinalRefusal)
-        return self.dialled and not self.is_up and not is_left
+        return self.dialled and not self.is_up and not isinstance(self.failure, FinalRefusal)
+
+    @property
+    def is_lent(self) -> bool:
+        return isinstance(self.failure, Lent)
 
     @property
     def is_refused(self) -> bool:
         return isinstance(self.failure, Refusal | AuthenticationError)
+
+    @property
+    def was_reset(self) -> bool:
+        return self.counters.error in (errno.ECONNRESET, errno.EPIPE)
 
     def was_told(self, code: Code) -> bool:
         return isinstance(self.failure, Refusal) and self.failure.code == code
@@ -114,29 +132,12 @@ class Rail:
             native = maker.sealed(native, *keys)
         self.detach()
         self._slot = self._session.attach(native, options)
-        self._mode, self._is_encrypted = wire.path or wire.detail, bool(keys)
-        if wire.lender:
-            loop = asyncio.get_running_loop()
-            self._lender, wire.lender = (loop, wire.lender), None
-            loop.add_reader(self._lender[1].fileno(), self._note_recall)
+        self._mode, self._is_encrypted = wire.detail, bool(keys)
         self._plan = self.failure = None
         self.attached_at = asyncio.get_running_loop().time()
         self.refresh()
 
-    def _note_recall(self) -> None:
-        self._leave_lender()
-        self.is_recalled = True
-        self._session.on_news()
-
-    def _leave_lender(self) -> None:
-        if self._lender:
-            (loop, lender), self._lender = self._lender, None
-            if lender.fileno() >= 0 and not loop.is_closed():
-                loop.remove_reader(lender.fileno())
-            lender.close()
-
     def detach(self, *, farewell: bool = False) -> None:
-        self._leave_lender()
         if self._slot is None:
             return
         self.refresh()
@@ -183,7 +184,11 @@ class Rail:
 
     def stats(self) -> RailStats:
         totals = self._totals()
-        modes = [self._mode, "in reserve" * self.is_in_reserve, "encrypted" * self._is_encrypted]
+        modes = [
+            self.path or self._mode,
+            "in reserve" if self.is_in_reserve else "",
+            "encrypted" if self._is_encrypted else "",
+        ]
         return RailStats(
             url=str(self.url),
             kind=self.url.kind,
@@ -197,10 +202,17 @@ class Rail:
         )
 
 
+class Wisher(Protocol):
+    async def wish_for(self, rail: Rail) -> Fields:
+        """Returns a wish: the request for this rail's stream, to the connection that has it."""
+
+    def note_lent(self, rail: Rail, lent: Lent) -> None: ...
+
+
 class DialAttempt(NamedTuple):
     rail: Rail
     # The URLs of the connection's rails that this end dials, this one's included.
     siblings: Sequence[RailUrl]
-    streams: Pairing
+    sharing: Wisher
     # Asks the peer, once another rail is up. The topic "ping" has no effect there.
     ask: Callable[..., Awaitable[Fields]]

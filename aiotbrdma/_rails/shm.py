@@ -19,7 +19,7 @@ def _address(url: RailUrl) -> str:
 
 
 class _ShmWire(sockets.SocketWire):
-    """The shared memory's descriptor rides on the dialler's first message."""
+    """A Unix socket, whose first message from the dialler carries the memory's descriptor."""
 
     is_local = True
 
@@ -48,7 +48,7 @@ class _ShmWire(sockets.SocketWire):
         return data
 
     def describe(self, maker: RailMaker) -> str:
-        """The engine's process, if it is not the one that the socket names, and then that one."""
+        """Returns the engine's pid and then ours, which the socket names, if the two differ."""
         return "" if maker.pid is None else f"{maker.pid} {os.getpid()}"
 
     def learn(self, description: str) -> None:
@@ -77,15 +77,11 @@ class _ShmWire(sockets.SocketWire):
 
 async def dial(attempt: DialAttempt) -> Wire:
     url = attempt.rail.url
-    sock = sockets.adopt(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
-    try:
+    with sockets.closed_on_error(sockets.new(socket.AF_UNIX)) as sock:
         await sockets.connect(sock, _address(url))
         wire = _ShmWire(sock, url, dialler=True)
         if wire.peer_uid != os.geteuid():
             raise AuthenticationError(f"user {wire.peer_uid} holds this name; use another")
-    except BaseException:
-        sock.close()
-        raise
     return wire
 
 
@@ -96,10 +92,6 @@ async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
             raise PermissionError
         return wire
 
-    sock = sockets.adopt(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
-    try:
+    with sockets.closed_on_error(sockets.new(socket.AF_UNIX)) as sock:
         sock.bind(_address(url))
         return sockets.SocketAcceptor(sock, url, owner, make_wire)
-    except BaseException:
-        sock.close()
-        raise

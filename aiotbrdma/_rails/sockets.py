@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import errno
+import io
 import os
 import socket
 import struct
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
 
 from aiotbrdma._rails.url import RailUrl
 from aiotbrdma._rails.wire import Greeter, Wire
@@ -17,22 +19,49 @@ _BACKLOG = 4096
 _ACCEPTS_PER_TURN = 32
 _PAUSE_WITHOUT_DESCRIPTORS = 0.02
 
-_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_File = TypeVar("_File", socket.socket, io.FileIO)
+
+_files: weakref.WeakSet[socket.socket | io.FileIO] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A child that kept a listening socket would hold the port, and accept no one."""
-    for sock in list(_sockets):
-        sock.close()
+    """Closes the files after a fork. A child would hold a listener's port, and accept no one."""
+    for file in list(_files):
+        file.close()
 
 
 os.register_at_fork(after_in_child=_close_in_child)
 
 
+def keep_from_children(file: _File) -> _File:
+    _files.add(file)
+    return file
+
+
 def adopt(sock: socket.socket) -> socket.socket:
+    """Makes the socket non-blocking, and has a forked child close it."""
     sock.setblocking(False)
-    _sockets.add(sock)
-    return sock
+    return keep_from_children(sock)
+
+
+def new(family: int = socket.AF_INET, kind: int = socket.SOCK_STREAM) -> socket.socket:
+    """Returns a new socket, adopted."""
+    return adopt(socket.socket(family, kind))
+
+
+@contextlib.contextmanager
+def closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
+    """Closes the socket if the block raises, and otherwise leaves it open."""
+    try:
+        yield sock
+    except BaseException:
+        sock.close()
+        raise
+
+
+def list_unix_sockets() -> str:
+    """Returns the kernel's table of this network namespace. A socket's name can forge a line."""
+    return Path("/proc/net/unix").read_text(errors="replace")
 
 
 async def ready(sock: socket.socket, *, to_write: bool = False) -> None:
@@ -62,6 +91,22 @@ async def connect(sock: socket.socket, address: Any) -> None:
         raise OSError(error, os.strerror(error))
 
 
+async def read_exactly(
+    sock: socket.socket, nbytes: int, read: Callable[[int], bytes] | None = None
+) -> bytes:
+    data = b""
+    while len(data) < nbytes:
+        try:
+            part = (read or sock.recv)(nbytes - len(data))
+        except BlockingIOError:
+            await ready(sock)
+            continue
+        if not part:
+            raise ConnectionResetError("the peer hung up during the handshake")
+        data += part
+    return data
+
+
 class SocketWire(Wire):
     def __init__(self, sock: socket.socket, url: RailUrl) -> None:
         self.socket = sock
@@ -76,17 +121,7 @@ class SocketWire(Wire):
             raise ConnectionError("the peer does not read")
 
     async def receive(self, nbytes: int) -> bytes:
-        data = b""
-        while len(data) < nbytes:
-            try:
-                part = self.receive_some(nbytes - len(data))
-            except BlockingIOError:
-                await ready(self.socket)
-                continue
-            if not part:
-                raise ConnectionResetError("the peer hung up during the handshake")
-            data += part
-        return data
+        return await read_exactly(self.socket, nbytes, self.receive_some)
 
     def receive_some(self, nbytes: int) -> bytes:
         return self.socket.recv(nbytes)
@@ -121,7 +156,7 @@ class SocketAcceptor:
                 sock = adopt(self._socket.accept()[0])
             except OSError as error:
                 if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM):
-                    self._owner.make_room()
+                    self._owner.make_room(error)
                     self._loop.remove_reader(self._socket.fileno())
                     self._loop.call_later(_PAUSE_WITHOUT_DESCRIPTORS, self._watch)
                 return

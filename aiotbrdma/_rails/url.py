@@ -5,9 +5,17 @@ import ipaddress
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias, cast
 from urllib.parse import parse_qsl, quote
 
+# The kinds of rail. mypy refuses a comparison with any other text.
+Scheme: TypeAlias = Literal["shm", "tcp", "tb", "verbs"]
+
 DEFAULT_PORT = 7471
+# All that a firewall must let through: these in TCP, and the default port in UDP.
+PORTS = range(7470, 7600)
+# Nothing listens on the first, so the kernel answers there. The library picks from the others.
+PROBE_PORT, *FREE_PORTS = range(7520, PORTS.stop)
 
 _FORMS = {
     "shm": "shm://NAME",
@@ -15,14 +23,11 @@ _FORMS = {
     "tb": "tb://STREAM or tb:///dev/tbstream0",
     "verbs": "verbs://HOST:PORT?device=NAME or verbs://?device=NAME",
 }
-# Such a URL names a rail that has been found, and nobody has to write one.
-_RELAY = "relay"
 _OPTIONS = {
     "shm": (),
     "tcp": ("source", "interface", "checksum", "reserve"),
     "tb": ("peer_open",),
     "verbs": ("device", "port", "gid", "peer_device", "source", "interface", "checksum", "reserve"),
-    _RELAY: ("via", "reserve"),
 }
 _SWITCHES = {"on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 _SWITCH_OPTIONS = ("checksum", "peer_open", "reserve")
@@ -35,7 +40,7 @@ _HOST_AND_PORT = re.compile(
 
 @dataclass(frozen=True)
 class RailUrl:
-    kind: str
+    kind: Scheme
     # A host, or the name of a shared-memory rail or a stream.
     place: str
     port: int | None = None
@@ -72,13 +77,6 @@ class RailUrl:
         return f"{self.kind}://{self.address}{'?' if query else ''}{query}"
 
 
-def part_name(url: RailUrl) -> str:
-    """The interface, stream or verbs device that a rail uses at this end."""
-    if url.kind == "tcp":
-        return url.option("interface") or ""
-    return f"{url.kind}://{url.option('device') or url.place}"
-
-
 def parse_all(urls: Iterable[str]) -> list[RailUrl]:
     return [parse(url) for url in urls]
 
@@ -99,18 +97,29 @@ def is_loopback(host: str) -> bool:
 
 
 def parse_either(text: str) -> RailUrl:
-    """A URL, or an address as a tcp:// URL."""
+    """Parses a URL, or an address as a tcp:// URL."""
     if not is_address(text):
         return parse(text)
     place = text.strip().rstrip("/")
     with contextlib.suppress(ValueError):
         place = f"[{ipaddress.IPv6Address(place)}]"
     try:
-        return RailUrl("tcp", *_parse_place("tcp", place))
+        url = RailUrl("tcp", *_parse_place("tcp", place))
     except ValueError as error:
         raise ValueError(
             f"{text!r}: {error}; write HOST, HOST:PORT, or a URL such as tcp://HOST:PORT"
         ) from None
+    return _with_its_link(url)
+
+
+def _with_its_link(url: RailUrl) -> RailUrl:
+    is_link_local = url.port is not None and url.place.startswith("fe80:")
+    if is_link_local and "%" not in url.place and not url.option("interface"):
+        raise ValueError(
+            f"any link may have {url.place}; add this host's interface that leads there, "
+            f"as in [{url.place}%thunderbolt0]"
+        )
+    return url
 
 
 def parse(url: str) -> RailUrl:
@@ -127,10 +136,10 @@ def parse(url: str) -> RailUrl:
     place, _, query = rest.partition("?")
     try:
         options = _parse_options(kind, query.rstrip("/"))
-        return RailUrl(kind, *_parse_place(kind, place.rstrip("/")), options)
+        parsed = RailUrl(cast(Scheme, kind), *_parse_place(kind, place.rstrip("/")), options)
     except ValueError as error:
-        form = _FORMS.get(kind, "that of a rail in `conn.rails`")
-        raise ValueError(f"{url!r}: {error}; the form is {form}") from None
+        raise ValueError(f"{url!r}: {error}; the form is {_FORMS[kind]}") from None
+    return _with_its_link(parsed)
 
 
 def _parse_place(kind: str, place: str) -> tuple[str, int | None]:

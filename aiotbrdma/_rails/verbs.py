@@ -46,6 +46,12 @@ class _VerbsWire(Wire):
         self._dialler = dialler
         self._rail: Handle = None
 
+    @property
+    def is_private(self) -> bool:
+        """Whether the card is a Thunderbolt controller. Others' packets may cross any network."""
+        device, _, _ = verbs_ports.choose(self.url, self._carrier.local_host())
+        return verbs_ports.link_of(device).startswith(verbs_ports.controller_link(""))
+
     def send(self, data: bytes) -> None:
         self._carrier.send(data)
 
@@ -96,7 +102,7 @@ def _explain_opening(error: OSError) -> str:
     return explain(error)
 
 
-class _DialledTunnel(MessageWire):
+class _DialledInBand(MessageWire):
     """A handshake whose messages are questions and answers on the connection."""
 
     def __init__(self, attempt: DialAttempt) -> None:
@@ -125,13 +131,13 @@ class _DialledTunnel(MessageWire):
         pass
 
 
-class _AcceptedTunnel(MessageWire):
-    def __init__(self, url: RailUrl, tunnels: "dict[str, _AcceptedTunnel]", id: str) -> None:
+class _AcceptedInBand(MessageWire):
+    def __init__(self, url: RailUrl, handshakes: "dict[str, _AcceptedInBand]", id: str) -> None:
         self.url = url
         self.inbound: asyncio.Queue[bytes] = asyncio.Queue()
         self.outbound: asyncio.Queue[bytes] = asyncio.Queue()
-        self._tunnels, self._id = tunnels, id
-        tunnels[id] = self
+        self._handshakes, self._id = handshakes, id
+        handshakes[id] = self
 
     def send(self, data: bytes) -> None:
         self.outbound.put_nowait(data)
@@ -140,19 +146,19 @@ class _AcceptedTunnel(MessageWire):
         return await self.inbound.get()
 
     def close(self) -> None:
-        self._tunnels.pop(self._id, None)
+        self._handshakes.pop(self._id, None)
         self.send(b"")
 
 
 class _VerbsAcceptor:
-    """Without an address, wires arrive through `answer`."""
+    """Accepts handshakes by TCP, or if its URL has no address, through `answer`."""
 
     def __init__(self, url: RailUrl, owner: AcceptorOwner) -> None:
         self.url = url
-        self.streams, self.can_be_asked = owner.streams, owner.can_be_asked
+        self.can_be_asked = owner.can_be_asked
         self.make_room = owner.make_room
         self.socket_acceptor: Acceptor | None = None
-        self.tunnels: dict[str, _AcceptedTunnel] = {}
+        self.handshakes: dict[str, _AcceptedInBand] = {}
         self._owner = owner
 
     def greet(self, wire: Wire) -> None:
@@ -166,7 +172,7 @@ class _VerbsAcceptor:
 
 async def dial(attempt: DialAttempt) -> Wire:
     _check_usable(attempt.rail.url)
-    carrier = await tcp.dial(attempt) if stands_alone(attempt.rail.url) else _DialledTunnel(attempt)
+    carrier = await tcp.dial(attempt) if stands_alone(attempt.rail.url) else _DialledInBand(attempt)
     return _VerbsWire(carrier, attempt.rail.url, dialler=True)
 
 
@@ -182,14 +188,14 @@ async def listen(url: RailUrl, owner: AcceptorOwner) -> Acceptor:
 async def answer(
     acceptors: Sequence[Acceptor], tunnel: str, device: str, position: int, data: bytes
 ) -> Fields:
-    """Pairs devices by name where the hosts share one, and else in the order given."""
+    """Answers a handshake's message. Devices pair by a shared name, or else in the order given."""
     ours = [a for a in acceptors if isinstance(a, _VerbsAcceptor) and not a.socket_acceptor]
     if not ours:
         raise ConnectionError("the peer does not listen on verbs://?device=NAME")
     named = [a for a in ours if a.url.option("device") == device] or ours
     acceptor = named[position % len(named)]
-    if not (wire := acceptor.tunnels.get(tunnel)):
-        acceptor.greet(wire := _AcceptedTunnel(acceptor.url, acceptor.tunnels, tunnel))
+    if not (wire := acceptor.handshakes.get(tunnel)):
+        acceptor.greet(wire := _AcceptedInBand(acceptor.url, acceptor.handshakes, tunnel))
     wire.inbound.put_nowait(data)
     async with asyncio.timeout(_HANDSHAKE_SECONDS):
         return {"data": await wire.outbound.get()}

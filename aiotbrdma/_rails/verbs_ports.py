@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from aiotbrdma._rails.url import RailUrl
 
-# Under `aiotbrdma run` it is listed too, but it is made of rails, and can be none.
+# Our own device. `aiotbrdma run` lists it too, but it runs on rails, and so cannot be one.
 OWN_DEVICE = "aiotbrdma0"
 _DEVICES = Path("/sys/class/infiniband")
 # A table of GIDs may have a thousand entries. The kernel fills it from the start.
@@ -70,7 +70,7 @@ def check_device(url: RailUrl) -> str:
 
 
 def choose(url: RailUrl, local_host: str | None) -> Choice:
-    """Prefers RoCE v2, then the address that reached the peer, then IPv4, then a global address."""
+    """Picks a GID: RoCE v2 first, then the address that reached the peer, IPv4, a global one."""
     device = check_device(url)
     ports = [port for port in active_ports(device) if url.option("port") in (None, str(port))]
     if not ports:
@@ -95,7 +95,7 @@ def choose(url: RailUrl, local_host: str | None) -> Choice:
 
 
 def _controller_of(device: str) -> str:
-    """Of a thunderbolt-ibverbs device, whatever udev has renamed it to. Empty for any other."""
+    """The controller's id for a thunderbolt-ibverbs device, even a renamed one. Otherwise ""."""
     routers = (_DEVICES / device / "device").glob("domain*/*-0/unique_id")
     return next(filter(None, map(_text, routers)), "")
 
@@ -106,7 +106,7 @@ def window_bytes(device: str) -> int:
 
 
 def controller_link(controller_id: str) -> str:
-    """No interface can have such a name."""
+    """Names a controller as a link, in a form that no interface's name can have."""
     return f"usb4/{controller_id}"
 
 

@@ -2,16 +2,25 @@
 
 import abc
 import enum
+import json
 import socket
 from typing import Any, Protocol, TypeAlias
 
 from aiotbrdma._engine.native import Handle
 from aiotbrdma._engine.rails import RailMaker
-from aiotbrdma._rails.stream import Streams
 from aiotbrdma._rails.url import RailUrl
 
 # A JSON object. From a peer, it may hold anything.
 Fields: TypeAlias = dict[str, Any]
+
+
+def parse_fields(text: bytes | bytearray) -> Fields | None:
+    """Parses a peer's JSON object. Returns None if the text is anything else."""
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return fields if isinstance(fields, dict) else None
 
 
 class Code(enum.StrEnum):
@@ -26,7 +35,7 @@ class Code(enum.StrEnum):
 
 
 class Refusal(ConnectionError):
-    """Trying again at once would not help."""
+    """A failure for which trying again at once would not help."""
 
     def __init__(self, *arguments: object, code: str = Code.REFUSED) -> None:
         super().__init__(*arguments)
@@ -35,6 +44,10 @@ class Refusal(ConnectionError):
 
 class FinalRefusal(Refusal):
     """The rail must not be dialled again."""
+
+
+class Lent(ConnectionError):
+    """Another connection has the stream."""
 
 
 def refusal(code: str, reason: str) -> ConnectionError:
@@ -50,18 +63,30 @@ class Wire(abc.ABC):
     is_lossy = False
     detail = ""
     handshake_seconds: float | None = 3.0
-    # The hosts that a relayed wire passes, for people.
-    path = ""
-    # Of a borrowed stream: it becomes readable when the relay wants the stream back, or is gone.
+    # Of a stream that has become a rail: the socket to its keeper.
     lender: socket.socket | None = None
+
+    @property
+    def is_private(self) -> bool:
+        """Whether nobody can be on its path, as far as this end can see."""
+        return self.is_local
+
+    @property
+    def interface(self) -> str:
+        """The interface that its packets leave by, if it has one."""
+        return ""
+
+    def stay_private(self) -> None:
+        """Keeps it from ever taking another path."""
+        return
 
     @abc.abstractmethod
     def send(self, data: bytes) -> None:
-        """Takes one small message at once."""
+        """Sends one small message, without waiting."""
 
     @abc.abstractmethod
     async def receive(self, nbytes: int) -> bytes:
-        """Exactly this many bytes: what follows may be the engine's."""
+        """Reads exactly this many bytes, since what follows may be the engine's."""
 
     def local_host(self) -> str:
         """This end's IP address, if the path has one."""
@@ -81,11 +106,11 @@ class Wire(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Leaves the rail open, if one was made."""
+        """Closes the wire. A rail that was made from it stays open."""
 
 
 class MessageWire(Wire):
-    """For paths that deliver whole messages."""
+    """A wire on a path that delivers whole messages."""
 
     handshake_seconds = None
     _received = b""
@@ -113,11 +138,10 @@ class Acceptor(Protocol):
 class Greeter(Protocol):
     def greet(self, wire: Wire) -> None: ...
 
-    def make_room(self) -> None:
-        """Descriptors have run out."""
+    def make_room(self, error: OSError) -> None:
+        """Gives up some descriptors, since they have run out."""
 
 
 class AcceptorOwner(Greeter, Protocol):
-    streams: Streams
     # Whether it has a rail over which a peer on another host can ask for a stream.
     can_be_asked: bool

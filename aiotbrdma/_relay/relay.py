@@ -1,191 +1,311 @@
-"""The relay as a whole: an endpoint that is connected to the relay of every neighbour."""
+"""The relay as a whole. It keeps the map and the streams, and no payload passes through it."""
 
 import asyncio
 import contextlib
 import errno
-import functools
 import logging
+import os
 import socket
+import time
 from collections.abc import Callable
+from ipaddress import IPv4Network
+from pathlib import Path
+from typing import Any
 
-from aiotbrdma._api.connection import connection_of
-from aiotbrdma._api.endpoint import Endpoint, parts_of
-from aiotbrdma._control.discovery.finder import find_rails
-from aiotbrdma._control.discovery.interfaces import Interface
+import psutil
+
+from aiotbrdma import thunderbolt
+from aiotbrdma._api.endpoint import Endpoint
+from aiotbrdma._control import secret
+from aiotbrdma._control.discovery import cluster
+from aiotbrdma._control.discovery.interfaces import Interface, read_interfaces
 from aiotbrdma._control.peer import Peer
-from aiotbrdma._control.routing.map import MAX_ADDRESSES, MAX_HOSTS, is_host_id
-from aiotbrdma._errors import AuthenticationError, ConnectError, RdmaError, explain
-from aiotbrdma._rails.tcp import TcpAcceptor
-from aiotbrdma._rails.url import RailUrl
-from aiotbrdma._rails.wire import Fields
-from aiotbrdma._relay import announcer, programs, rates
-from aiotbrdma._relay.circuits import Circuits
+from aiotbrdma._control.server import Server
+from aiotbrdma._errors import RdmaError
+from aiotbrdma._rails import local_sockets, paths, sockets
+from aiotbrdma._rails.streams.borrowing import reach_keeper
+from aiotbrdma._relay import rates
 from aiotbrdma._relay.hosts import Hosts
-from aiotbrdma._relay.neighbour import Neighbour
+from aiotbrdma._relay.kernel import Kernel, open_kernel
+from aiotbrdma._relay.map import Map
+from aiotbrdma._relay.neighbours import Neighbours
+from aiotbrdma._relay.records import MAX_ADDRESSES, Record, read_record
+from aiotbrdma._relay.router import Router
+from aiotbrdma._relay.routes import Routes
 
 logger = logging.getLogger("aiotbrdma")
 
-_MOST_DIALS = 4 * MAX_HOSTS
-_DIAL_SECONDS, _GREETING_SECONDS, _PAUSE_AFTER_REFUSAL = 1.0, 5.0, 30.0
-# Before it says that it is ready, for the neighbours to answer and then to be measured.
-_LISTENING_SECONDS, _SETTLING_SECONDS = 0.15, 2.0
-_RETURN_SECONDS = 0.5
+_TICK_SECONDS, _ROUND_SECONDS, _LEAST_PAUSE = 0.125, 2.0, 0.01
+# Before it publishes, for the neighbours to answer; and at most, for their links to be measured.
+_LISTENING_SECONDS, _SETTLING_SECONDS = 0.25, 4.0
+# The kernel's events of links; of IPv4's addresses, routes and settings; and of IPv6's addresses.
+_NETLINK_GROUPS = 0x1 | 0x10 | 0x40 | 0x800000 | 0x100
+_MOST_PROGRAMS = 4096
+_SECRET_SECONDS = 0.25
+_TENTATIVE = 0x40
 
 
-async def run(name: str, *, encrypt: bool, on_ready: Callable[[Hosts], object]) -> None:
-    """Goes on until it is cancelled."""
-    with programs.claim_socket() as sock:
-        async with Endpoint(name=name, encrypt=encrypt) as endpoint:
-            table, _ = parts_of(endpoint)
-            table.identity.secret.value()  # a bad one must not wait for the first neighbour
-            server = programs.RelayServer(table)
+def claim_socket() -> socket.socket:
+    with sockets.closed_on_error(socket.socket(socket.AF_UNIX)) as sock:
+        try:
+            sock.bind(cluster.SOCKET)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise RdmaError(
+                    f"a relay already runs on this host, as process {cluster.relay_pid()}; "
+                    "stop that first"
+                ) from None
+            raise
+        sock.listen(_MOST_PROGRAMS)
+    return sock
+
+
+async def run(name: str, network: IPv4Network, on_ready: Callable[[Map], object]) -> None:
+    """Goes on until it is cancelled. With a new secret it starts anew, which interrupts nothing."""
+    while True:
+        used = secret.Secret(None).value()
+        running = asyncio.create_task(_run_once(name, network, on_ready))
+        watching = asyncio.create_task(_until_another_secret(used))
+        try:
+            await asyncio.wait([running, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            running.cancel()
+            watching.cancel()
+            await asyncio.wait([running, watching])
+        if not running.cancelled():
+            return running.result()
+        logger.warning("the secret has changed, so the relay meets its neighbours anew")
+
+
+async def _until_another_secret(used: bytes) -> None:
+    """One that is missing or damaged is probably being replaced."""
+    path, seen = secret.secret_path(), None
+    while True:
+        await asyncio.sleep(_SECRET_SECONDS)
+        with contextlib.suppress(OSError, RdmaError):
+            status = path.stat()
+            if (now := (status.st_ino, status.st_size, status.st_ctime_ns)) != seen:
+                if secret.Secret(None).value() != used:
+                    return
+                seen = now
+
+
+async def _run_once(name: str, network: IPv4Network, on_ready: Callable[[Map], object]) -> None:
+    with claim_socket() as sock, contextlib.ExitStack() as stack:
+        async with Endpoint(name=name) as endpoint, open_kernel() as kernel:
+            table = endpoint._table
+            if table.identity.encrypt:
+                stack.enter_context(local_sockets.require_encryption())
+            await (server := Server(table)).open_tcp(0)
+            await _Relay(endpoint, server, kernel, network).run(sock, on_ready)
+
+
+async def undo() -> None:
+    with claim_socket():
+        async with open_kernel() as kernel:
             try:
-                await server.open_all(announcer.PORT)
-            except OSError as error:
-                if error.errno != errno.EADDRINUSE:
-                    raise
-                await server.open_all(0)  # another user's relay has it
-            await _Relay(endpoint, server, sock).run(on_ready)
+                await kernel.undo()
+            except PermissionError:
+                raise PermissionError("removing routes needs root; run this with sudo") from None
 
 
 class _Relay:
     def __init__(
-        self, endpoint: Endpoint, server: programs.RelayServer, sock: socket.socket
+        self, endpoint: Endpoint, server: Server, kernel: Kernel, network: IPv4Network
     ) -> None:
-        self._table, self._registry = table, _ = parts_of(endpoint)
-        self._server, self._region = server, rates.offer_region(endpoint)
-        port = server.acceptors[0].url.port or 0
-        # A TCP connection that stands in for a dead relay would not be encrypted by any.
-        self._hosts = hosts = Hosts(endpoint.name, 0 if table.identity.encrypt else port)
-        self._neighbours: dict[str, Neighbour] = {}
-        self._circuits = Circuits(table, hosts, self._neighbours)
-        self._programs = programs.Programs(sock, hosts, self._circuits, self._offers)
-        server.on_program = self._programs.greet if hosts.own.port else None
-        self._announcer = announcer.Announcer(
-            table.interfaces, table.identity.id, port, self._take_interfaces, self._hear_of
-        )
-        self._dials: dict[RailUrl, asyncio.Task[None]] = {}
-        self._founded: set[Peer] = set()
-        self._answered_at: dict[str, float] = {}
-        table.services.append(self._serve)
+        self._table, self._region = endpoint._table, rates.register_region(endpoint)
+        self._hosts = hosts = Hosts(Record(cluster.this_host(), 0, endpoint.name, "", 0))
+        self._neighbours = Neighbours(endpoint, server, lambda: hosts.own, self._meet)
+        self._router = Router(kernel, network, hosts, self._neighbours)
+        self._needs_review = asyncio.Event()
+        self._programs, self._report = set[asyncio.StreamWriter](), (asyncio.Event(), b"")
 
-    async def run(self, on_ready: Callable[[Hosts], object]) -> None:
-        tasks = [asyncio.create_task(work) for work in (self._announcer.run(), self._accept())]
-        try:
-            await asyncio.sleep(_LISTENING_SECONDS)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_SETTLING_SECONDS):
-                    while not self._has_settled():
-                        await asyncio.sleep(_LISTENING_SECONDS / 8)
-            on_ready(self._hosts)
-            await asyncio.gather(*tasks)
-        finally:
-            self._programs.close()
-            tasks += [*self._dials.values(), *self._circuits.openings, *self._programs.tasks]
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-            await asyncio.gather(*(n.loans.end(_RETURN_SECONDS) for n in self._neighbours.values()))
+    async def run(self, sock: socket.socket, on_ready: Callable[[Map], object]) -> None:
+        with contextlib.closing(self._neighbours):
+            await self._router.take_over()
+            await self._router.review()
+            async with asyncio.TaskGroup() as tasks:
+                for work in (self._follow_kernel, self._follow_map, self._tick, self._route):
+                    tasks.create_task(work())
+                tasks.create_task(self._neighbours.accept())
+                tasks.create_task(_keep_streams())
+                await self._settle()
+                # Until now programs have gone by the earlier relay's word, which was whole.
+                async with await asyncio.start_unix_server(self._tell, sock=sock):
+                    on_ready(self._hosts.map)
+                    try:
+                        await asyncio.Event().wait()
+                    finally:
+                        for writer in self._programs:  # so that they ask the next relay
+                            writer.transport.abort()
 
-    def _has_settled(self) -> bool:
-        map = self._hosts.map
-        reached = [
-            neighbour.peer
-            for id, neighbour in self._neighbours.items()
-            if map.rate(map.here, id) and neighbour.is_measured
-        ]
-        return all(peer in reached for peer in self._table.peers.values())
+    async def _settle(self) -> None:
+        links, end = self._neighbours.links, time.monotonic() + _SETTLING_SECONDS
 
-    def _offers(self) -> Fields:
-        offers = (neighbour.loans.offer() for neighbour in self._neighbours.values())
-        return {user: urls for offer in offers for user, urls in offer.items()}
+        async def until(condition: Callable[[], bool]) -> None:
+            while not condition() and time.monotonic() < end:
+                await asyncio.sleep(_TICK_SECONDS / 4)
 
-    def _take_interfaces(self, interfaces: list[Interface]) -> None:
-        """Also an address on a cable that is out still names this host."""
-        interfaces = sorted(interfaces, key=lambda interface: not interface.is_usable)
-        addresses = [a for interface in interfaces for a in interface.addresses]
-        addresses.sort(key=lambda address: address.version)
-        own = [
-            a.ip for a in addresses if not a.is_loopback and (a.version == 4 or not a.is_link_local)
-        ]
-        self._hosts.publish(addresses=tuple(map(str, own[:MAX_ADDRESSES])))
-        for acceptor in self._server.acceptors:
-            if isinstance(acceptor, TcpAcceptor):
-                acceptor.answer_on(i.name for i in interfaces if i.is_usable)
+        def is_measured() -> bool:
+            heard = [link for link in links.values() if link.is_heard]
+            is_met = len(heard) >= len(self._table.peers)
+            return is_met and all(link.is_up and link.port.meter.rate for link in heard)
 
-    # ---- Meeting neighbours. Of two endpoints, the one with the lower id dials. ----
+        def is_mapped() -> bool:
+            hops = {(hop.near.port, hop.far) for hop in self._hosts.map.hops if hop.is_up}
+            return all(key in hops for key, link in links.items() if link.is_heard)
 
-    def _is_connected_to(self, endpoint_id: str | None) -> bool:
-        peers = [*self._founded, *(neighbour.peer for neighbour in self._neighbours.values())]
-        return any(peer.endpoint_id == endpoint_id and not peer.session.status for peer in peers)
+        is_fresh = _has_tentative_address()
+        await asyncio.sleep(_LISTENING_SECONDS)
+        await until(lambda: not is_fresh or self._neighbours.has_all_interfaces)
+        await until(is_measured)
+        self._hosts.is_published = True
+        self._update()
+        self._hosts.note_change()
+        await until(is_mapped)
+        await self._router.review()
 
-    def _hear_of(self, endpoint_id: str, url: RailUrl) -> None:
-        if self._is_connected_to(endpoint_id):
-            return
-        if endpoint_id < self._table.identity.id:
-            # It may not have heard of us. One that never comes must not keep us talking.
-            now = asyncio.get_running_loop().time()
-            self._answered_at = {id: at for id, at in self._answered_at.items() if now - at < 1}
-            if endpoint_id not in self._answered_at and len(self._answered_at) < _MOST_DIALS:
-                self._answered_at[endpoint_id] = now
-                self._announcer.announce_soon()
-        elif url not in self._dials and len(self._dials) < _MOST_DIALS:
-            self._dials[url] = task = asyncio.create_task(self._dial(url))
-            task.add_done_callback(lambda _: self._dials.pop(url))
+    # ---- This host's links ----
 
-    async def _dial(self, url: RailUrl) -> None:
-        try:
-            with self._table.founding([url]) as peer:
-                await peer.scheduler.wait_for(peer.rails, _DIAL_SECONDS)
-                if self._is_connected_to(peer.endpoint_id):  # over another link, meanwhile
-                    peer.abort()
-                    return
-                self._founded.add(peer)
-                peer.on_close(lambda: self._founded.discard(peer))
-                async with asyncio.timeout(_GREETING_SECONDS):
-                    answer = await peer.ask("relay", host=self._hosts.here)
-                self._welcome(peer, answer.get("host"))
-                await find_rails(peer, list(peer.rails))
-        except ConnectError as error:
-            logger.info("cannot reach the relay at %s: %s", url, explain(error))
-        except (OSError, RdmaError) as error:
-            logger.warning("not using the relay at %s: %s", url, explain(error))
-            if isinstance(error, AuthenticationError):
-                await asyncio.sleep(_PAUSE_AFTER_REFUSAL)
+    async def _follow_kernel(self) -> None:
+        before = None
+        with sockets.new(socket.AF_NETLINK, socket.SOCK_RAW) as events:
+            events.bind((0, _NETLINK_GROUPS))
+            while True:
+                with contextlib.suppress(OSError):  # an interface has gone meanwhile
+                    interfaces = read_interfaces(self._table.interfaces)
+                    self._neighbours.announce(interfaces, asks=interfaces != before)
+                    self._hosts.update(other_addresses=_addresses_of(before := interfaces))
+                for port in self._neighbours.ports.values():
+                    port.look()
+                self._update()
+                if self._router.trouble:  # it may have passed
+                    self._needs_review.set()
+                await asyncio.sleep(_LEAST_PAUSE)
+                with contextlib.suppress(OSError):  # the time is up, or all events have been read
+                    async with asyncio.timeout(_ROUND_SECONDS):
+                        await sockets.ready(events)
+                    self._needs_review.set()
+                    while events.recv(1):
+                        pass
 
-    async def _accept(self) -> None:
-        loop = asyncio.get_running_loop()
+    async def _tick(self) -> None:
         while True:
-            loop.call_later(_GREETING_SECONDS, self._drop_if_stranger, await self._server.accept())
+            counters = psutil.net_io_counters(pernic=True, nowrap=False)
+            for port in self._neighbours.ports.values():
+                if own := counters.get(port.interface):
+                    port.meter.sample(time.monotonic(), own.bytes_sent, own.bytes_recv)
+            for link in self._neighbours.links.values():
+                if not link.probe(self._router.ends_of(link)):
+                    link.port.look()  # the event of a lost carrier may take a second
+                if link.is_heard:
+                    link.port.measure_if_due(link, self._hosts.map)
+            self._update()
+            await asyncio.sleep(_TICK_SECONDS)
 
-    def _drop_if_stranger(self, peer: Peer) -> None:
-        if all(neighbour.peer is not peer for neighbour in self._neighbours.values()):
-            peer.abort()
+    def _update(self) -> None:
+        ports, links = self._neighbours.ports.values(), self._neighbours.links.values()
+        self._hosts.update(
+            ports=tuple(port.record for port in ports),
+            links=tuple(link.record for link in links),
+            strangers=self._neighbours.strangers(),
+        )
 
-    def _serve(self, peer: Peer) -> None:
-        async def answer(host: str) -> Fields:
-            self._welcome(peer, host)
-            return {"host": self._hosts.here}
+    # ---- The map ----
 
-        peer.serve("relay", answer, host=str)
+    def _meet(self, peer: Peer) -> None:
+        async def take(host: list[Any]) -> None:
+            if self._hosts.take(record := read_record(host)):
+                self._neighbours.learn(record, inherits=not self._hosts.is_published)
 
-    def _welcome(self, peer: Peer, id: object) -> None:
-        if not isinstance(id, str) or not is_host_id(id) or id == self._hosts.here:
-            raise ConnectionError("that is no other host's id")
-        if any(neighbour.peer is peer for neighbour in self._neighbours.values()):
-            raise ConnectionError("the relay has said who it is already")
-        if earlier := self._neighbours.get(id):  # its relay has restarted
-            self._part_from(earlier)
-            earlier.peer.abort()
-        if len(self._neighbours) >= MAX_HOSTS - 1:
-            raise ConnectionError(f"relays know at most {MAX_HOSTS} hosts")
-        neighbour = Neighbour(id, peer, connection_of(peer, self._registry), self._hosts)
-        self._neighbours[id] = neighbour
-        opener = functools.partial(self._circuits.open_for_neighbour, neighbour)
-        peer.serve("open", opener, order=dict, channel=int)
-        peer.on_close(lambda: self._part_from(neighbour))
+        secret.note_as_shared()
+        peer.serve("record", take, host=list)
+        peer.spawn(self._hosts.pass_on(peer), "sender of the map")
+        self._update()
+        self._needs_review.set()
 
-    def _part_from(self, neighbour: Neighbour) -> None:
-        if self._neighbours.get(neighbour.id) is neighbour:
-            del self._neighbours[neighbour.id]
-            neighbour.end()
+    async def _follow_map(self) -> None:
+        name, was_taken = self._hosts.own.name, False
+        while True:
+            await self._hosts.changed.wait()
+            map = self._hosts.map
+            self._neighbours.drop(
+                lambda link: link.far.host in self._hosts.map.ghosts and not link.is_heard
+            )
+            is_taken = sum(map.hosts[id].name == name for id in map.reached) > 1
+            if is_taken and not was_taken:
+                logger.warning("another host is named %s too; give each relay its own --name", name)
+            was_taken = is_taken
+            self._needs_review.set()
+
+    async def _route(self) -> None:
+        while await self._needs_review.wait():
+            self._needs_review.clear()
+            for port in self._neighbours.ports.values():
+                port.look()
+            await self._router.review()
+
+    # ---- Programs ----
+
+    async def _tell(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """A program that does not read misses all but the latest."""
+
+        async def keep_telling() -> None:
+            with contextlib.suppress(OSError):
+                while True:
+                    changed = self._hosts.changed
+                    writer.write(self._latest_report())
+                    await writer.drain()
+                    await changed.wait()
+
+        self._programs.add(writer)
+        telling = asyncio.create_task(keep_telling())
+        try:
+            with contextlib.suppress(OSError, asyncio.CancelledError):
+                if len(self._programs) <= _MOST_PROGRAMS:
+                    await reader.read(1)  # it has gone
+        finally:
+            self._programs.remove(writer)
+            telling.cancel()
+            writer.transport.abort()
+
+    def _latest_report(self) -> bytes:
+        if self._report[0] is not self._hosts.changed:
+            map = self._hosts.map
+            routes = Routes(map)
+            hosts = [routes.describe(id)._asdict() for id in map.in_cable_order()]
+            fields = {
+                "hosts": hosts,
+                "records": [*map.hosts.values()],
+                "trouble": self._router.trouble,
+                "is_forming": map.is_forming(),
+                "secret": secret.default_source(),
+            }
+            self._report = self._hosts.changed, local_sockets.encode(fields)
+        return self._report[1]
+
+
+def _addresses_of(interfaces: list[Interface]) -> tuple[str, ...]:
+    """Also an address on a cable that is out still names this host."""
+    fit_first = sorted(interfaces, key=lambda interface: not interface.is_usable)
+    all = [a.ip for i in fit_first if i.name != paths.INTERFACE for a in i.addresses]
+    own = [ip for ip in all if not ip.is_loopback and (ip.version == 4 or not ip.is_link_local)]
+    return tuple(map(str, sorted(own, key=lambda ip: ip.version)[:MAX_ADDRESSES]))
+
+
+def _has_tentative_address() -> bool:
+    """Then a link has only just come up, and cannot be used for a second or two."""
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/net/if_inet6").read_text().splitlines()
+        return any(int(line.split()[4], 16) & _TENTATIVE for line in lines)
+    return False
+
+
+async def _keep_streams() -> None:
+    """A keeper that a program starts would end with that program's container or login."""
+    while True:
+        with contextlib.suppress(OSError):
+            for stream in thunderbolt.read_topology().streams:
+                if os.access(device := stream.device.resolve(), os.R_OK | os.W_OK):
+                    (await reach_keeper(device)).close()
+        await asyncio.sleep(_ROUND_SECONDS)

@@ -5,7 +5,7 @@ connection, and keeps what has arrived, so that the same call later sends only t
 """
 
 from aiotbrdma.files._calls import pull, push
+from aiotbrdma.files._protocol import PeerFileError, Progress
 from aiotbrdma.files._server import serve
-from aiotbrdma.files._talk import PeerFileError, Progress
 
 __all__ = ["PeerFileError", "Progress", "pull", "push", "serve"]

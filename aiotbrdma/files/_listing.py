@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from aiotbrdma._errors import printable
+from aiotbrdma.files._manifest import STAGING_PREFIX
 from aiotbrdma.files._paths import Scope
-from aiotbrdma.files._pieces import STAGING_PREFIX
 
 
 class Listed(NamedTuple):
@@ -41,7 +41,9 @@ def _entry(name: str, path: str, scope: Scope) -> Listed:
             scope.check(path)
             status = os.stat(path)
     size = status.st_size if stat.S_ISREG(status.st_mode) else -1
-    return Listed(name + "/" * stat.S_ISDIR(status.st_mode), size, int(status.st_mtime), link)
+    if stat.S_ISDIR(status.st_mode):
+        name += "/"
+    return Listed(name, size, int(status.st_mtime), link)
 
 
 def read_page(entries: object) -> Iterator[Listed]:

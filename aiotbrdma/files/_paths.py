@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from aiotbrdma.files._pieces import STAGING_PREFIX
+from aiotbrdma.files._manifest import COARSEST_TIME_NS, STAGING_PREFIX, Manifest
 
 MAX_SOURCES = 100_000
 
@@ -20,11 +20,13 @@ class Scope(NamedTuple):
 
     root: Path | None = None
     follows_links: bool = False
+    # Whether they come from another host, and so through no shell.
+    is_remote: bool = False
 
     def locate(self, text: str) -> str:
         """It keeps a slash at the end, which asks for a directory."""
         if not self.root:
-            return text
+            return os.path.expanduser(text or ".") if self.is_remote else text
         if text.startswith("/"):
             raise PermissionError(
                 errno.EACCES, "a path is relative to the directory that is served"
@@ -41,11 +43,9 @@ class Scope(NamedTuple):
             and not self.follows_links
             and not Path(os.path.realpath(path)).is_relative_to(root)
         ):
-            by_link = Path(os.path.normpath(shown or path)).is_relative_to(root)
-            advice = (
-                "; --follow-links lets peers read through such links, but never write" * by_link
-            )
-            cause = f"it leads outside the directory that is served{advice}"
+            cause = "it leads outside the directory that is served"
+            if Path(os.path.normpath(shown or path)).is_relative_to(root):
+                cause += "; --follow-links lets peers read through such links, but never write"
             raise PermissionError(errno.EACCES, cause, str(shown or path))
 
     def describe(self, error: OSError) -> str:
@@ -53,14 +53,19 @@ class Scope(NamedTuple):
         cause, place = error.strerror or str(error), error.filename
         if not isinstance(place, str | Path):
             return cause
-        return f"{os.path.relpath(place, self.root) if self.root else str(place)!r}: {cause}"
+        return f"{self.shown(place)!r}: {cause}"
+
+    def shown(self, path: str | Path) -> str:
+        return os.path.relpath(path, self.root) if self.root else str(path)
 
     def expand(self, text: str) -> list[str]:
         """A pattern, as a shell would have done at this end. A name that exists is no pattern."""
         is_literal = os.path.lexists(self.locate(text)) or not set("*?[") & set(text)
-        if not self.root or is_literal or ".." in text.split("/"):
+        may_expand = ".." not in text.split("/") if self.root else self.is_remote
+        if is_literal or not may_expand:
             return [text]
-        found = itertools.islice(glob.iglob(text, root_dir=self.root), MAX_SOURCES + 1)
+        pattern = text if self.root else self.locate(text)
+        found = itertools.islice(glob.iglob(pattern, root_dir=self.root), MAX_SOURCES + 1)
         return sorted(filter(self._may_name, found)) or [text]
 
     def _may_name(self, match: str) -> bool:
@@ -71,8 +76,8 @@ class Scope(NamedTuple):
         return STAGING_PREFIX not in match
 
 
-class Offer(NamedTuple):
-    """What the destination's meaning depends on."""
+class Header(NamedTuple):
+    """What comes before a manifest's entries. The destination's meaning depends on it."""
 
     # Empty for a directory's content, and for several sources.
     name: str
@@ -93,7 +98,7 @@ def stat_source(path: str) -> os.stat_result:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ELOOP) or not os.path.islink(path):
             raise
-        cause = "it is a broken link; within a directory, --links copies it as a link"
+        cause = "it is a broken link"
         raise OSError(error.errno, cause, path) from None
     if not stat.S_ISDIR(status.st_mode) and not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EINVAL, "only files and directories can be copied", path)
@@ -103,12 +108,16 @@ def stat_source(path: str) -> os.stat_result:
 
 
 class Selection(NamedTuple):
-    offer: Offer
+    header: Header
     # By their names in the tree. A lone source is the tree, and has the empty name.
     paths: dict[str, str]
     failures: list[OSError]
     # The names that a source such as `dir/.` has brought, and that nobody has typed.
     contents: frozenset[str] = frozenset()
+    # What was typed. Where nothing is served, no link may lead out of these.
+    roots: tuple[str, ...] = ()
+    # Paths within the tree that are left out.
+    skipped: frozenset[str] = frozenset()
 
 
 def select(texts: Sequence[str], scope: Scope) -> Selection:
@@ -118,9 +127,10 @@ def select(texts: Sequence[str], scope: Scope) -> Selection:
         raise ValueError(f"a copy has 1 to {MAX_SOURCES} sources; name their directory")
     if len(texts) == 1:
         status = stat_source(path := scope.locate(texts[0]))
-        return Selection(Offer(name_of(texts[0]), stat.S_ISDIR(status.st_mode)), {"": path}, [])
+        header = Header(name_of(texts[0]), stat.S_ISDIR(status.st_mode))
+        return Selection(header, {"": path}, [], roots=(path,))
     paths: dict[str, str] = {}
-    failures, contents = [], set[str]()
+    failures, roots, contents = [], [], set[str]()
     for text in texts:
         try:
             stat_source(path := scope.locate(text))
@@ -128,6 +138,7 @@ def select(texts: Sequence[str], scope: Scope) -> Selection:
         except OSError as error:
             failures.append(error)
             continue
+        roots.append(path)
         contents.update(() if name_of(text) else named)
         for name, path in named.items():
             if os.path.realpath(paths.setdefault(name, path)) != os.path.realpath(path):
@@ -137,7 +148,7 @@ def select(texts: Sequence[str], scope: Scope) -> Selection:
     if len(failures) == len(texts):
         raise failures[0]
     several = hashlib.sha256(os.fsencode("/".join(sorted(paths)))).hexdigest()
-    return Selection(Offer("", True, several), paths, failures, frozenset(contents))
+    return Selection(Header("", True, several), paths, failures, frozenset(contents), tuple(roots))
 
 
 def _by_name(text: str, path: str) -> dict[str, str]:
@@ -146,24 +157,45 @@ def _by_name(text: str, path: str) -> dict[str, str]:
     return {name: os.path.join(path, name) for name in os.listdir(path)}
 
 
-def target_of(destination: str, offer: Offer, scope: Scope) -> Path:
+def target_of(destination: str, header: Header, scope: Scope) -> Path:
     """A copy goes into a directory that exists, and else takes the name given."""
     path = scope.locate(destination)
     try:
         mode = os.stat(path).st_mode
     except FileNotFoundError:
-        _check_new(path, offer)
+        _check_new(path, header)
         return Path(os.path.realpath(path))
     if stat.S_ISDIR(mode):
-        scope.check(target := Path(os.path.realpath(path), offer.name))
+        scope.check(target := Path(os.path.realpath(path), header.name))
         return target
-    if offer.several:
+    if header.several:
         raise NotADirectoryError(errno.ENOTDIR, "several sources go only into a directory", path)
     # What /dev/stdout leads to may have no name.
     return Path(os.path.realpath(path) if stat.S_ISREG(mode) else path)
 
 
-def _check_new(path: str, offer: Offer) -> None:
+def is_whole_copy(target: Path, entries: Manifest) -> bool:
+    """Whether the directory in which the target would be made has this tree's files already."""
+    if not stat.S_ISDIR(entries[0].mode) or os.path.lexists(target):
+        return False
+    has_files = False
+    for entry in entries:
+        if not stat.S_ISREG(entry.mode):
+            continue
+        has_files = True
+        try:
+            status = os.lstat(target.parent / entry.path)
+        except OSError:
+            return False
+        if (
+            status.st_size != entry.size
+            or abs(status.st_mtime_ns - entry.mtime_ns) >= COARSEST_TIME_NS
+        ):
+            return False
+    return has_files
+
+
+def _check_new(path: str, header: Header) -> None:
     bare = path.rstrip("/")
     if os.path.islink(bare):
         raise FileNotFoundError(errno.ENOENT, "it is a broken link; remove it first", path)
@@ -171,6 +203,6 @@ def _check_new(path: str, offer: Offer) -> None:
         raise FileNotFoundError(
             errno.ENOENT, "no such directory; make it first", os.path.dirname(bare)
         )
-    if offer.several or (bare != path and not offer.is_directory):
+    if header.several or (bare != path and not header.is_directory):
         advice = "make it first, or copy a whole directory to that name"
         raise FileNotFoundError(errno.ENOENT, f"no such directory; {advice}", path)

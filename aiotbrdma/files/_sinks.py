@@ -1,51 +1,64 @@
 """Where the pieces of a copy go: a file or tree, or a device. All of this runs on threads."""
 
-import array
 import contextlib
 import errno
 import itertools
-import json
 import os
 import select
-import stat
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import NamedTuple
 
-import psutil
+import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from aiotbrdma.files._paths import Offer
-from aiotbrdma.files._pieces import PIECE_BYTES, Kind, Piece, data_extents, signature_of
-from aiotbrdma.files._staging import (
-    Staging,
-    blaming,
-    check_fit,
-    has_no_links,
-    is_real_directory,
-    sync,
+from aiotbrdma.files import _attributes, _publishing
+from aiotbrdma.files._manifest import (
+    HOLE,
+    PIECE_BYTES,
+    Manifest,
+    Piece,
+    Problems,
+    Verdict,
+    read_piece,
 )
+from aiotbrdma.files._paths import Header, Scope
+from aiotbrdma.files._plan import File, Plan
+from aiotbrdma.files._staging import blamed
 
 _PAUSE = 0.05
+_PAGE_BYTES = 4096
+_PROTECTED = "it is write-protected; remove it, or make it writable"
 
 
-def sink_for(target: Path, offer: Offer) -> "TreeSink | DeviceSink":
+class Known(NamedTuple):
+    """What the destination has in a piece's place."""
+
+    digest: str | None = None
+    # Otherwise it is in the file that is being replaced.
+    is_staged: bool = False
+
+
+class Arrival(NamedTuple):
+    piece: Piece
+    known: Known
+    verdict: Verdict
+    # Empty unless the verdict is a digest.
+    data: memoryview
+
+
+def sink_for(target: Path, header: Header, scope: Scope) -> "TreeSink | DeviceSink":
     is_device = target.is_char_device() or target.is_block_device() or target.is_fifo()
-    return DeviceSink(target) if is_device and not offer.is_directory else TreeSink(target, offer)
+    if is_device and not header.is_directory:
+        return DeviceSink(target)
+    return TreeSink(Plan(str(target), header, scope))
 
 
-def _files_of(batch: Sequence[Piece]) -> Iterator[list[Piece]]:
-    return (list(group) for _, group in itertools.groupby(batch, key=lambda piece: piece.parts))
-
-
-def _verified(piece: Piece, data: memoryview) -> memoryview:
-    if data and xxh3_128_hexdigest(data) != piece.text:
-        raise OSError(errno.EBADMSG, "a part arrived damaged; copy again")
-    return data
+def _verify(arrival: Arrival) -> None:
+    if arrival.data and xxh3_128_hexdigest(arrival.data) != arrival.verdict:
+        raise OSError(errno.EIO, "a part arrived damaged; copy again")
 
 
 def _write(fd: int, data: bytes | memoryview, offset: int) -> None:
@@ -54,234 +67,213 @@ def _write(fd: int, data: bytes | memoryview, offset: int) -> None:
         data, offset = data[count:], offset + count
 
 
-def _slices(start: int, end: int) -> Iterator[tuple[int, int]]:
-    return ((at, min(end - at, PIECE_BYTES)) for at in range(start, end, PIECE_BYTES))
-
-
-def _holds(fd: int, piece: Piece, buffer: memoryview) -> bool:
-    end = piece.offset + piece.length
-    if piece.kind is Kind.HOLE:
-        return os.fstat(fd).st_size >= end and not any(
-            os.pread(fd, length, at).strip(b"\0")
-            for extent in data_extents(fd, piece.offset, end)
-            for at, length in _slices(*extent)
-        )
-    data = buffer[: piece.length]
-    return os.preadv(fd, [data], piece.offset) == len(data) and (
-        not data or xxh3_128_hexdigest(data) == piece.text
-    )
-
-
-@dataclass
-class _Kept:
-    """What the file that is being replaced has right already."""
-
-    piece: Piece
-    status: os.stat_result
-    nbytes: int = 0
-    # Starts and ends, in turn.
-    data: "array.array[int]" = field(default_factory=lambda: array.array("Q"))
+def _write_sparsely(fd: int, data: memoryview, offset: int) -> None:
+    """Pages of zeros stay holes."""
+    starts = np.arange(0, len(data), _PAGE_BYTES)
+    is_used = np.maximum.reduceat(np.frombuffer(data, np.uint8), starts) > 0
+    edges = np.flatnonzero(np.diff(is_used, prepend=False, append=False)) * _PAGE_BYTES
+    for start, end in edges.reshape(-1, 2).tolist():
+        _write(fd, data[start:end], offset + start)
 
 
 class TreeSink:
-    """Nothing at the target changes until `finish`."""
+    """Nothing at the target changes until `finish`, unless room is tight."""
 
-    is_in_order = False
-
-    def __init__(self, target: Path, offer: Offer) -> None:
-        self._target = target
-        self.exists = os.path.lexists(target)
-        # A rename cannot cross a mount point, so each has a staging directory of its own.
-        self._stagings: dict[tuple[str, ...], Staging] = {
-            (): Staging(target, offer.several or target.name)
-        }
-        self._mounts = {mount.mountpoint for mount in psutil.disk_partitions(all=True)}
-        self._kept: dict[tuple[str, ...], _Kept] = {}
-        self._lock = threading.Lock()
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self.problems, self._is_done = plan, plan.problems, False
+        self.wanted: Sequence[int] = ()
+        self.is_in_order = self.is_new_folder = False
+        self.whole_files = self.unchanged_files = self.unchanged_bytes = 0
+        self._whole: list[File] = []
         # The kernel lets one thread at a time write to a file, and the others would spin there.
-        self._writing = [threading.Lock() for _ in range(64)]
-        # Links and failures, which take effect last.
-        self._later: IO[str] | None = None
+        self._locks = [threading.Lock() for _ in range(64)]
 
-    def check(self, batch: Sequence[Piece]) -> None:
-        """Gets every entry before anything is written."""
-        for piece in batch:
-            check_fit(piece.kind, path := self._target.joinpath(*piece.parts))
-            if piece.parts and piece.kind is Kind.DIRECTORY and self._is_mount(path):
-                self._stagings[piece.parts] = Staging(path, path.name)
+    def open(self, entries: Manifest, *, compares_contents: bool) -> None:
+        (plan := self._plan).make(entries, compares_contents=compares_contents)
+        self.wanted, self.is_in_order = list(plan.files), plan.is_tight
+        self.whole_files, self.unchanged_bytes = plan.unchanged_files, plan.unchanged_bytes
+        self.unchanged_files = 0 if compares_contents else plan.unchanged_files
+        self.is_new_folder = "" in plan.folders and not plan.folders[""].exists
 
-    def _is_mount(self, path: Path) -> bool:
-        is_there = is_real_directory(path) and has_no_links(path)
-        return is_there and (str(path) in self._mounts or os.path.ismount(path))
-
-    def open(self) -> bool:
-        """Returns whether anything may be there already."""
-        for staging in self._stagings.values():
-            staging.open()
-        self._later = tempfile.TemporaryFile("w+", dir=self._stagings[()].directory)  # noqa: SIM115
-        return self.exists or self._stagings[()].is_resumed
+    def interrupt(self) -> None:
+        """Nothing here waits for long."""
 
     def close(self) -> None:
-        for staging in self._stagings.values():
-            staging.close()
-        if self._later:
-            with contextlib.suppress(OSError):  # the disk is full
-                self._later.close()
+        for staging in self._plan.stagings:
+            with contextlib.suppress(OSError):
+                staging.close(is_done=self._is_done)
 
-    def _place(self, parts: tuple[str, ...]) -> tuple[Staging, tuple[str, ...]]:
-        depth = next(at for at in range(len(parts), -1, -1) if parts[:at] in self._stagings)
-        return self._stagings[parts[:depth]], parts[depth:]
+    def abandoned(self) -> list[str]:
+        return list(self._plan.stagings[0].abandoned())
 
-    @contextlib.contextmanager
-    def _staged(self, piece: Piece) -> Iterator[int]:
-        staging, parts = self._place(piece.parts)
-        with (
-            blaming(self._target.joinpath(*piece.parts)),
-            staging.file(parts, piece.mode, piece.mtime_ns) as fd,
-        ):
-            if os.fstat(fd).st_size != piece.size:
-                os.ftruncate(fd, piece.size)
-            yield fd
+    def has_any_of(self, pieces: Sequence[Piece]) -> bool:
+        files = self._plan.files
+        return any(files[index].old or files[index].is_resumed for index, _, _ in pieces)
 
-    # ---- What is there already ----
-
-    def has(self, batch: Sequence[Piece], buffer: memoryview) -> list[bool]:
-        """Takes the pieces that an earlier attempt or the target has, and says which they are."""
+    def look_up(self, pieces: Sequence[Piece], buffer: memoryview) -> list[Known]:
         found = []
-        for pieces in _files_of(batch):
-            has = [False] * len(pieces)
-            if all(piece.kind in (Kind.DATA, Kind.HOLE) for piece in pieces):
-                staging, parts = self._place(pieces[0].parts)
-                if staging.is_resumed and staging.take_over(parts):
-                    with self._staged(pieces[0]) as fd:
-                        has = [_holds(fd, piece, buffer) for piece in pieces]
-                if self.exists and not any(has):
-                    with contextlib.suppress(OSError):
-                        has = self._keep(pieces, buffer)
-            found += has
+        for index, offset, length in pieces:
+            file, known = self._plan.files[index], Known()
+            if file.is_resumed:
+                known = Known(_digest_at(file.staged, offset, buffer[:length], True), True)
+            if file.old and not known.digest:
+                is_sparse = file.entry.room < file.entry.size
+                known = Known(_digest_at(file.target, offset, buffer[:length], is_sparse))
+            found.append(known)
         return found
 
-    def _keep(self, pieces: list[Piece], buffer: memoryview) -> list[bool]:
-        first = pieces[0]
-        path = self._target.joinpath(*first.parts)
-        if not stat.S_ISREG((status := path.lstat()).st_mode) or not has_no_links(path):
-            return [False] * len(pieces)
-        with open(path, "rb", 0) as old:
-            has = [_holds(old.fileno(), piece, buffer) for piece in pieces]
-        with self._lock:
-            for piece in itertools.compress(pieces, has):
-                kept = self._kept.setdefault(first.parts, _Kept(first, status))
-                kept.nbytes += piece.length
-                kept.data.extend((piece.offset, piece.offset + piece.length))
-        return has
+    def read_back(self, piece: Piece, digest: str, place: memoryview) -> bool:
+        """For another host. The file may be in either of its places."""
+        file = self._plan.files[piece[0]]
+        paths = file.staged, file.target
+        return any(_digest_at(path, piece[1], place, False) == digest for path in paths)
 
-    def _complete(self, kept: _Kept) -> bool:
-        """Returns True if the old file can simply stay."""
-        piece, path = kept.piece, self._target.joinpath(*kept.piece.parts)
-        with open(path, "rb", 0) as old:
-            status = os.fstat(old.fileno())
-            if signature_of(status)[:-1] != signature_of(kept.status)[:-1]:
-                raise OSError(errno.ESTALE, "it changed during the copy; copy again", str(path))
-            is_same = (stat.S_IMODE(status.st_mode), status.st_mtime_ns) == (
-                piece.mode,
-                piece.mtime_ns,
-            )
-            may_change = status.st_nlink == 1 and status.st_uid == os.geteuid()
-            if kept.nbytes == piece.size == status.st_size and (is_same or may_change):
-                return True
-            with self._staged(piece) as fd:
-                for start, end in zip(kept.data[::2], kept.data[1::2], strict=True):
-                    _clear(fd, start, end)
-                    for extent in data_extents(old.fileno(), start, end):
-                        for at, length in _slices(*extent):
-                            _write(fd, os.pread(old.fileno(), length, at), at)
-        return False
+    def write(self, arrivals: Sequence[Arrival]) -> None:
+        for index, group in itertools.groupby(arrivals, lambda arrival: arrival.piece[0]):
+            file, some = self._plan.files[index], list(group)
+            try:
+                for arrival in some:
+                    _verify(arrival)
+                with self._locks[index % len(self._locks)]:
+                    if any(arrival.verdict is False for arrival in some):
+                        file.has_failed = True  # the sender will say why
+                    if not file.has_failed:
+                        self._write_file(file, some)
+            except OSError as error:
+                if not file.has_failed:
+                    file.has_failed = True
+                    self._plan.note(error, file.target)
 
-    # ---- What arrives ----
+    def _write_file(self, file: File, arrivals: list[Arrival]) -> None:
+        size, changes = file.entry.size, []
+        for arrival in arrivals:
+            file.arrived_bytes += arrival.piece[2]
+            if arrival.verdict is True and not arrival.known.is_staged:
+                file.kept.append(arrival.piece[1])
+            else:
+                changes.append(arrival)
+        is_whole = file.arrived_bytes == size
+        if is_whole and not changes and self._may_stay(file):
+            return
+        if file.old and (changes or is_whole) and not os.access(file.target, os.W_OK):
+            raise PermissionError(errno.EACCES, _PROTECTED)
+        if changes or is_whole:
+            # The kernel applies the umask, and all that the directory hands down.
+            flags = os.O_RDWR | os.O_NOFOLLOW | (0 if file.is_made else os.O_CREAT | os.O_EXCL)
+            fd = os.open(file.staged, flags, file.entry.mode & 0o777 | 0o600)
+            try:
+                file.is_made = True
+                for (_, offset, length), _, verdict, data in changes:
+                    if verdict is not True:
+                        self._store(file, fd, offset, length, data)
+                is_owned = not is_whole or self._complete(file, fd)
+            finally:
+                os.close(fd)
+            if is_whole:
+                self._set_aside(file, is_owned)
 
-    def write(self, batch: Sequence[Piece], buffer: memoryview) -> None:
-        """Their data lies end to end in the buffer."""
-        for pieces in _files_of(batch):
-            stored = [piece for piece in pieces if piece.kind in (Kind.DATA, Kind.HOLE)]
-            with self._staged(stored[0]) if stored else contextlib.nullcontext(-1) as fd:
-                for piece in stored:
-                    if piece.kind is Kind.HOLE:
-                        _clear(fd, piece.offset, piece.offset + piece.length)
-                    data, buffer = _verified(piece, buffer[: piece.nbytes]), buffer[piece.nbytes :]
-                    with self._writing[hash(piece.parts) % len(self._writing)]:
-                        _write(fd, data, piece.offset)
-            for piece in pieces:
-                with blaming(self._target.joinpath(*piece.parts)):
-                    self._write_other(piece)
+    def _store(self, file: File, fd: int, offset: int, length: int, data: memoryview) -> None:
+        """Without data it is a hole. An earlier attempt may have left anything there."""
+        if data and file.entry.room == file.entry.size:
+            return _write(fd, data, offset)
+        if file.is_resumed and os.pread(fd, length, offset).strip(b"\0"):
+            return _write(fd, data or bytes(length), offset)
+        return _write_sparsely(fd, data, offset) if data else None
 
-    def _write_other(self, piece: Piece) -> None:
-        if piece.kind is Kind.DIRECTORY:
-            staging, parts = self._place(piece.parts)
-            staging.make_directory(parts, piece.mode)
-        elif piece.kind in (Kind.LINK, Kind.FAILED) and self._later:
-            with self._lock:
-                self._later.write(
-                    json.dumps([piece.parts, piece.text * (piece.kind is Kind.LINK)]) + "\n"
-                )
+    def _may_stay(self, file: File) -> bool:
+        """The old file, if all its pieces are right, and its time concerns no other name."""
+        entry, old = file.entry, file.old
+        if not old or old.st_size != entry.size or len(file.kept) * PIECE_BYTES < entry.size:
+            return False
+        _check_is_as_planned(file)
+        if old.st_mtime_ns != entry.mtime_ns:
+            if old.st_nlink > 1 and os.access(file.target, os.W_OK):
+                return False
+            _attributes.set_time(file.target, entry.mtime_ns)
+        if file.is_made:
+            os.unlink(file.staged)
+        file.staged = ""
+        self._whole.append(file)
+        return True
 
-    def _noted(self) -> Iterator[tuple[tuple[str, ...], str]]:
-        assert self._later
-        self._later.seek(0)
-        return ((tuple(parts), link) for parts, link in map(json.loads, self._later))
+    def _complete(self, file: File, fd: int) -> bool:
+        """Returns whether it can be renamed into place, and needs not be written there."""
+        entry = file.entry
+        if file.kept:
+            with open(file.target, "rb", 0) as old:
+                for offset in file.kept:
+                    place = memoryview(bytearray(min(PIECE_BYTES, entry.size - offset)))
+                    is_data = read_piece(old.fileno(), offset, place, may_be_hole=True) != HOLE
+                    self._store(file, fd, offset, len(place), place if is_data else place[:0])
+            _check_is_as_planned(file)
+        if file.is_resumed or file.kept or entry.room < entry.size:
+            os.ftruncate(fd, entry.size)
+        _attributes.set_time(fd, entry.mtime_ns)
+        if file.old:
+            return _attributes.take_place_of(fd, file.target, file.old)
+        if missing := ~entry.mode & 0o600:
+            _attributes.set_mode(fd, os.fstat(fd).st_mode & ~missing)
+        return True
+
+    def _set_aside(self, file: File, is_owned: bool) -> None:
+        file.is_written_in_place = not is_owned
+        if self._plan.is_tight and file.old:
+            _publishing.publish_one(file)
+            file.staged = ""
+        self._whole.append(file)
 
     def finish(self) -> None:
-        for parts in (parts for parts, link in self._noted() if not link):
-            self._kept.pop(parts, None)
-            Staging.remove(*self._place(parts))
-        staying = [kept.piece for kept in self._kept.values() if self._complete(kept)]
-        for piece in staying:
-            Staging.remove(*self._place(piece.parts))
-        for parts, link in self._noted():
-            if link:
-                with blaming(self._target.joinpath(*parts)):
-                    Staging.make_link(*self._place(parts), link)
-        for staging in self._stagings.values():
-            staging.prepare()
-        for piece in staying:
-            _set_attributes(self._target.joinpath(*piece.parts), piece)
-        for staging in self._stagings.values():
-            staging.publish()
+        plan = self._plan
+        for file in plan.files.values():
+            if file.has_failed and file.is_made:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(file.staged)
+        for link in plan.links:  # after all files, so that none is written through one
+            try:
+                os.symlink(link.entry.link, link.staged)
+                self._whole.append(link)
+            except OSError as error:
+                if error.errno in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):
+                    error = OSError(error.errno, "this drive has no links; copy without --links")
+                plan.note(error, link.target)
+        self.whole_files += len(self._whole)
+        self.whole_files -= _publishing.publish(plan, [file for file in self._whole if file.staged])
+        self._is_done = True
 
 
-def _clear(fd: int, start: int, end: int) -> None:
-    """An earlier attempt may have left data where the source has none."""
-    for extent in data_extents(fd, start, end):
-        for at, length in _slices(*extent):
-            if os.pread(fd, length, at).strip(b"\0"):
-                _write(fd, bytes(length), at)
+def _digest_at(path: str, offset: int, place: memoryview, may_be_hole: bool) -> str | None:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        return read_piece(fd, offset, place, may_be_hole=may_be_hole)
+    except OSError:
+        return None
+    finally:
+        os.close(fd)
 
 
-def _set_attributes(path: Path, piece: Piece) -> None:
-    status = path.lstat()
-    if stat.S_IMODE(status.st_mode) != piece.mode & 0o777:
-        path.chmod(piece.mode & 0o777)
-    if status.st_mtime_ns != piece.mtime_ns:
-        os.utime(path, ns=(piece.mtime_ns, piece.mtime_ns))
+def _check_is_as_planned(file: File) -> None:
+    """Not by ctime, which also moves when another name of the file is replaced."""
+    now, then = os.lstat(file.target), file.old
+    if not then or (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+        raise OSError(errno.ESTALE, "something else has changed it during the copy")
 
 
 class DeviceSink:
     """A device or a pipe takes one file's bytes in order, as they come."""
 
-    is_in_order, exists = True, False
+    is_in_order, is_new_folder, wanted = True, False, (0,)
+    whole_files = unchanged_files = unchanged_bytes = 0
 
     def __init__(self, target: Path) -> None:
-        self._target, self._fd, self._offset = target, -1, 0
-        self._is_closed, self._using = False, threading.Lock()
+        self._target, self._fd, self.problems = target, -1, Problems()
+        self._is_closed = self._has_failed = False
 
-    def check(self, batch: Sequence[Piece]) -> None:
-        pass
-
-    def has(self, batch: Sequence[Piece], buffer: memoryview) -> list[bool]:
-        return [False] * len(batch)
-
-    def open(self) -> bool:
+    def open(self, entries: Manifest, *, compares_contents: bool) -> None:
         """Waits for a pipe's reader."""
-        with self._using:
+        with self._blamed():
             while self._fd < 0 and not self._is_closed:
                 try:
                     self._fd = os.open(self._target, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
@@ -289,29 +281,47 @@ class DeviceSink:
                     if error.errno != errno.ENXIO or not self._target.is_fifo():
                         raise
                     time.sleep(_PAUSE)
+
+    def abandoned(self) -> list[str]:
+        return []
+
+    def has_any_of(self, pieces: Sequence[Piece]) -> bool:
         return False
 
-    def write(self, batch: Sequence[Piece], buffer: memoryview) -> None:
-        with self._using, blaming(self._target):
-            for piece in [piece for piece in batch if piece.nbytes and not self._is_closed]:
-                if piece.parts or piece.offset != self._offset:
-                    return  # the file has failed, and the sender will say why
-                data, buffer = _verified(piece, buffer[: piece.nbytes]), buffer[piece.nbytes :]
-                self._offset += len(data)
-                while data and not self._is_closed:
+    def look_up(self, pieces: Sequence[Piece], buffer: memoryview) -> list[Known]:
+        return [Known()] * len(pieces)
+
+    def read_back(self, piece: Piece, digest: str, place: memoryview) -> bool:
+        return False
+
+    def write(self, arrivals: Sequence[Arrival]) -> None:
+        with self._blamed():
+            for arrival in arrivals:
+                _verify(arrival)
+                self._has_failed |= arrival.verdict is False  # the sender will say why
+                data = arrival.data or memoryview(bytes(arrival.piece[2]))
+                while data and not self._is_closed and not self._has_failed:
                     try:
                         data = data[os.write(self._fd, data) :]
                     except BlockingIOError:
                         (poller := select.poll()).register(self._fd, select.POLLOUT)
                         poller.poll(_PAUSE * 1000)
 
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise blamed(error, str(self._target)) from None
+
     def finish(self) -> None:
-        with self._using, blaming(self._target):
-            sync(self._fd)
+        with self._blamed():
+            _publishing.sync(self._fd)
+        self.whole_files = int(not self._has_failed)
+
+    def interrupt(self) -> None:
+        self._is_closed = True
 
     def close(self) -> None:
-        self._is_closed = True
-        with self._using:
-            if self._fd >= 0:
-                os.close(self._fd)
-            self._fd = -1
+        if self._fd >= 0:
+            os.close(self._fd)

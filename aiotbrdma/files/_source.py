@@ -1,197 +1,184 @@
-"""Reading files and trees in batches. All of this blocks, and so runs on threads."""
+"""Listing and reading what is copied. All of this blocks, and so runs on threads."""
 
-import contextlib
 import errno
-import itertools
 import os
 import stat
-import threading
-from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from array import array
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
 
-from xxhash import xxh3_128_hexdigest
-
-from aiotbrdma.files._paths import Scope, Selection, stat_source
-from aiotbrdma.files._pieces import (
-    BATCH_BYTES,
-    BATCH_PIECES,
-    PIECE_BYTES,
+from aiotbrdma.files._manifest import (
+    PAGE_ENTRIES,
     STAGING_PREFIX,
-    Kind,
+    Group,
+    Manifest,
     Piece,
-    data_extents,
-    signature_of,
+    Problems,
+    Verdict,
+    pack,
+    read_piece,
+    statuses_in,
     stays_inside,
 )
+from aiotbrdma.files._paths import Scope, Selection, stat_source
 
-MAX_PROBLEMS = 1000
-
-
-class Entry(NamedTuple):
-    """A directory, a link, or a whole file, as the walk found it."""
-
-    piece: Piece
-    path: str = ""
-    status: os.stat_result | None = None
+# It changes whenever the file is written or replaced, even if its time is set back.
+_identity_of = attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
+_LATEST_NS = 2**63 - 1
 
 
 class _Step(NamedTuple):
-    parts: tuple[str, ...]
     path: str
-    # The directories above it, and how many of the nearest were reached by no link.
+    # Where it lies on this host.
+    place: str
+    # The directories above it, and how many of the nearest were reached by no link. That is -1 for
+    # what was typed.
     above: frozenset[tuple[int, int]] = frozenset()
     depth: int = -1
-
-
-Batch: TypeAlias = list[tuple[Piece, Entry]]
 
 
 class Source:
     """What cannot be read is noted as a problem, and the rest goes on."""
 
     def __init__(self, selection: Selection, scope: Scope, *, keeps_links: bool) -> None:
-        self.offer, self._paths, self._contents = (
-            selection.offer,
-            selection.paths,
-            selection.contents,
-        )
+        self.header, self._selection = selection.header, selection
         self._scope, self._keeps_links = scope, keeps_links
-        # Each is an errno and a text, as it is sent.
-        self.problems: list[list[int | str]] = []
-        self.problem_count = self.lost_files = 0
-        self._failed: set[tuple[str, ...]] = set()
-        self._lock = threading.Lock()
+        roots = [scope.root] if scope.root else selection.roots
+        self._roots = {os.path.realpath(root) for root in roots}
+        self.entries = Manifest()
+        self.problems, self._failed = Problems(), set[int]()
+        # Where the directories lie on this host, and the files that were typed or are linked to.
+        self._places: dict[str, str] = {}
+        # The hash of each entry's identity.
+        self._signatures = array("q")
         for failure in selection.failures:
             self._note(failure)
 
     def _note(self, error: OSError) -> None:
-        self.problem_count += 1
-        if len(self.problems) < MAX_PROBLEMS:
-            self.problems.append([error.errno or errno.EIO, self._scope.describe(error)])
-
-    def _fail(self, entry: Entry, error: OSError) -> Piece:
-        with self._lock:
-            if entry.piece.parts not in self._failed:
-                self._failed.add(entry.piece.parts)
-                self.lost_files += 1
-                self._note(OSError(error.errno, error.strerror, entry.path))
-        return Piece(entry.piece.parts, Kind.FAILED)
+        self.problems.note(error.errno, self._scope.describe(error))
 
     # ---- Walking ----
 
-    def walk(self, *, notes_problems: bool = False) -> Iterator[Entry]:
-        if self.offer.several:
-            yield Entry(Piece((), Kind.DIRECTORY))
+    def walk(self) -> Iterator[None]:
+        """Fills `entries`, and pauses after each directory."""
+        if self.header.several:
+            self._add_other("", stat.S_IFDIR)
         steps = [
-            _Step((name,) if name else (), path, depth=0 if name in self._contents else -1)
-            for name, path in reversed(self._paths.items())
+            _Step(name, place, depth=0 if name in self._selection.contents else -1)
+            for name, place in reversed(self._selection.paths.items())
+            if not name.startswith(STAGING_PREFIX)
         ]
         while steps:
-            step = steps.pop()
-            if step.parts and step.parts[-1].startswith(STAGING_PREFIX):
-                continue
             try:
-                entry = self._visit(step, steps)
+                self._visit(steps.pop(), steps)
             except OSError as error:
-                if notes_problems:
-                    with self._lock:
-                        self._note(error)
-            else:
-                yield entry
+                if not self.entries:
+                    raise
+                self._note(error)
+            yield
 
-    def _visit(self, step: _Step, steps: list[_Step]) -> Entry:
-        parts, path, above, depth = step
-        if is_link := os.path.islink(path):
-            if self._keeps_links and stays_inside(text := os.readlink(path), depth):
-                return Entry(Piece(parts, Kind.LINK, text=text))
-            self._scope.check(path)
-        status = stat_source(path)
-        mode, identity = status.st_mode & 0o777, (status.st_dev, status.st_ino)
+    def _add_other(self, path: str, mode: int, link: str = "") -> None:
+        directory, _, name = path.rpartition("/")
+        self.entries.add(Group(directory, [name], [mode], link=link))
+        self._signatures.append(0)
+
+    def _add_files(self, directory: str, names: list[str], statuses: list[os.stat_result]) -> None:
+        modes = array("q", [stat.S_IFREG | status.st_mode & 0o777 for status in statuses])
+        sizes = array("q", [status.st_size for status in statuses])
+        rooms = array("q", [status.st_blocks * 512 for status in statuses])
+        self.entries.add(Group(directory, names, modes, _times_of(statuses), sizes, rooms))
+        self._signatures.extend(map(hash, map(_identity_of, statuses)))
+
+    def _visit(self, step: _Step, steps: list[_Step]) -> None:
+        path, place, above, depth = step
+        if is_link := os.path.islink(place):
+            may_stay = stays_inside(text := os.readlink(place), depth)
+            if self._keeps_links and may_stay:
+                return self._add_other(path, stat.S_IFLNK, text)
+            self._check_link(step, "; --links copies it as a link" if may_stay else "")
+        status = stat_source(place)
+        self._places[path] = place
         if stat.S_ISREG(status.st_mode):
-            piece = Piece(parts, Kind.DATA, mode, status.st_mtime_ns, status.st_size)
-            return Entry(piece, path, status)
-        if identity in above:
-            advice = "; --links copies it as a link" * (not self._keeps_links)
-            raise OSError(errno.ELOOP, f"it is a link to a directory above it{advice}", path)
-        inner = above | {identity}, 0 if is_link else depth + 1
-        names = sorted(os.listdir(path), reverse=True)
-        steps += [_Step((*parts, name), os.path.join(path, name), *inner) for name in names]
-        return Entry(Piece(parts, Kind.DIRECTORY, mode))
+            directory, _, name = path.rpartition("/")
+            return self._add_files(directory, [name], [status])
+        prefix = f"{path}/" if path else ""
+        names = sorted([name for name in os.listdir(place) if not name.startswith(STAGING_PREFIX)])
+        if skipped := self._selection.skipped:
+            names = [name for name in names if prefix + name not in skipped]
+        self._add_other(path, status.st_mode & (stat.S_IFDIR | 0o777))
+        inner = above | {(status.st_dev, status.st_ino)}, 0 if is_link else depth + 1
+        for name in reversed(self._add_plain_files(path, names)):
+            steps.append(_Step(prefix + name, os.path.join(place, name), *inner))
+        return None
 
-    # ---- Batches ----
+    def _add_plain_files(self, directory: str, names: list[str]) -> list[str]:
+        """Adds the regular files among the names, which need no visit. Returns the others."""
+        others = []
+        for start in range(0, len(names), PAGE_ENTRIES):
+            some, files, statuses = names[start : start + PAGE_ENTRIES], [], []
+            for name, status in zip(some, statuses_in(self._places[directory], some), strict=True):
+                if status and stat.S_ISREG(status.st_mode):
+                    files.append(name)
+                    statuses.append(status)
+                else:
+                    others.append(name)
+            if files:
+                self._add_files(directory, files, statuses)
+        return others
 
-    def batches(self, *, keeps_holes: bool) -> Iterator[Batch]:
-        batch: Batch = []
-        room = BATCH_BYTES
-        for entry in self.walk(notes_problems=True):
-            for piece in self._pieces(entry, keeps_holes):
-                if piece.nbytes > room or len(batch) == BATCH_PIECES:
-                    yield batch
-                    batch, room = [], BATCH_BYTES
-                batch.append((piece, entry))
-                room -= piece.nbytes
-        yield batch
+    def _check_link(self, step: _Step, advice: str) -> None:
+        self._scope.check(step.place)
+        if not os.path.exists(step.place):
+            raise OSError(errno.ENOENT, f"it is a broken link{advice}", step.place)
+        if step.depth >= 0:
+            self._check_is_inside(os.path.realpath(step.place), step.place)
+        if ((status := os.stat(step.place)).st_dev, status.st_ino) in step.above:
+            raise OSError(errno.ELOOP, f"it is a link to a directory above it{advice}", step.place)
 
-    def _pieces(self, entry: Entry, keeps_holes: bool) -> Iterator[Piece]:
-        whole, reached = entry.piece, 0
-        if not entry.status or not whole.size:
-            yield whole
-            return
-        extents = [(0, whole.size)]
-        if keeps_holes and entry.status.st_blocks * 512 < whole.size:
-            try:
-                with self._opened(entry) as fd:
-                    extents = list(data_extents(fd, 0, whole.size))
-            except OSError as error:
-                yield self._fail(entry, error)
-                return
-        for start, end in [*extents, (whole.size, whole.size)]:
-            if reached < start:
-                yield whole._replace(kind=Kind.HOLE, offset=reached, length=start - reached)
-            for offset in range(start, end, PIECE_BYTES):
-                if whole.parts in self._failed:
-                    return
-                yield whole._replace(offset=offset, length=min(end - offset, PIECE_BYTES))
-            reached = end
+    def _check_is_inside(self, real: str, place: str) -> None:
+        while real not in self._roots and not self._scope.follows_links:
+            if real == "/":
+                cause = (
+                    "it is a link that leads out of the folder; --follow-links sends what is there"
+                )
+                raise PermissionError(errno.EACCES, cause, place)
+            real = real.rpartition("/")[0] or "/"
 
-    @contextlib.contextmanager
-    def _opened(self, entry: Entry) -> Iterator[int]:
-        """Raises afterwards unless it is still the file that the walk found."""
-        assert entry.status
-        fd = os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    # ---- Reading ----
+
+    def read(
+        self, pieces: Sequence[Piece], known: Sequence[str | None], buffer: memoryview
+    ) -> tuple[list[Verdict], int]:
+        return pack(pieces, known, buffer, self._read_piece)
+
+    def _read_piece(self, piece: Piece, _theirs: str | None, data: memoryview) -> Verdict:
+        """Returns False unless it is still the file that the walk found."""
+        index, offset, _ = piece
+        entry = self.entries[index]
+        directory, _, name = entry.path.rpartition("/")
+        place = self._places.get(entry.path) or f"{self._places[directory].rstrip('/')}/{name}"
         try:
-            # A link may have been put in its place since the walk.
-            self._scope.check(f"/proc/self/fd/{fd}", entry.path)
-            yield fd
-            if signature_of(os.fstat(fd)) != signature_of(entry.status):
-                raise _changed()
-        finally:
-            os.close(fd)
-
-    def read(self, batch: Batch, buffer: memoryview) -> list[Piece]:
-        """Their data lies end to end in the buffer. Returns them with their digests."""
-        pieces: list[Piece] = []
-        for entry, group in itertools.groupby(batch, key=lambda pair: pair[1]):
-            some = [piece for piece, _ in group]
-            if any(piece.nbytes for piece in some):
-                try:
-                    some = self._read_file(entry, some, buffer)
-                except OSError as error:
-                    some = [self._fail(entry, error)]
-            buffer = buffer[sum(piece.nbytes for piece in some) :]
-            pieces += some
-        return pieces
-
-    def _read_file(self, entry: Entry, pieces: list[Piece], buffer: memoryview) -> list[Piece]:
-        read = []
-        with self._opened(entry) as fd:
-            for piece in pieces:
-                data, buffer = buffer[: piece.nbytes], buffer[piece.nbytes :]
-                if data and os.preadv(fd, [data], piece.offset) < len(data):
-                    raise _changed()
-                read.append(piece._replace(text=xxh3_128_hexdigest(data)))
-        return read
+            fd = os.open(place, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            try:
+                digest = read_piece(fd, offset, data, may_be_hole=entry.room < entry.size)
+                if digest is None or hash(_identity_of(os.fstat(fd))) != self._signatures[index]:
+                    raise OSError(errno.ESTALE, "it changed while it was copied")
+                # A link may have taken the place of a directory above it during the walk.
+                self._check_is_inside(os.readlink(f"/proc/self/fd/{fd}"), place)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            if index not in self._failed:
+                self._failed.add(index)
+                self._note(OSError(error.errno, error.strerror, place))
+            return False
+        return digest
 
 
-def _changed() -> OSError:
-    return OSError(errno.ESTALE, "it changed while it was copied; copy again")
+def _times_of(statuses: list[os.stat_result]) -> Sequence[int]:
+    times = [status.st_mtime_ns for status in statuses]
+    try:
+        return array("q", times)
+    except OverflowError:  # some file systems keep years beyond 2262
+        return [max(-_LATEST_NS, min(time, _LATEST_NS)) for time in times]

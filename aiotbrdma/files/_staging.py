@@ -1,228 +1,198 @@
 """Where a copy grows until it is whole. All of this blocks, and so runs on threads.
 
 The staging directory holds a file `version`, which is also the lock, and the tree of each attempt,
-named 1, 2 and so on. An attempt takes over the files of earlier ones as the sender names them. No
-record says what they hold: their bytes are compared by digest.
+named 1, 2 and so on. An attempt takes over the files of earlier ones that it still needs. No record
+says what they hold: their bytes are compared by digest. A file `several` marks a copy of several
+sources, whose name changes with them, so that another such copy may take its files over too.
 """
 
 import contextlib
 import errno
 import fcntl
 import hashlib
-import itertools
 import os
 import shutil
-import stat
-import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Iterator
 
-from aiotbrdma.files._pieces import STAGING_PREFIX, Kind
+from aiotbrdma.files._manifest import COARSEST_TIME_NS, STAGING_PREFIX
 
 _VERSION = b"1\n"
-# A file system commits the syncs that wait together.
-_SYNCS_AT_ONCE = 16
+# The steps in which file systems keep times: FAT's, those of old ones, exFAT's, NTFS's and so on.
+_TIME_STEPS_NS = COARSEST_TIME_NS, 10**9, 10**7, 10**6, 1000, 100
 
 
-@contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blamed(error: OSError, path: str) -> OSError:
     """Errors name the copy, and not the hidden place where it grows."""
+    cause = error.strerror
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        cause = "the disk is full; make room and copy again, which goes on from here"
+    return OSError(error.errno, cause, path)
+
+
+def is_real_directory(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _lock(directory: str, flags: int = 0) -> int:
+    fd = os.open(f"{directory}/version", os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
     try:
-        yield
-    except OSError as error:
-        cause = error.strerror
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            cause = "the disk is full; make room and copy again, which goes on from here"
-        raise OSError(error.errno, cause, str(path)) from None
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.read(fd, 64) not in (b"", _VERSION):
+            advice = "a newer aiotbrdma began this copy; upgrade, or delete that directory"
+            raise OSError(errno.EPROTO, advice, directory)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
 
 
-def is_real_directory(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
+def _attempts(directory: str) -> list[str]:
+    """The latest first."""
+    numbers = [int(name) for name in os.listdir(directory) if name.isascii() and name.isdigit()]
+    return [f"{directory}/{number}" for number in sorted(numbers, reverse=True)]
 
 
-def has_no_links(path: Path) -> bool:
-    return os.path.realpath(path) == str(path)
+def _delete(path: str) -> None:
+    shutil.rmtree(path) if is_real_directory(path) else os.unlink(path)
 
 
-def check_fit(kind: Kind, target: Path) -> None:
-    """Only a file or a link is ever replaced, and only by one of those."""
+def _remove(directory: str, lock: int) -> None:
+    """The lock is closed first, since NFS and FUSE keep a file that is deleted while it is open."""
     try:
-        mode = target.lstat().st_mode
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    if kind is Kind.DIRECTORY:
-        fits = stat.S_ISDIR(mode)
-    else:
-        fits = stat.S_ISREG(mode) or (
-            stat.S_ISLNK(mode) and (kind is Kind.LINK or not target.is_dir())
-        )
-    if not fits:
-        name = {Kind.DIRECTORY: "directory", Kind.LINK: "link"}.get(kind, "file")
-        cause = f"it is in the way of a {name} of that name; move it, or copy elsewhere"
-        raise FileExistsError(errno.EEXIST, cause, str(target))
+        for name in set(os.listdir(directory)) - {"version"}:
+            _delete(f"{directory}/{name}")
+    finally:
+        os.close(lock)
+    with contextlib.suppress(OSError):  # another copy has begun
+        os.unlink(f"{directory}/version")
+        os.rmdir(directory)
+
+
+def _files_in(directory: str) -> Iterator[str]:
+    for attempt in _attempts(directory):
+        if not is_real_directory(attempt):
+            yield attempt
+        yield from (f"{at}/{name}" for at, _, names in os.walk(attempt) for name in names)
 
 
 class Staging:
-    def __init__(self, target: Path, name: str) -> None:
-        self.target = target
-        name = STAGING_PREFIX + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
-        self.directory = (target if is_real_directory(target) else target.parent) / name
-        self.is_resumed = False
-        self._opening = threading.Lock()
+    def __init__(self, target: str, name: str, *, is_several: bool = False) -> None:
+        self.target, self._is_several = target, is_several
+        self._name = STAGING_PREFIX + hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
+        self.home = target if is_real_directory(target) else os.path.dirname(target)
+        self.directory = self.tree = os.path.join(self.home, self._name)
         self._lock_fd = -1
-        self._earlier: list[Path] = []
-        self._tree = self.directory
+        # The trees of earlier attempts, each with the other staging directory that it lies in.
+        self._earlier: list[tuple[str, str | None]] = []
+        self._others: dict[str, int] = {}
+        self._superseded: set[str] = set()
+
+    @property
+    def is_resumed(self) -> bool:
+        return bool(self._earlier)
 
     def open(self) -> None:
-        with blaming(self.target):
-            self.directory.mkdir(0o700, exist_ok=True)
-        if self.directory.is_symlink():
-            raise OSError(errno.ELOOP, "a link is in the way", str(self.directory))
-        self._lock_fd = os.open(
-            self.directory / "version", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600
-        )
+        if self._lock_fd >= 0:
+            return
         try:
-            fcntl.flock(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.directory, 0o700)
+            if not is_real_directory(self.directory):
+                raise OSError(errno.ELOOP, f"{self._name} is in the way")
+            self._lock_fd = _lock(self.directory, os.O_CREAT)
+            os.pwrite(self._lock_fd, _VERSION, 0)
+            if self._is_several:
+                os.close(os.open(f"{self.directory}/several", os.O_CREAT | os.O_NOFOLLOW, 0o600))
         except BlockingIOError:
             raise BlockingIOError(
-                errno.EBUSY, "another copy to it is running", str(self.target)
+                errno.EBUSY, "another copy to it is running", self.target
             ) from None
-        if os.read(self._lock_fd, 64) not in (b"", _VERSION):
-            advice = "a newer aiotbrdma began this copy; upgrade, or delete that directory"
-            raise OSError(errno.EPROTO, advice, str(self.directory))
-        with blaming(self.target):
-            os.pwrite(self._lock_fd, _VERSION, 0)
-        attempts = sorted(
-            int(name) for name in os.listdir(self.directory) if name.isascii() and name.isdigit()
-        )
-        self._earlier = [self.directory / str(number) for number in reversed(attempts)]
-        self._tree = self.directory / str(max(attempts, default=0) + 1)
-        self.is_resumed = bool(attempts)
+        except OSError as error:
+            raise error if error.errno == errno.EPROTO else blamed(error, self.target) from None
+        attempts = _attempts(self.directory)
+        self.tree = f"{self.directory}/{int(os.path.basename(attempts[0])) + 1 if attempts else 1}"
+        self._earlier = [(attempt, None) for attempt in attempts]
+        self._find_others()
 
-    def close(self) -> None:
-        if self._lock_fd >= 0:
-            os.close(self._lock_fd)
-            self._lock_fd = -1
+    def _neighbours(self) -> list[str]:
+        with contextlib.suppress(OSError):
+            names = (name for name in os.listdir(self.home) if name.startswith(STAGING_PREFIX))
+            paths = (os.path.join(self.home, name) for name in names if name != self._name)
+            return sorted(filter(is_real_directory, paths))
+        return []
 
-    # ---- The tree of this attempt ----
+    def _find_others(self) -> None:
+        """This copy's lies beside the target, if that was made after the copy began."""
+        others = [os.path.join(os.path.dirname(self.target), self._name)]
+        if self._is_several:
+            others = [path for path in self._neighbours() if os.path.exists(f"{path}/several")]
+        for other in others:
+            if other != self.directory and is_real_directory(other):
+                with contextlib.suppress(OSError):  # it runs, or is another user's
+                    self._others[other] = _lock(other)
+                    self._earlier += [(attempt, other) for attempt in _attempts(other)]
 
-    def take_over(self, parts: Sequence[str]) -> bool:
-        """Returns whether the file is there now."""
-        path = self._tree.joinpath(*parts)
-        with self._opening:
-            for earlier in self._earlier:
-                left = earlier.joinpath(*parts)
-                if not path.exists() and has_no_links(left) and left.is_file():
-                    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                    left.rename(path)
-            return path.is_file()
+    def take_over(self, staged: str) -> bool:
+        """Moves what an earlier attempt has of this file into place, and says if there was any."""
+        for tree, other in self._earlier:
+            left = tree + staged.removeprefix(self.tree)
+            if os.path.isfile(left) and os.path.realpath(left) == left:
+                with contextlib.suppress(OSError):  # it is on another file system
+                    os.rename(left, staged)
+                    self._superseded.update([other] if other else [])
+                    return True
+        return False
 
-    @contextlib.contextmanager
-    def file(self, parts: Sequence[str], mode: int, mtime_ns: int) -> Iterator[int]:
-        path = self._tree.joinpath(*parts)
-        with self._opening:
-            try:
-                fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            except (FileNotFoundError, PermissionError):
-                path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                with contextlib.suppress(FileNotFoundError):
-                    path.chmod(0o600)  # an earlier piece has made it read-only
-                fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    def drop_earlier(self) -> None:
+        """What was not taken over only takes room."""
+        for tree, other in self._earlier:
+            if not other and os.path.lexists(tree):  # a lone file has been taken over
+                _delete(tree)
+        while self._others:
+            other, lock = self._others.popitem()
+            _remove(other, lock) if other in self._superseded else os.close(lock)
+        self._earlier = []
+
+    def time_step_ns(self) -> int:
+        """How finely the file system keeps times."""
+        self.open()
+        wanted = 1_500_000_001_999_999_999
+        with contextlib.suppress(OSError):
+            os.utime(path := f"{self.directory}/version", ns=(wanted, wanted))
+            kept = os.stat(path).st_mtime_ns
+            os.utime(path)
+            return next((s for s in _TIME_STEPS_NS if not kept % s and abs(wanted - kept) < s), 1)
+        return 1
+
+    def confuses(self, one: str, other: str) -> bool:
+        """Whether the file system takes these two names for one."""
+        self.open()
+        os.makedirs(probe := f"{self.directory}/probe", exist_ok=True)
         try:
-            yield fd
-            os.utime(fd, ns=(mtime_ns, mtime_ns))
-            with self._opening:
-                os.fchmod(fd, mode & 0o777)
+            with contextlib.suppress(OSError):
+                os.mkdir(f"{probe}/{one}")
+            return os.path.lexists(f"{probe}/{other}")
         finally:
-            os.close(fd)
+            shutil.rmtree(probe)
 
-    def make_directory(self, parts: Sequence[str], mode: int) -> None:
-        path = self._tree.joinpath(*parts)
-        path.mkdir(parents=True, exist_ok=True)
-        path.chmod(mode & 0o777 | stat.S_IRWXU)
+    def close(self, *, is_done: bool) -> None:
+        """What holds nothing goes in any case."""
+        while self._others:
+            os.close(self._others.popitem()[1])
+        lock, self._lock_fd = self._lock_fd, -1
+        if lock >= 0:
+            if is_done or not next(_files_in(self.directory), None):
+                _remove(self.directory, lock)
+            else:
+                os.close(lock)
 
-    def make_link(self, parts: Sequence[str], text: str) -> None:
-        """After all files, so that none is written through one."""
-        path = self._tree.joinpath(*parts)
-        if not has_no_links(path.parent):
-            raise OSError(errno.ELOOP, "the peer has put a link within a link")
-        path.symlink_to(text)
-
-    def remove(self, parts: Sequence[str]) -> None:
-        if has_no_links(path := self._tree.joinpath(*parts)):
-            path.unlink(missing_ok=True)
-
-    # ---- Putting it in its place ----
-
-    def prepare(self) -> None:
-        """Afterwards all is on the disk, and nothing stands in its way."""
-        if not self._tree.exists():
-            return
-        for new, target in _pairs(self._tree, self.target):
-            kind = Kind.LINK if new.is_symlink() else Kind.DIRECTORY if new.is_dir() else Kind.DATA
-            check_fit(kind, target)
-        inner = (Path(at, name) for at, a, b in os.walk(self._tree) for name in a + b)
-        paths = itertools.chain([self._tree], inner)
-        with blaming(self.target), ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
-            while some := list(itertools.islice(paths, 64 * _SYNCS_AT_ONCE)):
-                list(threads.map(_sync, some))
-
-    def publish(self) -> None:
-        moves = list(_pairs(self._tree, self.target)) if self._tree.exists() else []
-        for new, target in moves:
-            with blaming(target):
-                _replace(new, target)
-        for directory in {target.parent for _, target in moves}:
-            with contextlib.suppress(PermissionError):
-                _sync_path(directory)
-        shutil.rmtree(self.directory)
-
-
-def _pairs(tree: Path, target: Path) -> Iterator[tuple[Path, Path]]:
-    """The renames. Into a directory that exists they go entry by entry, and follow no link."""
-    waiting = [(tree, target)]
-    while waiting:
-        new, old = waiting.pop()
-        if is_real_directory(new) and is_real_directory(old):
-            waiting += [(entry, old / entry.name) for entry in new.iterdir()]
-        else:
-            yield new, old
-
-
-def _replace(new: Path, target: Path) -> None:
-    try:
-        new.replace(target)
-    except OSError as error:
-        if error.errno != errno.EBUSY or not new.is_file() or new.is_symlink():
-            raise
-        # A file that is mounted there, as in a container, can only be written to.
-        shutil.copyfile(new, target)
-        _sync_path(target)
-
-
-def _sync(path: Path) -> None:
-    if stat.S_ISLNK(mode := path.lstat().st_mode):
-        return
-    if mode & stat.S_IRUSR:
-        _sync_path(path)
-        return
-    path.chmod(0o600)
-    _sync_path(path)
-    path.chmod(stat.S_IMODE(mode))
-
-
-def _sync_path(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        sync(fd)
-    finally:
-        os.close(fd)
-
-
-def sync(fd: int) -> None:
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # it has nothing that could be synced
-            raise
+    def abandoned(self) -> Iterator[str]:
+        """Other copies' directories beside this one. Only their user knows if they are wanted."""
+        for other in self._neighbours():
+            with contextlib.suppress(OSError):  # it runs, or is another user's
+                lock = _lock(other)
+                if next(_files_in(other), None):
+                    os.close(lock)
+                    yield other
+                else:
+                    _remove(other, lock)

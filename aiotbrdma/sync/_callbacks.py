@@ -54,7 +54,8 @@ class CallbackThreads:
         """At exit, when Python 3.12 starts no more threads."""
         with self._changed:
             is_needed = bool(self._waiting) and not self._free_threads
-            self._free_threads += is_needed
+            if is_needed:
+                self._free_threads += 1
         if is_needed:
             self._work()
         with self._changed:
@@ -114,6 +115,17 @@ class LoopFuture(concurrent.futures.Future[_Result]):
         super().__init__()
         self._condition = _Condition()
         self.set_running_or_notify_cancel()
+        # Called whenever the outcome is looked at.
+        self.on_seen: Callable[[], object] = lambda: None
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.on_seen()
+        return error
+
+    def result(self, timeout: float | None = None) -> _Result:
+        self.exception(timeout)
+        return super().result()
 
     @classmethod
     def failed(cls, error: Exception) -> "LoopFuture[Any]":

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
+import socket
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self, cast
 
 import aiotbrdma as rdma
-from aiotbrdma._api.buffers import Buffer
-from aiotbrdma._api.channel import messenger_of
+from aiotbrdma._api.buffers import Buffer, Message
 from aiotbrdma._control.scheduler import RailEvents
 from aiotbrdma._engine.native import DETACHED
 from aiotbrdma._engine.receive import Receive
@@ -20,7 +23,7 @@ from aiotbrdma.sync._thread import LoopThread
 
 class Channel:
     def __init__(self, inner: rdma.Channel, thread: LoopThread) -> None:
-        self._inner, self._thread, self._messenger = inner, thread, messenger_of(inner)
+        self._inner, self._thread, self._messenger = inner, thread, inner._messenger
         self._waiter = Waiter(self._messenger.channel, thread)
 
     @property
@@ -35,10 +38,10 @@ class Channel:
         inner = self._thread.call(lambda: self._inner.region_dict(name, timeout))
         return RemoteDict(inner, self._waiter)
 
-    def attach(self, token: bytes) -> RemoteRegion:
+    def attach(self, token: bytes | bytearray | memoryview) -> RemoteRegion:
         return RemoteRegion(self._inner.attach(token), self._waiter)
 
-    def send(self, buffer: Buffer, *, timeout: float | None = None) -> None:
+    def send(self, buffer: Message, *, timeout: float | None = None) -> None:
         self._waiter.wait_for(lambda: self._messenger.send(buffer), timeout)
 
     # Nothing may follow `run_blocking` in these three, or Ctrl-C there would lose the message.
@@ -51,9 +54,9 @@ class Channel:
         size: int = self._messenger.recv_into(buffer).run_blocking(timeout)
         return size
 
-    def notification(self, *, timeout: float | None = None) -> rdma.Notification:
+    def notification(self, *, timeout: float | None = None) -> rdma.Notification[Region]:
         receive = self._messenger.notification(lambda region: Region(region, self._thread))
-        notice: rdma.Notification = receive.run_blocking(timeout)
+        notice: rdma.Notification[Region] = receive.run_blocking(timeout)
         return notice
 
     def __iter__(self) -> Iterator[bytearray]:
@@ -67,13 +70,21 @@ class Channel:
 
         return iter(next_message, None)  # unlike a generator, it outlives Ctrl-C
 
-    def start_send(self, buffer: Buffer) -> Future[None]:
+    def start_send(self, buffer: Message) -> Future[None]:
         """These three return at once. They keep their order with all other calls of the channel."""
+        send = self._messenger.send(buffer, DETACHED)
+
+        async def wait() -> None:
+            await asyncio.wait([self._messenger.channel.adopt(send)])
+            asyncio.Future.result(send)  # a failure counts as seen only by way of the future
+
         try:
-            send = self._messenger.send(buffer, DETACHED)
-        except (TypeError, ValueError) as error:
-            return LoopFuture.failed(error)
-        return self._thread.start(lambda: self._messenger.channel.adopt(send))
+            future = self._thread.start(wait)
+        except RuntimeError:  # the endpoint is closed
+            send.channel.forget(send)
+            raise
+        future.on_seen = lambda: send.channel.forget(send)
+        return future
 
     def start_recv(self, max_size: int = 2**30) -> Future[bytearray]:
         return self._start_receiving(lambda: self._messenger.recv(max_size))
@@ -91,8 +102,8 @@ class Channel:
         return future
 
     def flush(self) -> None:
-        """Waits for what `start_send` began. Every other transfer has ended when it returns."""
-        self._thread.call(self._inner.flush)
+        """Waits for what `start_send` began. Its failures go to the thread that began it."""
+        self._thread.call(functools.partial(self._messenger.flush, threading.current_thread()))
 
     def __repr__(self) -> str:
         return repr(self._inner)
@@ -113,6 +124,22 @@ class Connection(Channel):
     @property
     def closed(self) -> bool:
         return self._inner.closed
+
+    def call(
+        self, name: str, request: Buffer | Sequence[Buffer] = b"", *, timeout: float | None = None
+    ) -> bytearray:
+        return self._thread.call(lambda: self._inner.call(name, request), timeout)
+
+    def open_socket(self) -> socket.socket:
+        sock = self._thread.call(self._inner.open_socket, undo=socket.socket.close)
+        sock.setblocking(True)
+        return sock
+
+    def accept_socket(self, *, timeout: float | None = None) -> socket.socket:
+        put_back = self._inner._peer.tunnels.put_back
+        sock = self._thread.call(self._inner.accept_socket, timeout, put_back)
+        sock.setblocking(True)
+        return sock
 
     def regions(self) -> list[str]:
         return self._thread.call(self._inner.regions)
@@ -149,14 +176,15 @@ class Connection(Channel):
     def abort(self) -> None:
         self._thread.finish(self._inner.abort)
 
-    def wait_closed(self) -> None:
+    def wait_closed(self) -> Exception | None:
         self._thread.finish(self._inner.wait_closed)
+        return self._messenger.channel.session.ending()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._thread.finish(lambda: self._inner.__aexit__(kind))
+    def __exit__(self, kind: type[BaseException] | None, *more: object) -> None:
+        self._thread.finish(lambda: self._inner.__aexit__(kind, *more))
 
 
 _twins: weakref.WeakValueDictionary[rdma.Connection, Connection] = weakref.WeakValueDictionary()

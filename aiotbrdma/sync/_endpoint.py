@@ -1,7 +1,11 @@
 """The blocking endpoint and listener. Their async namesakes describe each call."""
 
+import asyncio
+import contextlib
+import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -9,9 +13,9 @@ import numpy.typing as npt
 
 import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Array, Buffer
-from aiotbrdma._api.channel import peer_of
-from aiotbrdma._api.endpoint import parts_of
-from aiotbrdma._api.listener import log_failure, server_of
+from aiotbrdma._api.calls import log_failure
+from aiotbrdma._api.region import Access
+from aiotbrdma._tasks import in_daemon_thread
 from aiotbrdma.sync._callbacks import PolicyOnThread
 from aiotbrdma.sync._connection import Connection, twin_of
 from aiotbrdma.sync._regions import Region
@@ -26,12 +30,16 @@ class Listener:
     def urls(self) -> list[str]:
         return self._inner.urls
 
+    @property
+    def port(self) -> int:
+        return self._inner.port
+
     def accept(self, *, timeout: float | None = None) -> Connection:
         async def accept() -> Connection:
             return twin_of(await self._inner.accept(), self._thread)
 
-        server = server_of(self._inner)
-        return self._thread.call(accept, timeout, lambda c: server.put_back(peer_of(c._inner)))
+        server = self._inner._server
+        return self._thread.call(accept, timeout, lambda c: server.put_back(c._inner._peer))
 
     def __iter__(self) -> Iterator[Connection]:
         def next_connection() -> Connection | None:
@@ -53,7 +61,7 @@ class Listener:
                 with connection:
                     handler(connection)
             except Exception as error:
-                log_failure(connection.peer, error)
+                log_failure(repr(connection.peer), error)
             finally:
                 del running[threading.current_thread()]
 
@@ -89,8 +97,8 @@ class Endpoint:
         *,
         name: str | None = None,
         secret: bytes | str | None = None,
-        encrypt: bool = False,
-        peer_timeout: float = 10.0,
+        encrypt: bool | None = None,
+        peer_timeout: float | None = None,
         scheduler: rdma.Policy | None = None,
         interfaces: str | Sequence[str] | None = None,
     ) -> None:
@@ -102,7 +110,7 @@ class Endpoint:
             scheduler=scheduler,
             interfaces=interfaces,
         )
-        table, _ = parts_of(self._inner)
+        table = self._inner._table
         table.engine.is_shared = True
         if scheduler is not None:
             table.policy = PolicyOnThread(scheduler)
@@ -121,7 +129,7 @@ class Endpoint:
         buffer: Buffer,
         name: str | None = None,
         *,
-        access: str = "r",
+        access: Access = "r",
         peer: Connection | None = None,
     ) -> Region:
         only: Any = getattr(peer, "_inner", peer)
@@ -132,7 +140,7 @@ class Endpoint:
         tensors: Mapping[str, Buffer],
         name: str,
         *,
-        access: str = "r",
+        access: Access = "r",
         peer: Connection | None = None,
     ) -> Region:
         only: Any = getattr(peer, "_inner", peer)
@@ -144,6 +152,31 @@ class Endpoint:
         return self._thread.call(
             lambda: Region(register(), self._thread), undo=lambda region: region._inner.close()
         )
+
+    def handle(
+        self,
+        name: str,
+        handler: Callable[[Connection, bytearray], Buffer | Sequence[Buffer] | None],
+    ) -> None:
+        """Runs the handler on a thread for each call. If that is cancelled, it runs to its end."""
+        if not callable(handler) or inspect.iscoroutinefunction(handler):
+            raise TypeError("a blocking endpoint's handler is a plain function")
+        # The endpoint must not keep itself open.
+        find_thread = weakref.ref(self._thread)
+
+        async def answer(inner: rdma.Connection, request: bytearray) -> Any:
+            if not (thread := find_thread()):
+                raise rdma.CallError("the endpoint is closing")
+            work = functools.partial(handler, twin_of(inner, thread), request)
+            running = asyncio.ensure_future(in_daemon_thread(work))
+            # The call keeps its place among those of its peer for as long as the thread runs.
+            while not (running.done() or inner.closed):
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([running])
+            running.cancel()
+            return await running
+
+        self._thread.call(lambda: self._inner.handle(name, answer))
 
     def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = float) -> Array:
         return self._inner.empty(shape, dtype)
@@ -166,16 +199,12 @@ class Endpoint:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *more: object) -> None:
         if self._thread.is_running:
             try:
-                self._thread.finish(lambda: self._inner.__aexit__(kind))
+                self._thread.finish(lambda: self._inner.__aexit__(kind, *more))
             finally:
                 self._thread.stop()
 
     def __repr__(self) -> str:
         return repr(self._inner)
-
-
-def loop_of(endpoint: Endpoint) -> tuple[rdma.Endpoint, LoopThread]:
-    return endpoint._inner, endpoint._thread

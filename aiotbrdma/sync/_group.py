@@ -12,7 +12,6 @@ import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Buffer
 from aiotbrdma._engine.channel import BLOCKS_THE_LOOP
 from aiotbrdma._group.collectives import NOTHING, Collective, checked_root
-from aiotbrdma._group.group import team_of
 from aiotbrdma._group.schedules import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -21,7 +20,7 @@ from aiotbrdma._group.schedules import (
     BROADCAST,
     REDUCE_SCATTER,
 )
-from aiotbrdma._group.team import Team
+from aiotbrdma.sync._callbacks import LoopFuture
 from aiotbrdma.sync._connection import Connection, twin_of
 from aiotbrdma.sync._endpoint import Endpoint
 from aiotbrdma.sync._thread import LoopThread
@@ -37,7 +36,7 @@ class Group:
     def __init__(self, inner: rdma.Group, thread: LoopThread) -> None:
         self.timeout: float | None = None
         self.rank, self.size = inner.rank, inner.size
-        self._inner, self._team, self._thread = inner, team_of(inner), thread
+        self._inner, self._team, self._thread = inner, inner._team, thread
         self._loop_thread = self._team.engine.queue.thread
 
     @classmethod
@@ -97,7 +96,16 @@ class Group:
         return self._run(Collective(self._team, BARRIER, NOTHING, NOTHING, None), wait)
 
     def _run(self, collective: Collective, wait: bool) -> Future[None] | None:
-        return run_collective(self, collective, wait, self.timeout if wait else None)
+        if wait:
+            return run_collective(self, collective, True, self.timeout)
+        self._team.ledger.enter(collective)
+        try:
+            future = _start(self, collective, None)
+        except RuntimeError:  # the endpoint is closed
+            self._team.ledger.strike(collective)
+            raise
+        future.on_seen = functools.partial(self._team.note_seen, collective)
+        return future
 
     def close(self) -> None:
         self._thread.finish(self._inner.close)
@@ -105,20 +113,24 @@ class Group:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._thread.finish(lambda: self._inner.__aexit__(kind))
+    def __exit__(self, kind: type[BaseException] | None, *more: object) -> None:
+        self._thread.finish(lambda: self._inner.__aexit__(kind, *more))
 
     def __repr__(self) -> str:
         return repr(self._inner)
+
+
+def _start(group: Group, collective: Collective, timeout: float | None) -> LoopFuture[None]:
+    future = group._thread.start(functools.partial(collective.start, timeout))
+    collective.enter(group._team.line)
+    return future
 
 
 def run_collective(
     group: Group, collective: Collective, wait: bool, timeout: float | None
 ) -> Future[None] | None:
     if not wait:
-        future = group._thread.start(functools.partial(collective.start, timeout))
-        collective.enter(group._team.line)
-        return future
+        return _start(group, collective, timeout)
     if get_ident() == group._loop_thread and group._thread.is_running:
         raise RuntimeError(BLOCKS_THE_LOOP)
     try:
@@ -130,11 +142,3 @@ def run_collective(
         group._thread.finish(functools.partial(group._team.fail_and_say_so, error))
         raise
     return None
-
-
-def inner_of(group: Group) -> rdma.Group:
-    return group._inner
-
-
-def parts_of(group: Group) -> tuple[Team, LoopThread]:
-    return group._team, group._thread

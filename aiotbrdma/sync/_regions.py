@@ -2,20 +2,22 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast, overload
 
 import numpy as np
 import numpy.typing as npt
 
 import aiotbrdma as rdma
 from aiotbrdma._api.buffers import Array, Buffer
-from aiotbrdma._api.indexing import Index
-from aiotbrdma._api.remote import Rows
+from aiotbrdma._api.indexing import Index, Rows
+from aiotbrdma._api.remote import Operator
 from aiotbrdma._engine.channel import EngineChannel
 from aiotbrdma._engine.operation import Operation
 from aiotbrdma.sync._thread import LoopThread
 
 _Result = TypeVar("_Result")
+_Out = TypeVar("_Out", bound=Buffer)
+_Outs = TypeVar("_Outs", bound=Mapping[str, Buffer])
 
 
 class Waiter:
@@ -111,11 +113,22 @@ class RemoteRegion:
     ) -> None:
         self._waiter.wait_for(lambda: self._inner.write(source, rows=rows, imm=imm, fence=fence))
 
-    def read(self, out: Buffer = None, *, rows: Rows | None = None) -> Any:
+    @overload
+    def read(self, out: None = None) -> Array: ...
+    @overload
+    def read(self, out: _Out, *, rows: Rows | None = None) -> _Out: ...
+    def read(self, out: Any = None, *, rows: Rows | None = None) -> Any:
         return self._waiter.wait_for(lambda: self._inner.read(out, rows=rows))
 
-    def accumulate(self, source: Buffer, *, op: str = "sum", imm: int | None = None) -> None:
-        self._waiter.wait_for(lambda: self._inner.accumulate(source, op=op, imm=imm))
+    def accumulate(
+        self,
+        source: Buffer,
+        *,
+        rows: Rows | None = None,
+        op: Operator = "sum",
+        imm: int | None = None,
+    ) -> None:
+        self._waiter.wait_for(lambda: self._inner.accumulate(source, rows=rows, op=op, imm=imm))
 
     def fetch_add(self, n: int) -> int:
         return self._waiter.wait_for(lambda: self._inner.fetch_add(n))
@@ -140,8 +153,12 @@ class RemoteDict(Mapping[str, RemoteRegion]):
     def __repr__(self) -> str:
         return repr(self._inner)
 
-    def read(self, out: Mapping[str, Buffer] | None = None) -> Any:
-        return self._waiter.wait_for(lambda: self._inner.read(cast(Any, out)))
+    @overload
+    def read(self, out: None = None) -> dict[str, Array]: ...
+    @overload
+    def read(self, out: _Outs) -> _Outs: ...
+    def read(self, out: Any = None) -> Any:
+        return self._waiter.wait_for(lambda: self._inner.read(out))
 
     def write(self, tensors: Mapping[str, Buffer], *, imm: int | None = None) -> None:
         self._waiter.wait_for(lambda: self._inner.write(tensors, imm=imm))

@@ -13,8 +13,9 @@ from typing import Any, TypeAlias, TypeVar, overload
 import uvloop
 
 import aiotbrdma as rdma
+from aiotbrdma._engine import unseen
+from aiotbrdma._engine.binding import FORKED
 from aiotbrdma._engine.channel import BLOCKS_THE_LOOP
-from aiotbrdma._engine.engine import FORKED
 from aiotbrdma._errors import ConnectionClosedError
 from aiotbrdma.sync import _callbacks
 from aiotbrdma.sync._callbacks import LoopFuture
@@ -24,6 +25,8 @@ _Undo: TypeAlias = Callable[[_T], object] | None
 
 # Each loop's thread, and what has it close its endpoint and end.
 _running: dict[threading.Thread, Callable[[], None]] = {}
+# Set when an exception ends the program. Its endpoints are then aborted.
+_is_failing = threading.Event()
 
 
 class _Job:
@@ -157,7 +160,10 @@ class LoopThread:
 def _serve(loop: asyncio.AbstractEventLoop, endpoint: rdma.Endpoint, stop: asyncio.Event) -> None:
     async def main() -> None:
         await stop.wait()
-        await endpoint.close()
+        try:
+            await endpoint.__aexit__(BaseException if _is_failing.is_set() else None)
+        except rdma.RdmaError as error:
+            unseen.fail_at_exit(error)
 
     try:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -169,6 +175,8 @@ def _serve(loop: asyncio.AbstractEventLoop, endpoint: rdma.Endpoint, stop: async
 
 @atexit.register
 def _close_endpoints() -> None:
+    if unseen.ends_by_exception():
+        _is_failing.set()
     for thread, stop in list(_running.items()):
         stop()
         thread.join()

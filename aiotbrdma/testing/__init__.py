@@ -3,16 +3,17 @@
 It needs no root and no hardware, and its traffic stays on loopback.
 """
 
+import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from aiotbrdma import Connection, Endpoint
+from aiotbrdma import Connection, Endpoint, Listener
 from aiotbrdma.testing._cable import Cable
 
-__all__ = ["Cable", "Pair", "connected_pair"]
+__all__ = ["Cable", "Pair", "connected_pair", "eventually"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Pair:
     to_client: Connection
     cables: list[Cable]
     """In the order of `to_server.rails`."""
+    listener: Listener
+    """The server's, at which more clients can connect."""
 
 
 @contextlib.asynccontextmanager
@@ -40,4 +43,16 @@ async def connected_pair(rails: int = 2, **options: Any) -> AsyncIterator[Pair]:
         # A graceful close would wait for the cables that the test has left cut.
         stack.callback(to_client.abort)
         stack.callback(to_server.abort)
-        yield Pair(client, server, to_server, to_client, cables)
+        yield Pair(client, server, to_server, to_client, cables, listener)
+
+
+async def eventually(condition: Callable[[], object], timeout: float | None = 20.0) -> None:
+    """Returns once `condition()` is true, so that a test need not guess how long to sleep."""
+    try:
+        async with asyncio.timeout(timeout) as limit:
+            while not condition():
+                await asyncio.sleep(0.005)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise TimeoutError(f"the condition is still false after {timeout} s") from None

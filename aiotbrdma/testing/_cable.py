@@ -1,6 +1,7 @@
 """A TCP relay that stands in for a cable. On threads, so it works while the loop is busy."""
 
 import contextlib
+import math
 import socket
 import threading
 import time
@@ -26,14 +27,23 @@ class Cable:
         self._changed = threading.Condition()
         self._sockets: set[socket.socket] = set()
         self._is_cut = False
+        self._bytes_until_cut: float = math.inf
         self._silent: set[_Direction] = set()
         self._rate = 0.0
         self._threads = [threading.Thread(target=self._accept, daemon=True)]
         self._threads[0].start()
 
-    def cut(self) -> None:
-        """Resets the rail at both ends, loses what was on its way, and refuses redials."""
+    def cut(self, after_bytes: int = 0) -> None:
+        """Resets the rail at both ends, loses what was on its way, and refuses redials.
+
+        With `after_bytes`, that happens once so many more bytes have passed, both ways together.
+        """
+        if after_bytes < 0:
+            raise ValueError(f"after_bytes cannot be negative: {after_bytes}")
         with self._changed:
+            self._bytes_until_cut = after_bytes or math.inf
+            if after_bytes:
+                return
             self._is_cut = True
             for sock in self._sockets:
                 _shut(sock)
@@ -56,6 +66,7 @@ class Cable:
         """Undoes `cut`, `silence` and `slow`."""
         with self._changed:
             self._is_cut, self._silent, self._rate = False, set(), 0.0
+            self._bytes_until_cut = math.inf
             self._changed.notify_all()
 
     def alter(self, data: bytes, direction: _Direction) -> bytes:
@@ -113,15 +124,27 @@ class Cable:
                 data = source.recv(min(slow_chunk, _CHUNK_BYTES) if self._rate else _CHUNK_BYTES)
                 with self._changed:
                     self._changed.wait_for(
-                        lambda: direction not in self._silent or source not in self._sockets
+                        lambda: self._passes(direction) or source not in self._sockets
                     )
+                    data = data[: int(min(len(data), self._bytes_until_cut))]
+                    self._bytes_until_cut -= len(data)
+                    is_due = not self._bytes_until_cut
                 if not data:
                     break
                 if rate := self._rate:
                     due = max(due, time.monotonic() - _SLOW_CHUNK_SECONDS) + len(data) / rate
                     time.sleep(min(max(due - time.monotonic(), 0), 0.25))
                 sink.sendall(self.alter(data, direction))
+                if is_due:
+                    with self._changed:
+                        if not self._bytes_until_cut:  # it was not mended meanwhile
+                            self.cut()
+                    break
         _shut(sink)
+
+    def _passes(self, direction: _Direction) -> bool:
+        """Whether bytes pass now. Once a cut is due, all wait for the pump that makes it."""
+        return direction not in self._silent and self._bytes_until_cut > 0
 
 
 def _shut(sock: socket.socket) -> None:

@@ -63,7 +63,8 @@ def translated(error: Exception) -> Exception:
     release_frames(error)
     if not (kind := _KINDS.get(type(error))):
         return error
-    text = str(error).replace("peer_timeout", _settings.PEER_TIMEOUT)
+    text = str(error).replace("peer_timeout", f"the peer timeout ({_settings.PEER_TIMEOUT})")
+    text = "\n".join([text, *getattr(error, "__notes__", [])])
     return kind(text).with_traceback(error.__traceback__)
 
 

@@ -16,16 +16,15 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from aiotbrdma import ConnectError, MismatchError, sync
-from aiotbrdma._control.discovery.interfaces import Address, InterfaceFilter, read_interfaces
-from aiotbrdma._control.discovery.offers import this_place
-from aiotbrdma._rails.local_sockets import is_relay_running
-from aiotbrdma._rails.tcp import any_address
+from aiotbrdma._control.discovery.interfaces import Address, InterfaceFilter, own_addresses
+from aiotbrdma._control.discovery.rail_lists import this_place
+from aiotbrdma._rails.tcp import any_address, free_port
 from aiotbrdma._rails.url import RailUrl
 
-_ROLL, _OF_THE_FIRST_RELEASE = "aiotbrdma/roll", "aiotbrdma/rendezvous"
+_ROLL = "aiotbrdma/roll"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05
 _DIAL_SECONDS = 1.0
-_ADVICE = "has every rank started, with this backend or under --replace-gloo?"
+_ADVICE = "has every rank started, with this release, and with this backend or --replace-gloo?"
 
 
 class Meeting(NamedTuple):
@@ -61,8 +60,6 @@ def _looks(store: Any, deadline: float) -> Iterator[None]:
     pause = _FIRST_PAUSE
     while time.monotonic() < deadline:
         yield
-        if store.check([_OF_THE_FIRST_RELEASE]):
-            raise MismatchError("another rank has an older aiotbrdma; install the same on all")
         time.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
 
 
@@ -71,12 +68,12 @@ def _call_roll(store: Any, size: int, name: str, deadline: float) -> Any:
     keys = {rank: f"{_ROLL}/{roll}/{rank}" for rank in range(1, size)}
     if keys and not any(store.check(list(keys.values())) for _ in _looks(store, deadline)):
         missing = ", ".join(str(rank) for rank, key in keys.items() if not store.check([key]))
-        raise ConnectError(f"rank 0 waited in vain for rank {missing}; {_ADVICE}")
+        raise ConnectError(f"rank 0 waited until the timeout for rank {missing}; {_ADVICE}")
     answers = [[roll, this_place(), size], *(json.loads(store.get(key)) for key in keys.values())]
     names, hosts, sizes = zip(*answers, strict=True)
     plan = {"names": names, "hosts": hosts, "sizes": sizes, "port": 0, "endpoint": name}
     if len(set(hosts)) > 1:
-        plan |= {"port": _free_port(), "addresses": [str(a.ip) for a in _own_addresses()]}
+        plan |= {"port": free_port(), "addresses": [str(a.ip) for a in _own_addresses()]}
     store.set(f"{_ROLL}/{roll}/plan", json.dumps(plan))
     return plan
 
@@ -93,18 +90,16 @@ def _answer_roll(store: Any, rank: int, size: int, deadline: float) -> Any:
         if latest != roll:
             roll = latest
             store.set(f"{_ROLL}/{roll}/{rank}", json.dumps([name, this_place(), size]))
-    raise ConnectError(f"rank {rank} waited in vain for rank 0 to find all ranks; {_ADVICE}")
+    raise ConnectError(
+        f"rank {rank} waited until the timeout for rank 0 to find all ranks; {_ADVICE}"
+    )
 
 
 # ---- Reaching rank 0 ----
 
 
 def _own_addresses() -> list[Address]:
-    """Those that are fit for rails come first. A link-local one would need its interface."""
-    interfaces = [i for i in read_interfaces(InterfaceFilter(None)) if i.is_up]
-    interfaces.sort(key=lambda interface: not interface.is_usable)
-    addresses = (address for interface in interfaces for address in interface.addresses)
-    return [a for a in addresses if not a.is_loopback and not (a.version == 6 and a.is_link_local)]
+    return own_addresses(InterfaceFilter(None))
 
 
 def _store_addresses(store: Any) -> list[str]:
@@ -133,20 +128,15 @@ def _first_to_answer(endpoint: sync.Endpoint, plan: Any, places: list[str], dead
     if len(urls := [RailUrl("tcp", place, plan["port"]) for place in places]) == 1:
         return str(urls[0])
     for url in itertools.cycle(urls):
-        # Relays lead to an address, and not to a URL.
-        way = url.address if is_relay_running() else str(url)
-        with contextlib.suppress(ConnectError), endpoint.connect(way, timeout=_DIAL_SECONDS) as to:
+        with (
+            contextlib.suppress(ConnectError),
+            endpoint.connect(str(url), timeout=_DIAL_SECONDS) as to,
+        ):
             if to.peer == plan["endpoint"]:
                 return str(url)
         if time.monotonic() > deadline:
             break
     raise ConnectError(
-        f"cannot reach rank 0 at any of [{', '.join(map(str, urls))}]; is there a route or "
-        "`aiotbrdma relay` on every host, and no firewall?"
+        f"cannot reach rank 0 at any of [{', '.join(map(str, urls))}] within the timeout; is there "
+        "a route or `aiotbrdma relay` on every host, and no firewall?"
     )
-
-
-def _free_port() -> int:
-    with socket.socket() as sock:
-        sock.bind(("", 0))
-        return int(sock.getsockname()[1])

@@ -1,52 +1,70 @@
-"""torch's barrier that names the ranks that did not come."""
+"""torch's barrier that names the ranks that did not come, in the words of gloo's."""
 
-import asyncio
 import contextlib
+import time
+from datetime import timedelta
+
+import torch
 
 import aiotbrdma as rdma
 from aiotbrdma._errors import printable
-from aiotbrdma.torch._messages import FIRST_MONITORING_TAG, Messages, all_of, within
-from aiotbrdma.torch._work import Step
+from aiotbrdma.torch._messages import Messages
 
-_MOST_VERDICT_BYTES = 1 << 16
+_MOST_COMPLAINT_BYTES = 1 << 16
+# A wait with no time would have no limit.
+_MOMENT = timedelta(microseconds=1)
 
 
 class MonitoredBarrier:
     def __init__(self, messages: Messages) -> None:
-        self._messages, self._count = messages, 0
+        # A user's tags are not negative.
+        self._messages, self._tag = messages, 0
 
-    def start(self, timeout: float, group_timeout: float, names_all: bool) -> Step:
+    def run(self, timeout: float, group_timeout: float, names_all: bool) -> None:
         """Rank 0 hears from each rank, and tells all what went wrong, if anything."""
-        self._count += 1
-        tag, nothing = FIRST_MONITORING_TAG + self._count, memoryview(b"")
+        self._tag -= 1
+        if self._messages.team.rank:
+            self._report(timeout and timeout + group_timeout)
+            return
+        deadline, ranks = time.monotonic() + timeout, sorted(self._messages.ranks)
+        missing = [str(rank) for rank in ranks if not (self._hear(rank, deadline) and timeout)]
+        complaint = _complaint(missing, names_all, timeout) if missing else ""
+        for rank in ranks:  # it is not waited for, since a rank may be stopped
+            with contextlib.suppress(rdma.RdmaError):
+                self._messages.send(_tensor_of(complaint), rank, self._tag, group_timeout)
+        if complaint:
+            raise TimeoutError(complaint)
 
-        async def report() -> None:
-            async with within(timeout + group_timeout, "rank 0 in monitoredBarrier"):
-                await self._messages.send(nothing, 0, tag)
-                verdict = (await self._messages.receive(None, _MOST_VERDICT_BYTES, [0], tag)).data
-            if verdict:
-                raise TimeoutError(printable(verdict.decode(errors="replace"), len(verdict)))
+    def _hear(self, rank: int, deadline: float) -> bool:
+        with contextlib.suppress(TimeoutError, rdma.RdmaError):
+            left = max(timedelta(seconds=deadline - time.monotonic()), _MOMENT)
+            return self._messages.receive(_tensor_of(""), rank, self._tag, 0).wait(left)
+        return False
 
-        async def hear(rank: int) -> bool:
-            with contextlib.suppress(TimeoutError, rdma.RdmaError):
-                async with asyncio.timeout(timeout):
-                    await self._messages.receive(None, 0, [rank], tag)
-                    return True
-            return False
+    def _report(self, seconds: float) -> None:
+        messages, room = self._messages, _tensor_of("\0" * _MOST_COMPLAINT_BYTES)
+        try:
+            messages.send(_tensor_of(""), 0, self._tag, seconds)
+            messages.receive(room, 0, self._tag, 0).wait(max(timedelta(seconds=seconds), _MOMENT))
+            if complaint := room.numpy().tobytes().rstrip(b"\0").decode(errors="replace"):
+                raise TimeoutError(printable(complaint, len(complaint)))
+            if not seconds:
+                raise TimeoutError("the timeout was zero")
+        except (TimeoutError, rdma.RdmaError) as error:
+            error.args = (
+                f"Rank {messages.team.rank} successfully reached monitoredBarrier, but "
+                f"received errors while waiting for send/recv from rank 0: {error}",
+            )
+            raise
 
-        async def tell(verdict: str, rank: int) -> None:
-            with contextlib.suppress(TimeoutError, rdma.RdmaError):
-                async with asyncio.timeout(timeout):
-                    await self._messages.send(memoryview(verdict.encode()), rank, tag)
 
-        async def monitor() -> None:
-            heard = await all_of(map(hear, self._messages.others))
-            missing = [str(rank) for rank, came in enumerate(heard, 1) if not came]
-            # In gloo's words, which programs look for.
-            who = missing and (f"Ranks {', '.join(missing)}" if names_all else f"Rank {missing[0]}")
-            late = f"[Rank 0]: {who} failed to pass monitoredBarrier in {timeout * 1000:.0f} ms"
-            await all_of(tell(late if missing else "", rank) for rank in self._messages.others)
-            if missing:
-                raise TimeoutError(late)
+def _tensor_of(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray(text.encode() + b"\0"), dtype=torch.uint8)
 
-        return self._messages.thread.start(report if self._messages.team.rank else monitor)
+
+def _complaint(missing: list[str], names_all: bool, timeout: float) -> str:
+    who = f"Ranks {', '.join(missing)}" if names_all else f"Rank {missing[0]}"
+    return (
+        f"[Rank 0]: {who} failed to pass monitoredBarrier in {timeout * 1000:.0f} ms, so Rank 0 "
+        "timed out in monitoredBarrier; see what holds them up, or give the timeout more time"
+    )

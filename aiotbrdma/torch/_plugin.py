@@ -29,7 +29,9 @@ def register() -> None:
     if NAME.upper() not in dist.Backend._plugins:
         dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     _wrap("_new_process_group_helper", _make_group)
-    # torch keeps these two for its own backends.
+    # torch keeps these for its own backends.
+    _wrap("split_group", _split_group)
+    _wrap("batch_isend_irecv", _batch)
     _wrap("monitored_barrier", _monitored_barrier)
     _wrap("_set_pg_timeout", _set_timeout)
 
@@ -51,10 +53,10 @@ def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
             setattr(module, name, call)
 
 
-def _create(options: Any, _: object) -> Any:
+def _create(options: Any, backend_options: object) -> Any:
     from aiotbrdma.torch._creation import create
 
-    return create(options)
+    return create(options, backend_options)
 
 
 def _make_group(original: Any, *arguments: Any, **options: Any) -> Any:
@@ -71,6 +73,27 @@ def _ours(group: Any) -> Any:
 
     group = dist.group.WORLD if group is None else group
     return group if hasattr(group, NAME) else None
+
+
+def _split_group(original: Any, parent_pg: Any = None, *arguments: Any, **options: Any) -> Any:
+    if not (ours := _ours(parent_pg)):
+        return original(parent_pg, *arguments, **options)
+    from aiotbrdma.torch._creation import split
+
+    return split(ours, *arguments, **options)
+
+
+def _batch(original: Any, p2p_op_list: Any) -> Any:
+    """NCCL needs the calls together, also where it is part of a mixed group."""
+    first = p2p_op_list[0] if isinstance(p2p_op_list, list) and p2p_op_list else None
+    group: Any = getattr(first, "group", None)
+    if first and hasattr(group, "passes_on"):
+        device = first.tensor.device
+        if group.passes_on(device) and group._get_backend(device).supports_coalescing:
+            group._start_coalescing(device)
+            original(p2p_op_list)
+            return [group._end_coalescing(device)]
+    return original(p2p_op_list)
 
 
 def _monitored_barrier(

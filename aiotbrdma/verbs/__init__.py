@@ -11,14 +11,13 @@ from aiotbrdma.verbs._attributes import (
     PortAttr,
     QPAttr,
     QPCap,
-    QPInitAttr,
     SrqAttr,
     SrqInitAttr,
 )
 from aiotbrdma.verbs._context import AsyncEvent, Context
 from aiotbrdma.verbs._cq import CQ, WC, CompChannel, wc_status_to_str
 from aiotbrdma.verbs._memory import MR, PD
-from aiotbrdma.verbs._qp import QP
+from aiotbrdma.verbs._qp import QP, QPInitAttr
 from aiotbrdma.verbs._requests import SGE, RecvWR, SendWR
 from aiotbrdma.verbs._srq import SRQ
 

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import ipaddress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from aiotbrdma._engine import device
+from aiotbrdma._engine.native import GIDS
 from aiotbrdma.verbs import enums
 from aiotbrdma.verbs._setup import gids
-
-if TYPE_CHECKING:
-    from aiotbrdma.verbs._cq import CQ
-    from aiotbrdma.verbs._srq import SRQ
 
 
 class GID:
@@ -68,7 +64,7 @@ class PortAttr:
     link_layer: int = enums.IBV_LINK_LAYER_ETHERNET
     max_mtu: int = enums.IBV_MTU_4096
     active_mtu: int = enums.IBV_MTU_4096
-    gid_tbl_len: int = device.GIDS
+    gid_tbl_len: int = GIDS
     max_msg_sz: int = device.MAX_MESSAGE
     lid: int = 0
 
@@ -100,17 +96,6 @@ class QPCap:
     max_send_sge: int = 1
     max_recv_sge: int = 1
     max_inline_data: int = 0
-
-
-@dataclass(slots=True)
-class QPInitAttr:
-    qp_type: int = enums.IBV_QPT_RC
-    qp_context: object = None
-    scq: CQ | None = None
-    rcq: CQ | None = None
-    srq: SRQ | None = None
-    cap: QPCap = field(default_factory=QPCap)
-    sq_sig_all: int = 1
 
 
 @dataclass(slots=True)

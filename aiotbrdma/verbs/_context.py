@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from aiotbrdma import Endpoint, sync
-from aiotbrdma._api.endpoint import parts_of
 from aiotbrdma._engine import device
 from aiotbrdma._engine.device import VerbsError
 from aiotbrdma._engine.native import at_end
 from aiotbrdma._rails.verbs_ports import OWN_DEVICE
-from aiotbrdma.sync._endpoint import loop_of
 from aiotbrdma.verbs._attributes import GID, DeviceAttr, PortAttr
 from aiotbrdma.verbs._events import Events
 from aiotbrdma.verbs._resource import Resource
@@ -59,10 +57,10 @@ class Context(Resource):
         elif rails or options:
             raise TypeError("an endpoint has its rails and options already; pass it alone")
         elif isinstance(endpoint, sync.Endpoint):
-            inner, self._thread = loop_of(endpoint)
-            self._directory = self._thread.call(lambda: directory_of(parts_of(inner)[0]))
+            inner, self._thread = endpoint._inner, endpoint._thread
+            self._directory = self._thread.call(lambda: directory_of(inner._table))
         elif isinstance(endpoint, Endpoint):
-            self._directory = directory_of(parts_of(endpoint)[0])
+            self._directory = directory_of(endpoint._table)
         else:
             raise TypeError(
                 f"expected an Endpoint, not {endpoint!r}; a device's name goes in `name=`"
@@ -74,9 +72,9 @@ class Context(Resource):
 
     def _open(self, rails: Sequence[str], options: dict[str, Any]) -> Directory:
         endpoint = sync.Endpoint(**options)
-        inner, self._thread = loop_of(endpoint)
+        inner, self._thread = endpoint._inner, endpoint._thread
         try:
-            directory = self._thread.call(lambda: open_resolver(parts_of(inner)[0], rails))
+            directory = self._thread.call(lambda: open_resolver(inner._table, rails))
         except BaseException:
             endpoint.close()
             raise

@@ -14,6 +14,7 @@ from aiotbrdma._api.buffers import (
     elements_of,
     in_c_order,
 )
+from aiotbrdma._api.immovable import immovable
 from aiotbrdma._engine import device
 from aiotbrdma._engine.device import VerbsError
 from aiotbrdma._engine.native import Handle, at_end, pin
@@ -36,7 +37,7 @@ def pin_in_place(buffer: Buffer, access: int) -> Handle:
         raise ValueError("only a C-contiguous buffer can be registered; use np.ascontiguousarray")
     if access & enums.IBV_ACCESS_LOCAL_WRITE:
         check_writable(array)
-    return pin(array)
+    return pin(immovable(array, buffer))
 
 
 class Keyed(Resource):

@@ -8,11 +8,13 @@ from aiotbrdma._engine import device
 from aiotbrdma._engine.device import VerbsError
 from aiotbrdma._engine.native import NULL
 from aiotbrdma.verbs import enums as e
-from aiotbrdma.verbs._attributes import GID, AHAttr, GlobalRoute, QPAttr, QPCap, QPInitAttr
+from aiotbrdma.verbs._attributes import GID, AHAttr, GlobalRoute, QPAttr, QPCap
+from aiotbrdma.verbs._cq import CQ
 from aiotbrdma.verbs._events import new_tag
 from aiotbrdma.verbs._memory import PD
 from aiotbrdma.verbs._requests import RecvWR, SendWR, post_receives, post_sends
 from aiotbrdma.verbs._resource import Resource
+from aiotbrdma.verbs._srq import SRQ
 
 _NEEDED = {
     e.IBV_QPS_INIT: e.IBV_QP_PKEY_INDEX | e.IBV_QP_PORT | e.IBV_QP_ACCESS_FLAGS,
@@ -28,10 +30,19 @@ _NEEDED = {
     | e.IBV_QP_SQ_PSN
     | e.IBV_QP_MAX_QP_RD_ATOMIC,
 }
+_NEEDED_IF_UNRELIABLE = _NEEDED | {
+    e.IBV_QPS_RTR: e.IBV_QP_AV | e.IBV_QP_PATH_MTU | e.IBV_QP_DEST_QPN | e.IBV_QP_RQ_PSN,
+    e.IBV_QPS_RTS: e.IBV_QP_SQ_PSN,
+}
 _NEEDED_FOR_DATAGRAMS = {
     e.IBV_QPS_INIT: e.IBV_QP_PKEY_INDEX | e.IBV_QP_PORT | e.IBV_QP_QKEY,
     e.IBV_QPS_RTR: 0,
     e.IBV_QPS_RTS: e.IBV_QP_SQ_PSN,
+}
+_NEEDED_BY_TYPE = {
+    e.IBV_QPT_RC: _NEEDED,
+    e.IBV_QPT_UC: _NEEDED_IF_UNRELIABLE,
+    e.IBV_QPT_UD: _NEEDED_FOR_DATAGRAMS,
 }
 _PLAIN_FIELDS = [
     f.name for f in dataclasses.fields(QPAttr) if f.name not in ("cur_qp_state", "ah_attr")
@@ -39,6 +50,17 @@ _PLAIN_FIELDS = [
 _ALL_REMOTE = e.IBV_ACCESS_REMOTE_WRITE | e.IBV_ACCESS_REMOTE_READ | e.IBV_ACCESS_REMOTE_ATOMIC
 # How long `connect` lets a request wait for the other end: 8 times 1.07 s.
 _TIMEOUT, _RETRIES, _FOR_EVER = 18, 7, 7
+
+
+@dataclasses.dataclass(slots=True)
+class QPInitAttr:
+    qp_type: int = e.IBV_QPT_RC
+    qp_context: object = None
+    scq: CQ | None = None
+    rcq: CQ | None = None
+    srq: SRQ | None = None
+    cap: QPCap = dataclasses.field(default_factory=QPCap)
+    sq_sig_all: int = 1
 
 
 class Connectable(Resource):
@@ -95,7 +117,7 @@ class Connectable(Resource):
 
     def _advance(self, qp_attr: QPAttr, goal: int) -> None:
         state = self.qp_state
-        needed = _NEEDED_FOR_DATAGRAMS if self.qp_type == e.IBV_QPT_UD else _NEEDED
+        needed = _NEEDED_BY_TYPE[self.qp_type]
         for step in range(state + 1 if state < goal else goal, goal + 1):
             qp_attr.qp_state = step
             self.modify(qp_attr, e.IBV_QP_STATE | needed[step])

@@ -23,6 +23,7 @@ async def test_any_bits_of_any_type_combine_as_in_numpy(pair, op):
         assert np.array_equal(memory, expected, equal_nan=True), dtype
 
 
+@pytest.mark.slow
 async def test_bfloat16_rounds_as_in_torch(pair):
     torch = pytest.importorskip("torch")
     memory, source = (
@@ -31,6 +32,25 @@ async def test_bfloat16_rounds_as_in_torch(pair):
     expected = memory + source
     await expose(pair, memory).accumulate(source)
     torch.testing.assert_close(memory, expected, rtol=0, atol=0, equal_nan=True)
+
+
+async def test_rows_of_the_source_are_added_to_picked_rows(pair):
+    memory, source = np.ones((4, 3)), np.arange(18.0).reshape(6, 3)
+    expected, remote = memory.copy(), expose(pair, memory)
+    np.add.at(expected, [3, 0, 3], source[[5, 5, 1]])
+    await remote[[3, 0, 3]].accumulate(source, rows=[5, 5, 1])
+    assert np.array_equal(memory, expected)
+    with pytest.raises(ValueError, match="those rows have"):
+        remote.accumulate(source, rows=[0])
+    with pytest.raises(IndexError):
+        remote[:1].accumulate(source, rows=[6])
+
+
+async def test_flat_bytes_that_lie_apart_are_added_as_whole_numbers(pair):
+    memory, apart = np.ones(3), np.repeat(np.arange(3.0).view(np.uint8), 2)
+    await expose(pair, memory).accumulate(apart[::2])
+    await expose(pair, memory).accumulate(apart, rows=range(0, 48, 2))
+    assert memory.tolist() == [1, 3, 5]
 
 
 async def test_peers_that_add_to_one_array_at_once_lose_nothing():

@@ -2,10 +2,14 @@
 
 import array
 import asyncio
+import functools
 import gc
+import itertools
 import mmap
+import sys
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -26,12 +30,6 @@ ARRAYS = {
     "text": np.array(["one", "twö"]),
     "structured": np.array([(1, [2, 3], (b"abc",)), (4, [5, 6], (b"de",))], RECORD),
 }
-STRIDED = {
-    "column": lambda a: a[:, 0],
-    "transposed": lambda a: a.T,
-    "reversed": lambda a: a[::-1],
-    "every other": lambda a: a[::2, 1::2],
-}
 
 
 @pytest.mark.parametrize("name", ARRAYS)
@@ -47,46 +45,6 @@ async def test_arrays_keep_shape_dtype_and_bits(pair, name):
     assert await pair.to_client.recv_into(out) == data.nbytes
     for copy in (memory, fetched, out):
         np.testing.assert_array_equal(copy, data)
-
-
-@pytest.mark.parametrize("name", STRIDED)
-async def test_strided_arrays_move_in_c_order_and_spare_the_gaps(pair, name):
-    stride = STRIDED[name]
-    source = stride(np.arange(1.0, 49).reshape(6, 8))
-    memory, expected = np.zeros(source.shape), np.zeros((6, 8))
-    stride(expected)[...] = source
-    remote = expose(pair, memory)
-    await remote.write(source)
-    assert np.array_equal(memory, source)
-
-    whole = np.zeros((6, 8))
-    out = stride(whole)
-    assert await remote.read(out) is out
-    assert np.array_equal(whole, expected)
-
-    whole[:] = 0
-    await pair.to_server.send(source)
-    await pair.to_client.recv_into(out)
-    assert np.array_equal(whole, expected)
-    with pytest.raises(ValueError, match="C-contiguous"):
-        pair.server.register(out)
-
-
-async def test_fortran_order_is_not_taken_for_c_order(pair):
-    data, memory = np.asfortranarray(np.arange(6).reshape(2, 3)), np.zeros((2, 3), int)
-    remote = expose(pair, memory)
-    for source in (data, memoryview(data)):
-        memory[:] = 0
-        await remote.write(source)
-        assert np.array_equal(memory, data)
-    assert np.array_equal(await remote.read(np.zeros_like(data)), data)
-
-
-async def test_a_short_message_fills_the_start_of_a_strided_buffer(pair):
-    whole = np.full((4, 2), 9, np.int16)
-    await pair.to_server.send(np.array([1, 2, 3], np.int16))
-    assert await pair.to_client.recv_into(whole[:, 0]) == 6
-    assert whole.tolist() == [[1, 9], [2, 9], [3, 9], [9, 9]]
 
 
 async def test_read_only_buffers_are_sources_and_never_targets(pair):
@@ -135,7 +93,7 @@ async def test_nothing_is_cast_or_broadcast(pair):
     for same in (
         ones,
         ones.tobytes(),
-        ones.view(np.uint8),
+        ones.reshape(-1).view(np.uint8),
         memoryview(ones),
         array.array("f", [1] * 4),
     ):
@@ -158,14 +116,62 @@ async def test_a_mapped_file_is_used_in_place_and_then_let_go(pair, tmp_path):
         assert target[:] == source[:]
 
 
-async def test_dlpack_alone_is_enough(pair):
-    class Foreign:
-        def __init__(self, inner):
-            self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
+class Foreign:
+    def __init__(self, inner):
+        self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
 
+
+async def test_dlpack_alone_is_enough(pair):
     memory = np.zeros(3)
     await expose(pair, memory).write(Foreign(np.arange(3.0)))
     assert memory.tolist() == [0, 1, 2]
+
+
+@pytest.mark.one_loop
+@pytest.mark.parametrize(
+    "name",
+    ["bfloat16", *(f"float8_{n}" for n in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"))],
+)
+async def test_types_that_numpy_lacks_come_by_dlpack(pair, name):
+    torch = pytest.importorskip("torch")
+    numbers, dtype = [[0.5, 2], [4, 0.25]], np.dtype(getattr(ml_dtypes, name))
+    source = torch.tensor(numbers).to(getattr(torch, name))
+    memory, out, received = (torch.ones(2, 2).to(source.dtype) for _ in range(3))
+    region = pair.server.register(Foreign(memory), access="rw")
+    remote = pair.to_server.attach(region.token)
+    await remote.write(Foreign(source))
+    assert (remote.dtype, region.array.dtype, region.array.tolist()) == (dtype, dtype, numbers)
+    await remote.read(Foreign(out.T))
+    await pair.to_server.send(Foreign(source))
+    await pair.to_client.recv_into(Foreign(received))
+    assert out.T.tolist() == received.tolist() == numbers
+    with pytest.raises(TypeError, match=f"holds {name}"):
+        expose(pair, np.zeros((2, 2), f"u{dtype.itemsize}")).write(Foreign(source))
+
+    class BeforeVersion1:
+        def __dlpack__(self, stream=None):
+            return source.T.__dlpack__()
+
+    await remote.write(BeforeVersion1())
+    assert memory.T.tolist() == numbers
+
+
+@pytest.mark.one_loop
+async def test_a_tensor_that_only_wraps_others_is_refused_and_leaves_nothing(pair, monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    class Sharded(torch.Tensor):
+        """Like a DTensor, it has a storage with no memory."""
+
+        __torch_dispatch__ = classmethod(lambda *_, **__: NotImplemented)
+
+    tensor, remote = torch.Tensor._make_wrapper_subclass(Sharded, [4]), expose(pair, bytearray(16))
+    monkeypatch.setattr(sys, "unraisablehook", (failures := []).append)
+    for call in (pair.server.register, remote.write, remote.read, pair.to_server.send):
+        with pytest.raises(TypeError, match="no plain memory"):
+            call(tensor)
+    gc.collect()
+    assert not failures
 
 
 @pytest.mark.parametrize("name", ["float32", "bfloat16", "float8_e4m3fn", "bool", "int64"])
@@ -181,13 +187,91 @@ async def test_tensors_move_bit_for_bit(pair, name):
     assert torch.equal(out.T.float(), data.float())
 
 
+@pytest.mark.one_loop
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+async def test_types_that_numpy_lacks_are_read_as_numbers(pair, name):
+    torch = pytest.importorskip("torch")
+    numbers, dtype = [[0.5, -2], [3, 0.25]], np.dtype(getattr(ml_dtypes, name))
+    tensor = torch.tensor(numbers).to(getattr(torch, name))
+    region = pair.server.register(tensor, access="rw")
+    pair.server.register_dict({"w": tensor}, "model")
+    remote, model = pair.to_server.attach(region.token), await pair.to_server.region_dict("model")
+    for found in (
+        await remote.read(),
+        await remote.view(np.uint8).view(dtype).read(),
+        await remote.read(np.empty(remote.shape, remote.dtype)),
+        (await model.read())["w"],
+        region.array,
+    ):
+        assert (found.dtype, found.tolist()) == (dtype, numbers)
+
+    await remote.write(np.array(numbers, dtype).T)
+    assert tensor.T.tolist() == numbers
+    await expose(pair, memory := np.zeros((2, 2), dtype)).write(tensor.T)
+    assert memory.tolist() == numbers
+
+
+async def test_a_type_that_ml_dtypes_lacks_too_is_read_as_opaque_bytes(pair):
+    torch = pytest.importorskip("torch")
+    remote = expose(pair, torch.ones(2, 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    assert (await remote.read()).dtype == "V1"
+    await remote.write(await remote.read())
+    with pytest.raises(TypeError, match="bits8"):
+        remote.write(torch.ones(2, 2, dtype=torch.uint8).view(torch.bits8))
+
+
+@pytest.mark.one_loop
+async def test_types_of_one_size_are_not_confused(pair):
+    names = ["uint8", "int8", "bool", "float8_e4m3fn", "float8_e5m2", "uint16", "bfloat16"]
+    arrays = {name: np.zeros((2, 3), name) for name in names}
+    pair.server.register_dict(arrays, "model", access="rwa")
+    model = await pair.to_server.region_dict("model")
+    for there, here in itertools.permutations(names, 2):
+        remote, own = model[there], arrays[here]
+        for call in (remote.write, remote.read, remote.accumulate):
+            with pytest.raises(TypeError):
+                call(own)
+        for call in (remote.write, remote.read):
+            with pytest.raises(TypeError, match=f"holds {here} and the region {there}"):
+                call(own, rows=[0, 1])
+        for call in (model.write, model.read):
+            with pytest.raises(TypeError, match=f"holds {here} and the region {there}"):
+                call({there: own})
+
+
+@pytest.mark.one_loop
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "uint8", "int8"])
+async def test_shapes_fit_if_one_is_flat_or_numpy_would_assign_them(pair, dtype):
+    shapes = [(6,), (2, 3), (3, 2), (1, 2, 3), (2, 1, 3), (2, 3, 1), (6, 1), (1, 6)]
+    for there, here in itertools.product(shapes, shapes):
+        remote, own = expose(pair, np.zeros(there, dtype)), np.ones(here, dtype)
+        calls = [remote.write, remote.read, remote.accumulate]
+        calls += [functools.partial(call, rows=range(len(own))) for call in calls]
+        try:
+            np.empty(there)[...] = np.empty(here)
+            fits = True
+        except ValueError:
+            fits = 1 in (len(there), len(here))
+        for call in calls:
+            if fits:
+                await call(own)
+            else:
+                with pytest.raises(ValueError, match="transpose or reshape"):
+                    call(own)
+
+
+async def test_an_expanded_tensor_is_no_target(pair):
+    torch = pytest.importorskip("torch")
+    with pytest.raises(ValueError, match="expanded"):
+        expose(pair, torch.ones(2, 3)).read(torch.zeros(3).expand(2, 3))
+
+
 async def test_types_that_numpy_lacks_are_not_confused(pair):
     torch = pytest.importorskip("torch")
     remote = expose(pair, torch.ones(4, dtype=torch.bfloat16))
-    assert (await remote.read()).tolist() == [0x3F80] * 4
-    await remote.write(await remote.read())
-    with pytest.raises(TypeError, match="bfloat16"):
-        remote.write(torch.ones(4, dtype=torch.float16))
+    for other in (torch.float16, torch.uint16):
+        with pytest.raises(TypeError, match="bfloat16"):
+            remote.write(torch.ones(4, dtype=other))
     with pytest.raises(TypeError, match="e5m2"):
         expose(pair, torch.zeros(4, dtype=torch.float8_e4m3fn)).write(
             torch.zeros(4, dtype=torch.float8_e5m2)
@@ -245,39 +329,3 @@ async def test_a_call_that_gave_up_has_let_go_of_its_buffer(pair):
         with pytest.raises(error) as _kept_with_its_frames:
             await call(buffer := bytearray(MIB))
         buffer.clear()  # which fails while it is exported
-
-
-async def test_a_tensor_can_be_resized_once_nothing_uses_it(pair):
-    torch = pytest.importorskip("torch")
-    remote = expose(pair, np.arange(4, dtype=np.float32))
-
-    async def receive(tensor):
-        await pair.to_server.send(tensor)
-        await pair.to_client.recv_into(tensor)
-
-    async def register(tensor):
-        async with pair.server.register(tensor):
-            with pytest.raises(RuntimeError, match="not resizable"):
-                tensor.resize_(1000)
-
-    for use in (remote.read, remote.write, remote.accumulate, receive, register):
-        await use(tensor := torch.arange(4.0))
-        assert tensor.resize_(1000)[:4].tolist() == [0, 1, 2, 3]
-        tensor.untyped_storage().resize_(0)
-
-
-async def test_a_region_keeps_the_memory_that_its_tensor_has_left(pair):
-    torch = pytest.importorskip("torch")
-    # So large that freeing it would unmap it.
-    remote = expose(pair, tensor := torch.zeros(64 * MIB, dtype=torch.uint8))
-    tensor.share_memory_()
-    await remote[-MIB:].write(data := pattern(MIB))
-    assert np.array_equal(await remote[-MIB:].read(), data)
-    assert not tensor.any()
-
-
-async def test_a_shared_tensor_stays_shared_while_it_is_registered(pair):
-    torch = pytest.importorskip("torch")
-    remote = expose(pair, tensor := torch.zeros(4).share_memory_())
-    await remote.write(torch.ones(4))
-    assert (tensor.is_shared(), tensor.share_memory_().tolist()) == (True, [1] * 4)

@@ -8,10 +8,13 @@ import pytest
 
 import aiotbrdma as rdma
 from aiotbrdma._control import server as control_server
-from aiotbrdma.testing import Cable, connected_pair
+from aiotbrdma._rails import tcp
+from aiotbrdma._rails.url import FREE_PORTS
+from aiotbrdma.testing import Cable
 
 from support import MIB, eventually, pattern, shm_url, stays_pending
 from support.pairs import ANY_PORT, pair_on
+from support.processes import spawn
 
 
 @pytest.fixture
@@ -194,14 +197,6 @@ async def test_abort_fails_what_is_pending_at_both_ends(pair):
     assert {rail.state for rail in pair.to_client.rails} == {"down"}
 
 
-async def test_close_gives_up_on_a_peer_that_never_receives():
-    async with connected_pair(peer_timeout=0.3) as pair:
-        send = pair.to_server.send(pattern(5 * MIB))
-        await pair.to_server.close()
-        with pytest.raises(rdma.ConnectionClosedError):
-            await send
-
-
 async def test_closing_an_endpoint_ends_all_that_waits_on_it(server, client, dead_url):
     listener = await server.listen(shm_url())
     connection = await client.connect(*listener.urls)
@@ -280,3 +275,17 @@ async def test_a_cancelled_connect_leaves_nothing_at_the_listener(client, urls):
             async for connection in listener:
                 await connection.wait_closed()
     assert cancelled > 3
+
+
+async def listen_on_a_free_port(taken_at):
+    family = socket.AF_INET6 if ":" in taken_at else socket.AF_INET
+    _taken = [socket.create_server((taken_at, port), family=family) for port in FREE_PORTS[1:]]
+    async with rdma.Endpoint() as endpoint:
+        return (await endpoint.listen(f"tcp://[::]:{tcp.free_port()}")).port
+
+
+@pytest.mark.one_loop
+@pytest.mark.parametrize("taken_at", ["127.0.0.1", "::1"])
+async def test_a_free_port_is_free_on_every_address(hosts, taken_at):
+    with spawn(listen_on_a_free_port, taken_at, namespace=hosts.hosts[0]) as program:
+        assert await program.hear() == FREE_PORTS[0]

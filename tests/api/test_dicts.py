@@ -2,6 +2,7 @@
 
 import mmap
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -43,6 +44,51 @@ async def test_of_two_names_for_one_tensor_the_later_write_stays(pair):
     assert np.array_equal(tied, pattern(MIB, 2))
 
 
+@pytest.mark.parametrize("seed", range(8))
+async def test_tensors_that_overlap_end_as_if_stored_one_after_another(cabled, seed):
+    random = np.random.default_rng(seed)
+    spans = [slice(*sorted(random.integers(9, size=2) * 100_000)) for _ in range(6)]
+    spans.append(spans[2])
+    memory, expected = np.zeros(MIB, np.uint8), np.zeros(MIB, np.uint8)
+    views = {str(at): memory[span] for at, span in enumerate(spans)}
+    order = list(map(str, random.permutation(len(spans))))
+    data = {name: pattern(MIB, int(name))[: views[name].size].copy() for name in order}
+    for name in order:
+        expected[spans[int(name)]] = data[name]
+
+    cabled.server.register_dict(views, "overlapping", access="rw")
+    overlapping = await cabled.to_server.region_dict("overlapping")
+    await overlapping.write(data, imm=1)
+    assert np.array_equal(memory, expected)
+    np.testing.assert_equal(await overlapping.read(), views)
+    # No byte has moved twice, so the order of the rails cannot matter.
+    covered = np.zeros(MIB, bool)
+    for span in spans:
+        covered[span] = True
+    assert (await cabled.to_client.notification()).nbytes == covered.sum()
+
+    memory[:] = 0
+    await (await exposed(cabled, data)).read({name: views[name] for name in order})
+    assert np.array_equal(memory, expected)
+
+
+@pytest.mark.parametrize("order", [("plain", "turned"), ("turned", "plain")])
+async def test_a_tensor_that_is_tied_to_its_transpose_keeps_the_later_name(pair, order):
+    data = {"plain": np.arange(6.0).reshape(2, 3), "turned": -np.arange(6.0).reshape(3, 2)}
+    own = {"plain": (tied := np.zeros((2, 3))), "turned": tied.T}
+    await (await exposed(pair, data)).read({name: own[name] for name in order})
+    assert np.array_equal(own[order[-1]], data[order[-1]])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, bool, ml_dtypes.float8_e4m3fn])
+async def test_tensors_of_single_bytes_keep_their_shapes(pair, dtype):
+    remote = await exposed(pair, {"w": np.zeros((2, 3), dtype)})
+    for call in (remote.write, remote.read):
+        with pytest.raises(ValueError, match=r"'w'.*shape \(3, 2\)"):
+            call({"w": np.ones((3, 2), dtype)})
+        await call({"w": bytearray(6)})
+
+
 async def test_a_dicts_tensors_take_views_sums_and_atomics(pair):
     tensors = {
         "odd": np.zeros(3, np.uint8),
@@ -66,7 +112,8 @@ async def test_what_does_not_fit_is_named_and_nothing_moves(pair):
     remote, ones = await exposed(pair, tensors), {"b": np.ones(2)}
     for error, words, more in [
         (KeyError, "no tensor 'c'", {"c": np.ones(2)}),
-        (ValueError, r"'a'.*shape \(4, 3\) here", {"a": np.ones((4, 3))}),
+        (ValueError, r"'a'.*shape \(4, 3\)", {"a": np.ones((4, 3))}),
+        (ValueError, r"'a'.*shape \(12,\) here", {"a": np.ones(12)}),
         (TypeError, "'a'.*int64", {"a": np.ones((3, 4), np.int64)}),
         (TypeError, "'a'.*not list", {"a": [1.0] * 12}),
     ]:

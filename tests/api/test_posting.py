@@ -1,6 +1,7 @@
 """Promise 1: futures, flushing, and receivers that take turns."""
 
 import asyncio
+import contextlib
 import time
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import aiotbrdma as rdma
 from aiotbrdma._engine.native import lib
+from aiotbrdma.testing import connected_pair
 
 from support import MIB, expose, pattern, stays_pending
 
@@ -23,6 +25,7 @@ async def test_an_operation_starts_when_called(pair):
         time.sleep(0.001)
 
 
+@pytest.mark.slow
 async def test_100_000_operations_at_once(pair):
     memory, data = np.zeros(100_000, np.int64), np.arange(100_000)
     remote = expose(pair, memory)
@@ -56,14 +59,6 @@ async def test_flush_raises_the_first_failure_that_no_one_awaited(pair):
         await pair.to_server.flush()
     assert read.done()
     await pair.to_server.flush()
-
-
-async def test_cancelling_a_flush_cancels_no_operation(pair):
-    send = pair.to_server.send(pattern(5 * MIB))
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(pair.to_server.flush(), 0.01)
-    assert len(await pair.to_client.recv()) == 5 * MIB
-    await send
 
 
 async def test_waiting_receivers_are_served_in_order(pair):
@@ -120,13 +115,66 @@ async def test_a_small_message_passes_30_000_channels_that_wait_for_credit(pair)
 async def test_other_threads_are_told_how_to_reach_the_endpoint(pair):
     remote = expose(pair, bytearray(1))
     for call in (
-        lambda: remote.write(b"x"),
+        lambda: asyncio.run(remote.write(b"x")),
         lambda: pair.server.register(b"x"),
         pair.to_server.abort,
     ):
         with pytest.raises(RuntimeError, match="run_coroutine_threadsafe"):
             await asyncio.to_thread(call)
     await remote.write(b"x")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda pair, remote: remote.fetch_add(1),
+        lambda pair, remote: pair.to_server.send(b"x"),
+        lambda pair, remote: pair.to_client.recv(),
+        lambda pair, remote: pair.to_server.flush(),
+        lambda pair, remote: pair.to_server.regions(),
+        lambda pair, remote: pair.to_server.close(),
+        lambda pair, remote: pair.server.register(b"x"),
+        lambda pair, remote: pair.server.listen("tcp://127.0.0.1:0"),
+    ],
+)
+def test_another_loop_is_refused_before_anything_happens(call):
+    async def prepare(stack):
+        pair = await stack.enter_async_context(connected_pair())
+        await pair.to_server.send(b"first")
+        return pair, expose(pair, counter)
+
+    async def misuse():
+        with pytest.raises(RuntimeError, match="another event loop"):
+            await call(pair, remote)
+
+    async def check():
+        await pair.to_server.send(b"second")
+        assert [await pair.to_client.recv() for _ in range(2)] == [b"first", b"second"]
+        await stack.aclose()
+
+    counter, stack = np.zeros(1, np.int64), contextlib.AsyncExitStack()
+    with asyncio.Runner() as own:
+        pair, remote = own.run(prepare(stack))
+        asyncio.run(misuse())
+        own.run(check())
+    assert not counter
+
+
+async def test_no_task_of_the_librarys_is_left_to_an_eager_factory():
+    def factory(loop, work, **options):
+        started.append(work.__qualname__)
+        return getattr(asyncio, "eager_task_factory", plain)(loop, work, **options)
+
+    def plain(loop, work, **options):
+        return asyncio.Task(work, loop=loop, **options)
+
+    started, loop = [], asyncio.get_running_loop()
+    async with rdma.Endpoint() as server, rdma.Endpoint() as client:
+        loop.set_task_factory(factory)
+        listener = await server.listen("tcp://127.0.0.1:0")
+        assert await (await client.connect(*listener.urls)).regions() == []
+        loop.set_task_factory(None)
+    assert not started
 
 
 async def test_a_cancellation_that_ctrl_c_cuts_short_still_ends_as_one(pair):

@@ -3,13 +3,15 @@
 import asyncio
 import json
 import struct
+import weakref
 
 import numpy as np
 import pytest
 
 import aiotbrdma as rdma
+from aiotbrdma import sync
 
-from support import shm_url, stays_pending
+from support import eventually, shm_url, stays_pending
 
 
 def forge(token, **changes):
@@ -63,6 +65,74 @@ async def test_a_region_granted_to_one_connection_is_hidden_from_the_others(pair
         await pair.to_client.close()
 
 
+async def test_each_connection_has_private_names_of_its_own(pair):
+    listener, ends = await pair.server.listen(shm_url()), []
+    for _ in range(3):
+        ends.append((await pair.client.connect(*listener.urls), await listener.accept()))
+    for number, (_, to_client) in enumerate(ends):
+        pair.server.register(np.array(number), "inbox", peer=to_client)
+        pair.server.register_dict({"w": np.array(number)}, "model", peer=to_client)
+    with pytest.raises(ValueError, match="this connection is already named 'inbox'"):
+        pair.server.register(b"", "inbox", peer=to_client)
+    await ends[0][1].close()
+    for number, (to_server, _) in list(enumerate(ends))[1:]:
+        assert await (await to_server.region("inbox")).read() == number
+        assert await (await to_server.region_dict("model")).read() == {"w": number}
+        assert await to_server.regions() == ["inbox", "model"]
+    assert await pair.to_server.regions() == []
+
+
+async def test_a_private_name_hides_a_public_one_from_its_connection_alone(pair):
+    async def found(connection):
+        return (await (await connection.region("config")).read()).tobytes()
+
+    other = await pair.client.connect(*(await pair.server.listen(shm_url())).urls)
+    public = pair.server.register(b"public", "config")
+    earlier = await pair.to_server.region("config")
+    private = pair.server.register(b"private", "config", peer=pair.to_client)
+    assert (await found(pair.to_server), await found(other)) == (b"private", b"public")
+    assert await pair.to_server.regions() == ["config"]
+    assert (await earlier.read()).tobytes() == b"public"
+    await public.close()
+    assert await found(pair.to_server) == b"private"
+    pair.server.register(b"later", "config")
+    assert (await found(pair.to_server), await found(other)) == (b"private", b"later")
+    await private.close()
+    assert await found(pair.to_server) == b"later"
+
+
+@pytest.mark.parametrize("kind", ["array", "tensor", "dict"])
+@pytest.mark.parametrize("closed", ["region", "connection", "endpoint"])
+async def test_a_closed_region_lets_go_of_its_memory(pair, kind, closed):
+    memory = pytest.importorskip("torch").zeros(4) if kind == "tensor" else np.zeros(4, np.float32)
+    alive, options = weakref.ref(memory), {"access": "w", "peer": pair.to_client}
+    if kind == "dict":
+        region = pair.server.register_dict({"w": memory}, "brief", **options)
+        remote = (await pair.to_server.region_dict("brief"))["w"]
+    else:
+        region = pair.server.register(memory, **options)
+        remote = pair.to_server.attach(region.token)
+    del memory
+    await remote.write(bytes(16), imm=1)
+    notification = await pair.to_client.notification()
+    assert alive() is not None
+    await {"region": region, "connection": pair.to_client, "endpoint": pair.server}[closed].close()
+    if closed == "connection":
+        await eventually(lambda: alive() is None)
+    assert (alive(), notification.region, region.nbytes) == (None, region, 16)
+    with pytest.raises((ValueError, TypeError), match=r"is closed|is a dict"):
+        _ = region.array
+
+
+def test_a_closed_region_has_its_array_only_while_the_program_keeps_it():
+    with sync.Endpoint() as endpoint:
+        with endpoint.register(memory := np.zeros(4)) as region:
+            alive = weakref.ref(memory)
+        assert region.array is memory
+        del memory
+        assert alive() is None
+
+
 async def test_the_target_checks_bounds_whatever_the_token_says(pair):
     memory = np.zeros(200_000, np.uint8)
     token = pair.server.register(memory[:100_000], access="rwa").token
@@ -111,7 +181,7 @@ async def test_a_token_that_is_damaged_or_unsafe_is_refused(pair):
 async def test_tokens_of_version_1_stay_readable(pair):
     body = b'{"name":"w","shape":[2,3],"dtype":"<u2","foreign":"bfloat16"}'
     remote = pair.to_server.attach(b"TBRT\x01\x00\x4f\x00\x00\x00" + bytes(8) + body)
-    assert (remote.shape, remote.dtype, remote.dtype_name) == ((2, 3), np.uint16, "bfloat16")
+    assert (remote.shape, remote.dtype, remote.dtype_name) == ((2, 3), "bfloat16", "bfloat16")
 
 
 async def test_a_notification_outlives_its_region(pair):

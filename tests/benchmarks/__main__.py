@@ -5,10 +5,19 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import collectives, on_one_host, on_rails, queue_pairs, relays, training
+from benchmarks import (
+    applications,
+    collectives,
+    copying,
+    on_one_host,
+    on_rails,
+    queue_pairs,
+    relays,
+    training,
+)
 from benchmarks.rig import Rig, Skipped
 
-MODULES = [on_rails, on_one_host, collectives, training, queue_pairs, relays]
+MODULES = [on_rails, on_one_host, collectives, training, queue_pairs, relays, copying, applications]
 ROWS = {row.__name__: row for module in MODULES for row in module.ROWS}
 
 
@@ -20,6 +29,8 @@ ROWS = {row.__name__: row for module in MODULES for row in module.ROWS}
 @click.option("--plots", type=click.Path(exists=True, path_type=Path), help="Draw plots here.")
 def main(names, rounds, seconds, peers, plots):
     """Runs the named rows, or all. Those on shaped rails need root."""
+    # The virtual links stand for Thunderbolt cables, which are plain.
+    os.environ["AIOTBRDMA_ENCRYPT"] = "0"
     cores = len(os.sched_getaffinity(0))
     print(f"Linux {platform.release()}, Python {platform.python_version()}, {cores} cores")
     for name in names or ROWS:

@@ -13,6 +13,7 @@ from benchmarks.contenders import (
     iperf,
     nixl_writes,
     ours,
+    starting,
     ucx_perftest,
     ucxx_asyncio,
     zeromq,
@@ -73,7 +74,7 @@ def loopback(rig):
         title = "64 MiB on one loopback TCP rail"
         rig.race(title, stage, entries, GIGABYTES, reference=reference, nbytes=64 * MIB)
     for encrypted, unencrypted in zip(sealed, plain, strict=True):
-        encrypted.target = "0.5"
+        encrypted.target = "0.6"
         show("What encryption leaves of that", [encrypted], GIGABYTES, unencrypted)
 
 
@@ -118,6 +119,18 @@ def round_trip(rig):
                 others.enter_context(python("-c", "while True: pass"))
             title = f"64 bytes there and back{how}"
             rig.race(title, stage, entries, figure, reference=reference, nbytes=64)
+
+
+def start(rig):
+    entries = [
+        Entry("import numpy, asyncio", starting, {"arguments": ["-c", "import numpy, asyncio"]})
+    ]
+    for words in ("--help", "run -- true"):
+        job = {"arguments": ["-m", "aiotbrdma", *words.split()]}
+        entries.append(Entry(f"**aiotbrdma {words}**", starting, job, "1"))
+    with one_host() as stage:
+        milliseconds = Figure("ms", lambda result: result["seconds"] * 1e3)
+        rig.race("Starting", stage, entries, milliseconds, reference=entries[0], nbytes=0)
 
 
 def one_core(rig):
@@ -203,7 +216,8 @@ def stream(rig):
 
 
 def _stream(rig, pace, bytes_per_second):
-    with stand_in(rate=bytes_per_second) as (device,), one_host() as stage:
+    # A keeper goes on reading the stream that we have used, so the bare contender has its own.
+    with stand_in(2, rate=bytes_per_second) as (device, other), one_host() as stage:
 
         def entry(label, contender, target="", damage=0):
             def harm():
@@ -215,6 +229,7 @@ def _stream(rig, pace, bytes_per_second):
 
         bare, clean = entry("bare reads and writes", bare_stream), entry("`tb://`", ours, "0.9")
         damaged = entry("`tb://`, one frame in 10,000 damaged", ours, "0.7", damage=10_000)
+        bare.job |= {"listen": [other.server_url], "connect": [other.client_url]}
         job = {"listen": [device.server_url], "connect": [device.client_url], "nbytes": 64 * MIB}
         rig.run(stage, [bare, damaged, clean], **job)
     show(f"64 MiB on the stand-in for a stream, {pace}", [bare, clean], GIGABITS, bare)
@@ -275,6 +290,7 @@ ROWS = [
     shm,
     latency,
     round_trip,
+    start,
     one_core,
     rate,
     rows,

@@ -17,7 +17,7 @@ from benchmarks.contenders import (
 from benchmarks.on_one_host import writes_and_reads
 from benchmarks.rig import GIGABITS, Entry, Figure, shaped_rails, show
 
-from support import MIB
+from support import KIB, MIB
 
 FOUR = (2000,) * 4
 UNEVEN = (4000, 2000, 1000, 500)
@@ -53,6 +53,14 @@ def uneven(rig):
         rig.race(title, stage, entries, GIGABITS, reference=7.5, nbytes=64 * MIB)
 
 
+def encrypted(rig):
+    for gigabits in (10, 20):
+        plain, sealed = writes_and_reads(), writes_and_reads(", encrypted", "0.6", encrypt=True)
+        with shaped_rails(1000 * gigabits) as stage:
+            title = f"64 MiB on one rail of {gigabits} Gbit/s"
+            rig.race(title, stage, plain + sealed, GIGABITS, reference=plain[0], nbytes=64 * MIB)
+
+
 def fast(rig):
     entries = [limit := Entry("iperf3 on each rail", iperf), *writes_and_reads("", "0.9")]
     with shaped_rails(*(4000,) * 4) as stage:
@@ -69,6 +77,13 @@ def short(rig):
     with shaped_rails(*FOUR, burst_ms=0) as stage:
         title = "1 MiB at a time on four rails of 2 Gbit/s, with the smallest burst"
         rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=MIB)
+
+
+def many_small(rig):
+    with shaped_rails(*FOUR) as stage:
+        title = "1,024 operations of 16 KiB posted together, on four rails of 2 Gbit/s"
+        entries = [*writes_and_reads("", "90%"), *rig.peers(Entry("UCX (C)", ucx_perftest))]
+        rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=16 * KIB, depth=1024)
 
 
 def beside_bulk(rig):
@@ -143,4 +158,4 @@ def failover(rig):
     plots.throughput_through_a_cut(rig.plots, entries[:2])
 
 
-ROWS = [even, uneven, fast, short, beside_bulk, slowdown, failover, found]
+ROWS = [even, uneven, encrypted, fast, short, many_small, beside_bulk, slowdown, failover, found]

@@ -15,7 +15,16 @@ from benchmarks.contenders import (
 )
 from benchmarks.on_one_host import SHM
 from benchmarks.on_rails import FOUR, UNEVEN
-from benchmarks.rig import GIGABITS, MICROSECONDS, SECONDS, THOUSANDS, Entry, one_host, shaped_rails
+from benchmarks.rig import (
+    GIGABITS,
+    MICROSECONDS,
+    SECONDS,
+    THOUSANDS,
+    Entry,
+    Figure,
+    one_host,
+    shaped_rails,
+)
 
 from support import KIB, MIB
 
@@ -62,6 +71,23 @@ def programs(rig):
         rig.race("8 bytes on one unshaped TCP rail", stage, entries, MICROSECONDS, nbytes=8)
 
 
+def one_at_a_time(rig):
+    entries = [
+        reference := Entry("On UCX's own TCP", ucx_perftest, {"device": "tcp"}),
+        Entry(
+            "On the device, under **aiotbrdma run**", ucx_perftest, {"device": "aiotbrdma"}, "1.3"
+        ),
+    ]
+    with shaped_rails(0) as stage:
+        title = "`ucx_perftest -t tag_lat`, there and back on one unshaped link"
+        rig.race(title, stage, entries, MICROSECONDS, reference=reference, nbytes=8)
+    job = {"test": "ib_send_bw", "options": ["-t", "1"]}
+    with shaped_rails(*FOUR, burst_ms=0) as stage:
+        title = "One SEND of 256 KiB at a time on four rails of 2 Gbit/s, with the smallest burst"
+        entries = [Entry("`ib_send_bw -t 1`", perftest, job, "85%")]
+        rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=256 * KIB)
+
+
 def ordered(rig):
     for rates, target in ((FOUR, "90%"), (UNEVEN, "85%")):
         entries = [
@@ -106,10 +132,16 @@ def llama_cpp(rig):
         entries = [
             reference := Entry("Its own TCP, on one rail", llama_load, {"under_run": False}),
             Entry("Under **aiotbrdma run**", llama_load, {"under_run": True}),
+            Entry("Through **aiotbrdma forward**", llama_load, {"forwarded": True}),
         ]
         with shaped_rails(*[megabits] * 4) as stage:
             title = f"llama.cpp loads a model onto its RPC server, on four rails {kind}"
             rig.race(title, stage, entries, SECONDS, reference=reference)
+    entries = [Entry(entry.label, llama_load, entry.job) for entry in entries]
+    with shaped_rails(0) as stage:
+        rate = Figure("tokens a second", lambda result: result["tokens_a_second"])
+        title = "It generates 64 tokens there, on one rail that is not shaped"
+        rig.race(title, stage, entries, rate, reference=entries[0], tokens=64)
 
 
-ROWS = [ring_rate, mailboxes, programs, ordered, frameworks, llama_cpp]
+ROWS = [ring_rate, mailboxes, programs, one_at_a_time, ordered, frameworks, llama_cpp]

@@ -4,7 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import os
+import select
+import socket
 import subprocess
+import sys
 import tempfile
 import time
 from datetime import timedelta
@@ -15,37 +18,45 @@ import psutil
 
 import aiotbrdma as rdma
 import aiotbrdma.sync
-from benchmarks.contenders import ours
+from benchmarks.contenders import iperf, ours
 from benchmarks.on_one_host import writes_and_reads
 from benchmarks.rig import GIGABITS, MICROSECONDS, Entry, Figure, Stage, show
 
-from support import KIB, MIB, SECRET, pattern
+from support import KIB, MIB, SECRET
 from support.processes import tell
-from support.relays import ask, connected, harm_each_in_turn, hosts_in_line, hosts_on_streams
+from support.relays import (
+    ask,
+    connected,
+    harm_each_in_turn,
+    hosts_in_line,
+    hosts_on_streams,
+    until,
+    working,
+)
 
 RING_RATE = 1_250_000_000
 
 
 @contextlib.contextmanager
-def with_relays(hosts_manager, *, runs=True):
+def with_relays(hosts_manager):
     os.environ["AIOTBRDMA_SECRET"] = SECRET
     with hosts_manager as hosts:
-        if runs:
-            asyncio.run(hosts.start_relays(stderr=subprocess.DEVNULL))
-            time.sleep(2)
+        asyncio.run(hosts.start_relays(stderr=subprocess.DEVNULL))
+        time.sleep(5)  # until links that seemed slow have been measured again
         yield hosts
 
 
 @contextlib.contextmanager
-def on_streams(*, runs=True):
+def on_streams():
     with tempfile.TemporaryDirectory() as directory:
-        streams = hosts_on_streams(Path(directory), rate=RING_RATE // 4, lone_closes=1000)
-        with with_relays(streams, runs=runs) as hosts:
+        streams = hosts_on_streams(Path(directory), rate=RING_RATE // 4)
+        with with_relays(streams) as hosts:
+            hosts.links[0].shape(200)
             yield hosts
 
 
-def stage_of(hosts, to, place=None):
-    job = {"hosts": [place or f"box{to}"], "finds": True}
+def stage_of(hosts, to):
+    job = {"hosts": [f"box{to}"], "finds": True}
     ends = (0, to)
     return Stage(
         [hosts.net.hosts[at] for at in ends], job, {}, [], [hosts.environments[at] for at in ends]
@@ -59,29 +70,11 @@ def report(title, rows):
 
 
 def ring(rig):
-    with with_relays(hosts_in_line(4, ring=True)) as hosts:
+    with with_relays(hosts_in_line(4, ring=True, bare=True)) as hosts:
         title = "16 MiB to the opposite host of a ring of four, with cables of 500 Mbit/s"
-        entries = writes_and_reads("", "85%")
+        plain = Entry("iperf3 to that host's address", iperf, {"hosts": [hosts.addresses[2]]})
+        entries = [*writes_and_reads("", "90%"), *rig.peers(plain)]
         rig.race(title, stage_of(hosts, 2), entries, GIGABITS, reference=1, nbytes=16 * MIB)
-
-
-def alone(rig):
-    """The same two hosts twice, with relays and without."""
-    for where, make in [
-        ("two stand-in streams", on_streams),
-        ("a link of a ring", lambda runs: with_relays(hosts_in_line(3, 0, ring=True), runs=runs)),
-    ]:
-        with make(runs=False) as without, make(runs=True) as hosts:
-            for what, figure, nbytes, target in [
-                ("64 MiB", GIGABITS, 64 * MIB, "0.9"),
-                ("64 bytes", MICROSECONDS, 64, "1.1"),
-            ]:
-                plain, relayed = (
-                    Entry(label, ours, {"work": "write"}, goal, stage=stage_of(h, 1, "10.77.0.2"))
-                    for label, goal, h in [("no relay", "", without), ("relays", target, hosts)]
-                )
-                title = f"A write of {what}, alone on {where}"
-                rig.race(title, None, [plain, relayed], figure, reference=plain, nbytes=nbytes)
 
 
 def _busy_cores():
@@ -90,73 +83,86 @@ def _busy_cores():
 
 
 def hops(rig):
-    def entry(label, hosts, to, place=None):
-        return Entry(label, ours, {"work": "write"}, "", _busy_cores, stage_of(hosts, to, place))
-
     for megabits, what, nbytes in [
         (0, "64 bytes", 64),
         (2000, "16 MiB", 16 * MIB),
         (0, "16 MiB", 16 * MIB),
     ]:
-        with (
-            with_relays(hosts_in_line(4, megabits), runs=False) as routed,
-            with_relays(hosts_in_line(4, megabits)) as relayed,
-        ):
-            routed.net.forward_along_line()
+        with with_relays(hosts_in_line(4, megabits, ring=True, bare=True)) as hosts:
             entries = [
-                entry("a neighbour", routed, 1, "10.77.0.2"),
-                entry("IP forwarding, one host between", routed, 2, "10.77.1.2"),
-                entry("IP forwarding, two between", routed, 3, "10.77.2.2"),
-                entry("relays, one host between", relayed, 2),
-                entry("relays, two between", relayed, 3),
+                Entry(label, ours, {"work": "write"}, goal, _busy_cores, stage_of(hosts, to))
+                for label, goal, to in [
+                    ("a neighbour", "", 1),
+                    ("the opposite host", "2" * (nbytes < KIB), 2),
+                ]
             ]
-            rig.run(None, entries, nbytes=nbytes)
-        title = f"A write of {what} along a line of {f'{megabits} Mbit/s' if megabits else 'veth'}"
-        show(title, entries, GIGABITS if nbytes > KIB else MICROSECONDS)
+            cables = f"{megabits} Mbit/s" if megabits else "veth"
+            figure = GIGABITS if nbytes > KIB else MICROSECONDS
+            title = f"A write of {what} on a ring of {cables}"
+            rig.race(title, None, entries, figure, reference=entries[0], nbytes=nbytes)
         if megabits:
             cost = Figure("s/GB", lambda r: r["cores"] * r["seconds"] / r["nbytes"] * 1e9)
             show("The whole machine's CPU time there", entries, cost)
 
 
-async def _small_writes():
-    async with rdma.Endpoint() as endpoint:
-        connection = await endpoint.connect("box1:7002")
-        remote, waits = connection.attach(await connection.recv())[:64], []
-        for _ in range(500):
-            await asyncio.sleep(0.002)
-            began = time.monotonic()
-            await remote.write(pattern(64))
-            waits.append(time.monotonic() - began)
-        return np.quantile(waits, [0.5, 0.99]).tolist()
+def _echo():
+    with socket.create_server(("", 9000)) as listener:
+        tell("listening")
+        with listener.accept()[0] as sock:
+            while data := sock.recv(1 << 16):
+                sock.sendall(data)
+
+
+def _longest_pauses(address):
+    """For each line of input, the longest wait for an echo since the last."""
+    longest, sock = 0, socket.create_connection((address, 9000))
+    tell("connected")
+    while True:
+        if select.select([sys.stdin], [], [], 0.005)[0] and sys.stdin.readline():
+            longest = tell(longest) or 0
+        began = time.monotonic()
+        sock.sendall(data := os.urandom(64))
+        assert sock.recv(64, socket.MSG_WAITALL) == data
+        longest = max(longest, time.monotonic() - began)
+
+
+async def _pauses(hosts):
+    await hosts.spawn(2, _echo).hear()
+    await (talker := hosts.spawn(0, _longest_pauses, hosts.addresses[2])).hear()
+    rows = []
+    for harm, target in [("cut", "1.5 s"), ("silence", "3 s")]:
+        for link in hosts.links:
+            getattr(link, harm)()
+            await asyncio.sleep(3.5)
+            link.mend()
+            await asyncio.sleep(1)
+        rows.append((harm, f"{await ask(talker):.2f} s", target))
+    return rows
+
+
+def plain_tcp(rig):
+    with with_relays(hosts_in_line(4, ring=True, bare=True)) as hosts:
+        title = "The longest pause of plain TCP to the opposite host, as each cable fails in turn"
+        report(title, asyncio.run(_pauses(hosts)))
 
 
 async def _share(hosts):
     loads = [await connected(hosts, 0, 1, port=port) for port in (7000, 7001)]
-    await connected(hosts, 0, 1, port=7002)
-    counts = await asyncio.gather(*(ask(load, "load", 4) for load in loads))
-    going_on = asyncio.gather(*(ask(load, "load", 4) for load in loads))
-    median, worst = await hosts.spawn(0, _small_writes).hear()
-    await going_on
+    await asyncio.gather(*(ask(load, "load", 1) for load in loads))
+    counts = await asyncio.gather(*(ask(load, "load", 10) for load in loads))
+    began = time.monotonic()
+    await ask(loads[0], "start")
+    await until(loads[0], lambda rails: working(rails).count("tb") == 2)
     return [
         ("The smaller share of two equal loads", f"{min(counts) / sum(counts):.1%}", "40%"),
-        ("Both together", f"{sum(counts) * 8 / 4e9:.2f} of 5 Gbit/s", ""),
-        ("64 bytes beside them", f"{median * 1e3:.1f} ms, at most {worst * 1e3:.1f} in 99%", ""),
+        ("Both together", f"{sum(counts) * 8 / 1e10:.2f} of 5 Gbit/s", ""),
+        ("Until one that has gone idle gives way", f"{time.monotonic() - began:.2f} s", "1 s"),
     ]
 
 
 def sharing(rig):
     with on_streams() as hosts:
         report("Programs that share two stand-in streams", asyncio.run(_share(hosts)))
-
-
-async def _load_many(count):
-    async with rdma.Endpoint(peer_timeout=60) as endpoint:
-        connections = [await endpoint.connect("box2") for _ in range(count)]
-        remotes, data = [c.attach(await c.recv()) for c in connections], pattern(4 * MIB)
-        tell(sum(len(connection.rails) for connection in connections))
-        for _ in range(3):
-            await asyncio.gather(*(work for r in remotes for work in (r.write(data), r.read())))
-        return all([np.array_equal(await remote.read(), data) for remote in remotes])
 
 
 def _status_number(pid, name):
@@ -177,14 +183,9 @@ async def _footprint(hosts):
     await asyncio.sleep(10)
     idle = max(_cpu_seconds(pid) - earlier for pid, earlier in zip(pids, before, strict=True)) / 10
     resting = max(_status_number(pid, "VmRSS") for pid in pids)
-    load = hosts.spawn(0, _load_many, 100)
-    rails = await load.hear()
-    assert await load.hear()
-    peak = max(_status_number(pid, "VmHWM") for pid in pids)
     return [
         ("CPU when idle", f"{idle:.2%} of a core", "1%"),
         ("Memory when idle", f"{resting / KIB:.0f} MiB", ""),
-        (f"The most memory, with {rails} busy rails", f"{peak / KIB:.0f} MiB", "256 MiB"),
     ]
 
 
@@ -239,9 +240,9 @@ async def _survive(hosts, backend):
 def ring_failover(rig):
     rows = []
     for backend in ("Group", "torch"):
-        with with_relays(hosts_in_line(4, ring=True)) as hosts:
+        with with_relays(hosts_in_line(4, ring=True, bare=True)) as hosts:
             rows.append(asyncio.run(_survive(hosts, backend)))
     report("The longest all-reduce of 1 MiB, as each cable is cut and each relay killed", rows)
 
 
-ROWS = [ring, alone, hops, sharing, relay_footprint, ring_failover]
+ROWS = [ring, hops, plain_tcp, sharing, relay_footprint, ring_failover]

@@ -22,7 +22,7 @@ from support.processes import spawn
 
 PATIENCE_SECONDS = 120
 # Some peers cannot listen on a port that was used a moment ago.
-_ports = itertools.count(7500, 4)
+_ports = itertools.count(7600, 4)
 
 
 class Skipped(Exception):

@@ -57,6 +57,17 @@ def decoding(rig):
         show("The 99th percentile", entries, Figure("µs", lambda result: result["p99"] * 1e6))
 
 
+def torch_cpu(rig):
+    one_rail = {"AIOTBRDMA_RAILS": "tcp://127.0.0.1:0"}
+    for work, what in (("send", "`send` and `recv`"), ("async", "an async all_reduce")):
+        entries = [gloo := backend("gloo"), backend("aiotbrdma", "0.5", ", TCP", env=one_rail)]
+        with one_host() as stage:
+            title = f"One rank's CPU time for {what} of 16 KiB through torch"
+            job = {"nbytes": 16 * KIB, "depth": 86, "dtype": "bfloat16", "work": work}
+            figure = Figure("µs", lambda result: result["cpu"] * 1e6)
+            rig.race(title, stage, entries, figure, reference=gloo, **job)
+
+
 def _fetch_model():
     if not importlib.util.find_spec("transformers"):
         raise Skipped("it needs transformers")
@@ -101,4 +112,4 @@ def tensor_parallel(rig):
         rig.race(title, stage, entries, rate, reference=gloo)
 
 
-ROWS = [all_reduce, decoding, ddp, tensor_parallel, cp]
+ROWS = [all_reduce, decoding, torch_cpu, ddp, tensor_parallel, cp]

@@ -49,6 +49,7 @@ def test_bench_between_two_ends_prints_json():
         (["bench", "--seconds", "-1"], "range"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_advice_and_no_traceback(arguments, advice):
     result = run_command(*arguments)
     assert result.returncode != 0

@@ -17,6 +17,7 @@ def endpoints(hosts):
     return {endpoint["pid"]: endpoint for endpoint in report["endpoints"]}
 
 
+@pytest.mark.slow
 async def test_it_shows_each_process_with_its_peers_and_rails():
     with hosts_in_line(1) as hosts:
         assert "none of your processes" in hosts.command(0, "status").stdout.read()

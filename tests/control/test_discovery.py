@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma._control.discovery import offers, pairing
+from aiotbrdma._control.discovery import pairing, rail_lists
 from aiotbrdma._control.discovery.interfaces import InterfaceFilter
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails import verbs_ports
@@ -101,17 +101,13 @@ async def test_on_one_host_shared_memory_takes_over(hosts, address):
         assert (await report(1))["urls"] == ["shm://port-7471"]
 
 
-@pytest.mark.parametrize("kind", ["Wi-Fi", "VPN", "excluded here", "not allowed there"])
+@pytest.mark.parametrize("kind", ["Wi-Fi", "VPN"])
 @pytest.mark.slow
 async def test_an_unfit_link_that_reached_the_peer_is_only_kept_in_reserve(hosts, tmp_path, kind):
     hosts.join(500, 500, 500)
     (sysfs := tmp_path / "class" / "net" / "rail0").mkdir(parents=True)
     (sysfs / ("wireless" if kind == "Wi-Fi" else "tun_flags")).write_text("1")
-    envs = {
-        "excluded here": ({"AIOTBRDMA_INTERFACES": "^rail0"}, None),
-        "not allowed there": (None, {"AIOTBRDMA_INTERFACES": "rail[12], eth*"}),
-    }.get(kind, ({"AIOTBRDMA_SYSFS": str(tmp_path)}, None))
-    async with found(hosts, envs=envs) as report:
+    async with found(hosts, envs=({"AIOTBRDMA_SYSFS": str(tmp_path)}, None)) as report:
         await report(3)
         assert (await report(3))["urls"] == [
             "tcp://10.77.0.2:7471?reserve=1",
@@ -158,17 +154,18 @@ async def test_a_lone_cable_may_return_under_another_name(hosts, addresses):
 
 
 async def fail_twice_and_then_offer():
-    make, failures = offers.make, [OSError(24, "Too many open files"), KeyError("a bug")]
+    make, failures = rail_lists.make, [OSError(24, "Too many open files"), KeyError("a bug")]
 
-    async def falter(table):
+    async def falter(*arguments):
         if failures:
             raise failures.pop()
-        return await make(table)
+        return await make(*arguments)
 
-    offers.make = falter
+    rail_lists.make = falter
     await offer_everything()
 
 
+@pytest.mark.slow
 async def test_finding_goes_on_after_an_error_in_reply(hosts):
     hosts.join(500, 500)
     async with found(hosts, serve=fail_twice_and_then_offer) as report:
@@ -203,8 +200,10 @@ async def test_streams_pair_by_their_cable_and_an_unused_cable_is_explained(host
 
 def test_verbs_devices_pair_by_their_link():
     def rails(ours, theirs, link="eth0"):
-        offer = offers.Offer("", [], [], [], [], {theirs: link}, [])
-        return list(map(str, pairing.verbs_on(link, link, {ours: link, "other": "eth9"}, offer)))
+        rail_list = rail_lists.RailList("", "", 0, [], [], [], [], {theirs: link}, [])
+        return list(
+            map(str, pairing.verbs_on(link, link, {ours: link, "other": "eth9"}, rail_list))
+        )
 
     assert rails("mlx5_0", "mlx5_1") == ["verbs://?device=mlx5_0&peer_device=mlx5_1"]
     assert rails("rxe0", "rxe1") == ["verbs://?device=rxe0&peer_device=rxe1&reserve=1"]
@@ -285,21 +284,25 @@ async def test_tcp_is_in_reserve_just_while_the_card_on_its_link_is_up(hosts):
             assert await client.hear() == [[0, 0], [8, 8], [0, 0]]
 
 
-def test_a_peers_offer_is_checked():
+def test_a_peers_list_of_rails_is_checked():
     fields = {
         "place": "",
+        "host": "",
+        "port": 0,
         "shm": ["tcp://10.0.0.1"],
         "controllers": [],
         "streams": [],
         "verbs": {},
         "troubles": ["\x1b"],
     }
-    offer = offers.read(fields | {"entrances": [["lo", "127.0.0.1/8", 22], ["a", "10.0.0.2/8", 1]]})
-    assert (offer.shm, offer.troubles) == ([], ["?"])
-    assert offer.entrances == [("a", ipaddress.ip_interface("10.0.0.2/8"), 1)]
+    rail_list = rail_lists.read(
+        fields | {"entrances": [["lo", "127.0.0.1/8", 22], ["a", "10.0.0.2/8", 1]]}
+    )
+    assert (rail_list.shm, rail_list.troubles) == ([], ["?"])
+    assert rail_list.entrances == [("a", ipaddress.ip_interface("10.0.0.2/8"), 1)]
     for entrances in (None, [[]], [["a", "example.org", 1]], [["a", "10.0.0.2", float("inf")]]):
         with pytest.raises(ConnectionError, match="malformed"):
-            offers.read(fields | {"entrances": entrances})
+            rail_lists.read(fields | {"entrances": entrances})
 
 
 async def rails_of_group(rank):

@@ -147,6 +147,7 @@ async def test_a_late_copy_touches_nothing(cabled):
 @pytest.mark.one_loop
 @pytest.mark.parametrize("encrypt", [False, True])
 @pytest.mark.parametrize("harm", ["flip", "drop", "repeat"])
+@pytest.mark.slow
 async def test_no_operation_completes_with_damaged_data(harm, encrypt):
     chance, harmed = random.Random(harm), []
 

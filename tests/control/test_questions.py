@@ -2,14 +2,12 @@
 
 import asyncio
 import itertools
-import json
 
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma._api.channel import peer_of
+from aiotbrdma._control.calls import MOST_CALLS, Message, trailer
 from aiotbrdma._control.channels import Service
-from aiotbrdma._control.questions import MAX_QUESTIONS
 from aiotbrdma._engine.native import CHANNELS, pin
 from aiotbrdma._rails.wire import Code, Refusal
 
@@ -18,7 +16,7 @@ from support import eventually, stays_pending
 
 @pytest.fixture
 def peers(pair):
-    return peer_of(pair.to_server), peer_of(pair.to_client)
+    return pair.to_server._peer, pair.to_client._peer
 
 
 def test_the_services_share_out_every_channel_once():
@@ -44,15 +42,15 @@ async def test_a_slow_answer_holds_no_other_up_and_their_number_is_bounded(peers
         return {"n": n}
 
     answerer.serve("slow", slowly, n=int)
-    slow = [asyncio.create_task(asker.ask("slow", n=n)) for n in range(MAX_QUESTIONS - 1)]
+    slow = [asyncio.create_task(asker.ask("slow", n=n)) for n in range(MOST_CALLS - 1)]
     await asyncio.sleep(0)
     assert await asker.ask("ping") == {}
     slow.append(asyncio.create_task(asker.ask("slow", n=len(slow))))
     assert await stays_pending(slow[-1])
-    with pytest.raises(ConnectionError, match="too many"):
-        await asker.ask("ping")
+    assert await stays_pending(ping := asyncio.create_task(asker.ask("ping")))
     may_answer.set()
-    assert await asyncio.gather(*slow) == [{"n": n} for n in range(MAX_QUESTIONS)]
+    assert await ping == {}
+    assert await asyncio.gather(*slow) == [{"n": n} for n in range(MOST_CALLS)]
 
 
 async def test_a_refusal_has_a_code_and_harms_nothing(peers, caplog):
@@ -71,19 +69,23 @@ async def test_a_refusal_has_a_code_and_harms_nothing(peers, caplog):
     assert await asker.ask("ping") == {}
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "not JSON",
-        "[" * 50_000,
-        json.dumps({"ask": 1, "topic": "tb", "fields": {}}),
-        json.dumps({"answer": 0, "refusal": 5, "reason": ""}),
-        " " * 70_000,
-    ],
-    ids=lambda text: text[:12],
-)
-async def test_a_malformed_message_ends_the_connection(pair, peers, text):
-    peers[0].channel(Service.QUESTIONS).send(pin(text.encode()))
+MALFORMED = {
+    "no trailer": b"short",
+    "no such kind": trailer(9, 0),
+    "too long a name": trailer(Message.CALL, 0, b"ping")[1:],
+    "a name that is no text": trailer(Message.CALL, 0, b"\xff"),
+    "not JSON": b"not JSON" + trailer(Message.CALL, 0, b"ping"),
+    "no object": b"[]" + trailer(Message.CALL, 0, b"ping"),
+    "too deep": b"[" * 50_000 + trailer(Message.CALL, 0, b"ping"),
+    "no fields": b"{}" + trailer(Message.CALL, 0, b"tb"),
+    "too long": b"{}" + b" " * 70_000 + trailer(Message.CALL, 0, b"ping"),
+    "far too long": bytes(5 << 20),
+}
+
+
+@pytest.mark.parametrize("message", MALFORMED.values(), ids=MALFORMED)
+async def test_a_malformed_message_ends_the_connection(pair, peers, message):
+    peers[0].channel(Service.QUESTIONS).send(pin(message))
     with pytest.raises(rdma.PeerLostError, match="protocol"):
         await pair.to_client.recv()
 

@@ -67,9 +67,10 @@ async def test_a_wrong_secret_is_refused_with_the_remedy(server, caplog):
     await nobody_was_let_in(server.listener)
 
 
-async def test_on_shm_the_user_is_the_proof(server):
+async def test_shm_proves_the_secret_too(server):
     async with rdma.Endpoint(secret=SECRET + "!") as client:
-        await client.connect(*(await server.listen(shm_url())).urls)
+        with pytest.raises(rdma.AuthenticationError, match="different secret"):
+            await client.connect(*(await server.listen(shm_url())).urls)
 
 
 async def test_a_recorded_handshake_holds_no_secret_and_opens_nothing(server):
@@ -99,14 +100,14 @@ async def connect_to_one_who_says(answer):
         await client.connect(f"tcp://127.0.0.1:{fake.sockets[0].getsockname()[1]}", timeout=0.5)
 
 
-@pytest.mark.parametrize("version", [1, 99])
+@pytest.mark.parametrize("version", [2, 99])
 async def test_another_version_is_told_both_versions(server, caplog, version):
-    with pytest.raises(rdma.ConnectError, match=rf"version {version} and this end version 2\b"):
+    with pytest.raises(rdma.ConnectError, match=rf"version {version} and this end version 3\b"):
         await connect_to_one_who_says(intruder.message(b"", version=version))
     async with intrude(server.url) as future:
         future.writer.write(intruder.message(b"from the future", version=version))
-        assert await future.reader.readexactly(12) == intruder.message(b"", version=2)
-    assert f"version {version} and this end version 2" in caplog.text
+        assert await future.reader.readexactly(12) == intruder.message(b"", version=3)
+    assert f"version {version} and this end version 3" in caplog.text
 
 
 async def test_something_else_on_the_port_is_named():
@@ -120,7 +121,7 @@ async def test_a_rail_joins_only_its_own_connection(server):
             await client.connect(cable.url)
             heard = cable.heard["to_server"]
             request = json.JSONDecoder().raw_decode(heard[104:].decode("latin-1"))[0]
-            for claim in (request, request | {"founding": False}, {"founding": False}):
+            for claim in (request, request | {"is_first": False}, {"is_first": False}):
                 async with intrude(server.url) as other:
                     assert (
                         "not this connection's peer" in (await other.shake_hands(**claim))["reason"]
@@ -180,7 +181,7 @@ BREACHES = {
     ],
     "too many rows": lambda p: p.send(intruder.ROWS, bytes(8 * 1025), size=1),
     "a channel that cannot be": lambda p: p.send(
-        intruder.MESSAGE, lane=2 * 98304, flags=intruder.CHARGED
+        intruder.MESSAGE, lane=2 * 131072, flags=intruder.CHARGED
     ),
 }
 

@@ -59,6 +59,7 @@ async def test_a_blocked_loop_is_still_served(url):
 
 
 @pytest.mark.one_loop
+@pytest.mark.slow
 async def test_the_loop_turns_all_through_a_1_gib_transfer(url):
     with spawn(serve, url, GIB) as peer:
         async with rdma.Endpoint() as endpoint:
@@ -124,6 +125,7 @@ async def test_a_restarted_peer_is_a_new_peer():
 
 
 @pytest.mark.one_loop
+@pytest.mark.slow
 async def test_a_peer_that_is_stopped_for_a_while_causes_no_error(url):
     with spawn(serve, url) as peer:
         async with rdma.Endpoint() as endpoint:
@@ -155,6 +157,7 @@ async def be_interrupted(url, activity):
 
 @pytest.mark.one_loop
 @pytest.mark.parametrize("activity", ["connect", "recv", "large writes", "small writes"])
+@pytest.mark.slow
 async def test_ctrl_c_ends_the_program_cleanly(url, activity):
     with (
         spawn(serve, url, stderr=subprocess.DEVNULL) as peer,
@@ -190,7 +193,7 @@ async def test_exit_with_work_in_flight_is_clean(url, way):
         assert await program.exit_status() == 0
         assert program.stderr.read() == ""
         assert await peer.exit_status() == 1
-        assert "aborted the connection" in peer.stderr.read()
+        assert "is closed" in peer.stderr.read()
 
 
 async def fork_in_flight(url):

@@ -60,18 +60,32 @@ async def test_the_outcome_is_that_of_gnu_cp_or_else_nothing_changes(
     connect, served, tmp_path, pulls, rounds
 ):
     source, ours = (served, tmp_path / "here")[:: 1 if pulls else -1]
-    theirs, outcomes = tmp_path / "theirs", []
+    await compare(connect, source, ours, tmp_path / "theirs", rounds, pulls=pulls)
+
+
+@pytest.mark.slow
+async def test_so_it_is_on_exfat(connect, served, exfat):
+    await compare(
+        connect, served, exfat / "here", exfat / "theirs", 150, pulls=True, has_links=False
+    )
+
+
+async def compare(connect, source, ours, theirs, rounds, *, pulls, has_links=True):
+    outcomes = []
     for seed in range(rounds):
         chance = random.Random(seed)
         for directory in (source, ours, theirs):
             shutil.rmtree(directory, ignore_errors=True)
         plant(chance, source, links=True)
         plant(chance, ours, chance.randint(0, 2))
-        before = snapshot(shutil.copytree(ours, theirs))
+        subprocess.run(["cp", "-r", ours, theirs], check=True)
+        before = snapshot(theirs)
+        for path in ours.rglob("*"):  # or else a file of the same size might count as unchanged
+            os.utime(path, (1e9, 1e9))
         sources = [spell(chance, source, missing=0.05) for _ in range(chance.choice([1, 1, 1, 2]))]
         if pulls and chance.random() < 0.15:
             sources = [chance.choice(["*", "*.pt", "a/*", "*/c.*", "*/"])]
-        destination, links = spell(chance, ours, missing=0.4), chance.random() < 0.3
+        destination, links = spell(chance, ours, missing=0.4), has_links and chance.random() < 0.3
         succeeds = gnu_cp(source, sources, f"{theirs}/{destination}", links=links)
 
         error = None
@@ -81,7 +95,9 @@ async def test_the_outcome_is_that_of_gnu_cp_or_else_nothing_changes(
                     await files.pull(connection, sources, f"{ours}/{destination}", links=links)
                 else:
                     with contextlib.chdir(source):
-                        await files.push(connection, sources, destination, links=links)
+                        await files.push(
+                            connection, sources, destination, links=links, follow_links=True
+                        )
             except OSError as raised:
                 error = raised
         case = f"seed {seed}: {sources} to {destination!r}, {links=}: {error}"

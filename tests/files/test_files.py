@@ -5,14 +5,17 @@ import contextlib
 import errno
 import os
 import re
+import shutil
+import signal
 import subprocess
 import time
 
 import pytest
+from files.trees import FOLDER, LINK, group, put
 
 import aiotbrdma as rdma
 from aiotbrdma import files
-from aiotbrdma.files import _talk
+from aiotbrdma.files import _protocol
 from aiotbrdma.testing import Cable
 
 from support import MIB, eventually, pattern
@@ -22,7 +25,7 @@ from support.processes import python, run_command
 pytestmark = pytest.mark.one_loop
 
 
-def contents(root):
+def with_modes_and_times(root):
     return {
         path.relative_to(root): path.is_dir()
         or (path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns)
@@ -62,7 +65,11 @@ async def test_a_tree_of_many_small_and_oddly_named_files_arrives_the_same(
     tree, connection = plant(tmp_path / "tree", 10_000), await connect()
     assert (await files.push(connection, tree, "there")).files == 10_011
     await files.pull(connection, "there", tmp_path / "back")
-    assert contents(tmp_path / "back") == contents(served / "there") == contents(tree)
+    assert (
+        with_modes_and_times(tmp_path / "back")
+        == with_modes_and_times(served / "there")
+        == with_modes_and_times(tree)
+    )
     assert os.listdir(served) == ["there"]
 
 
@@ -77,7 +84,9 @@ async def test_the_destination_means_what_it_does_to_cp(connect, served, tmp_pat
     await files.pull(connection, "tree/file", into / "renamed")
     await files.pull(connection, ".", into)
     await files.push(connection, into / "other", "")
-    texts = {str(path): entry is True or entry[0] for path, entry in contents(into).items()}
+    texts = {
+        str(path): entry is True or entry[0] for path, entry in with_modes_and_times(into).items()
+    }
     assert texts == {
         "file": b"new",
         "other": b"old",
@@ -136,27 +145,40 @@ async def test_what_cannot_be_copied_is_named(connect, served, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("parts", "kind", "text"),
+    "entries",
     [
-        *((parts, "data", "") for parts in ([".."], ["a/../../../x"], ["/x"], [7], ["x"])),
-        *((["a", "x"], "link", text) for text in ("/etc", "../..", "b/../..", "")),
+        *([group("", name)] for name in ("..", "a/../../../x", "/x", "x", "", "x\0")),
+        *([group(directory, "x")] for directory in ("..", "a/../../..", "/", "/a", 7, "b")),
+        *([group("a", "x", LINK, link=text)] for text in ("/etc", "../..", "b/../..", "")),
+        [group("", "up", LINK, link="a"), group("up", "x")],
+        [group("", "x"), group("", "x", FOLDER)],
+        [group("", "X", FOLDER), group("", "x", FOLDER), group("", "x", LINK, link="a")],
+        [group("", "x", size=0, link="a")],
+        [group("", "x", FOLDER, link="a")],
+        [group("", "x", FOLDER, size=1)],
+        [group("", "x", size=-1)],
+        *([["", "x", numbers, ""]] for numbers in ("", "AAAA", "A", 1.0, None)),
+        [group("", "x", 0o020644)],
+        [["x"]],
     ],
 )
 async def test_a_server_cannot_lead_the_client_astray_or_slip_it_damaged_data(
-    pair, tmp_path, parts, kind, text
+    pair, tmp_path, entries
 ):
     (into := tmp_path / "into").mkdir()
     pulling = asyncio.create_task(files.pull(pair.to_server, "tree", into, links=True))
-    await _talk.hear(server := pair.to_client)
-    await _talk.say(server)
-    await _talk.say(server, name="tree", is_directory=True, several="")
-    await _talk.say(server, files=1, bytes=1)
-    await _talk.say(server.channel(1), pieces=[[parts, kind, 0o644, 0, 1, 0, 1, text]])
-    server.channel(1).send(b"x").add_done_callback(asyncio.Future.exception)
-    with pytest.raises((ValueError, OSError), match=r"forbidden|arrived damaged"):
+    await _protocol.receive_json(server := pair.to_client)
+    await _protocol.send_json(server)
+    await _protocol.send_json(server, name="tree", is_directory=True, several="")
+    folders = [group("", name, FOLDER) for name in ("", "a")]
+    with contextlib.suppress(rdma.ConnectionClosedError):
+        await _protocol.send_json(server, entries=folders + entries)
+        await _protocol.send_json(server)
+        await _protocol.send_json(server.channel(1), verdicts=["0" * 32])
+        await server.channel(1).send(b"x")
+    with pytest.raises((ValueError, OSError), match=r"forbidden|arrived damaged|malformed"):
         await pulling
-    assert {path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} <= {b"1\n", b"\0"}
-    assert [path.name[0] for path in into.iterdir()] == ["."]
+    assert list(tmp_path.rglob("*")) == [into]
 
 
 async def test_what_an_earlier_attempt_left_is_used_only_where_it_is_right(
@@ -171,12 +193,12 @@ async def test_what_an_earlier_attempt_left_is_used_only_where_it_is_right(
     (staging / "no longer there").touch()
     progress = await files.pull(await connect(), "tree", tmp_path / "copy")
     assert (progress.sent_bytes, progress.done_bytes) == (MIB, 12 * MIB)
-    assert contents(tmp_path / "copy") == contents(served / "tree")
+    assert with_modes_and_times(tmp_path / "copy") == with_modes_and_times(served / "tree")
     assert not staging.parent.exists()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small disk needs root")
-async def test_a_full_disk_is_a_clear_error(connect, served, tmp_path):
+async def test_a_copy_that_cannot_fit_is_refused_at_once(connect, served, tmp_path):
     (served / "small").mkdir()
     (served / "large").write_bytes(pattern(20 * MIB))
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=6m", "small", served / "small"], check=True)
@@ -185,10 +207,10 @@ async def test_a_full_disk_is_a_clear_error(connect, served, tmp_path):
             files.push(await connect(), served / "large", "small"),
             files.pull(await connect(), "large", served / "small" / "b"),
         ):
-            with pytest.raises(OSError, match="the disk is full") as caught:
+            with pytest.raises(OSError, match=r"needs 20 MiB, and [56] MiB are free") as caught:
                 await copy
             assert caught.value.errno == errno.ENOSPC
-        assert all(name.startswith(".") for name in os.listdir(served / "small"))
+        assert not os.listdir(served / "small")
     finally:
         subprocess.run(["umount", "--lazy", served / "small"], check=True)
 
@@ -236,6 +258,33 @@ def test_a_copy_that_is_killed_halfway_resumes_and_sends_only_the_rest(
     assert target.read_bytes() == source.read_bytes()
 
 
+def test_ctrl_c_says_that_the_copy_resumes(served, tmp_path):
+    put(served / "file", pattern(8 * MIB))
+    with serving(served) as (_, url), Cable(url) as cable:
+        cable.slow(100e3)
+        words = "cp", "host:file", tmp_path / "copy", "--rail", cable.url
+        with python("-m", "aiotbrdma", *words, stderr=subprocess.STDOUT) as client:
+            while not any(tmp_path.glob(".aiotbrdma-partial-*")):
+                assert client.poll() is None
+                time.sleep(0.01)
+            client.send_signal(signal.SIGINT)
+            assert client.stdout.read().endswith("the same command resumes.\n")
+            assert client.wait() == 1
+
+
+def test_only_what_has_been_read_is_called_verified(served, tmp_path):
+    put(tmp_path / "tree" / "old", bytes(2048))
+    put(served / "tree" / "new", bytes(1024))
+    shutil.copy2(tmp_path / "tree" / "old", served / "tree")
+    with serving(served) as (_, url):
+        pulled, pushed = (
+            run_command("cp", *ends, "--rail", url, cwd=tmp_path).stdout
+            for ends in (("host:tree", "."), ("tree", "host:"))
+        )
+    assert re.match(r"copied and verified 1 file, 1 KiB, .*; 1 file, 2 KiB, unchanged by", pulled)
+    assert pushed.startswith("nothing to copy: 2 files, 3 KiB, unchanged by size and time")
+
+
 async def test_a_second_writer_is_refused_until_the_first_has_lost_its_rails(served, tmp_path):
     (source := tmp_path / "file").write_bytes(pattern(8 * MIB))
     async with rdma.Endpoint(peer_timeout=600) as server, rdma.Endpoint() as client:
@@ -265,7 +314,7 @@ def test_cp_needs_only_the_hosts_address(hosts, served, tmp_path):
     with python("-m", "aiotbrdma", "serve", served, namespace=hosts.hosts[1]):
         result = run_command("cp", "10.77.0.2:tree", tmp_path / "copy", namespace=hosts.hosts[0])
     assert result.stdout.startswith("copied and verified 21 files, 9 MiB")
-    assert contents(tmp_path / "copy") == contents(served / "tree")
+    assert with_modes_and_times(tmp_path / "copy") == with_modes_and_times(served / "tree")
     assert all(link.bytes_sent(1) > MIB for link in hosts.links)
 
 
@@ -292,12 +341,13 @@ def test_a_terminal_shows_each_rail_and_a_pipe_gets_plain_lines(served, tmp_path
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["cp", "a", "b"], "exactly one of"),
-        (["cp", "a:x", "b:y"], "exactly one of"),
+        (["cp", "a", "b"], "SOURCE or DEST is"),
+        (["cp", "a,b:x", "."], "all sources are on one host"),
+        (["cp", "all:x", "."], "from each in turn, as HOST:x"),
+        (["cp", ".", "a,b:", "--rail", "tcp://a"], "one host"),
+        (["cp", "no-one/no-model", "all:"], "hf download no-one/no-model"),
         (["cp", "tcp://a/x", "b"], "--rail"),
         (["cp", "a:x", "b:y", "."], "all sources are on one host"),
-        (["cp", "me@a:x", "."], "write a:x"),
-        (["cp", "a:~/x", "."], "write a:x"),
         (["cp", "a:x"], "a destination is missing"),
         (["cp", "a:7000:x", "."], "--port 7000 a:x"),
         (["ls", "a"], "such as a:"),
@@ -308,6 +358,7 @@ def test_a_terminal_shows_each_rail_and_a_pipe_gets_plain_lines(served, tmp_path
         (["serve", ".", "--listen", "a"], "tcp://HOST:PORT"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_gets_advice_and_no_traceback(arguments, advice, tmp_path):
     result = run_command(*arguments, cwd=tmp_path)
     assert (result.returncode != 0, advice in result.stderr, "Traceback" in result.stderr) == (

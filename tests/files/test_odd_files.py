@@ -1,14 +1,17 @@
 """Links, holes, devices and mounts; sources that fail; and copies that are repeated."""
 
 import asyncio
+import itertools
 import os
 import re
 import shutil
 import stat
+import struct
 import subprocess
 import sys
 
 import pytest
+from files.trees import put
 
 from aiotbrdma import files
 
@@ -18,12 +21,6 @@ from support.processes import start
 
 pytestmark = pytest.mark.one_loop
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-
-
-def put(path, content=b"x"):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
-    return path
 
 
 def names_in(root):
@@ -38,9 +35,41 @@ def hub(tmp_path):
     return tmp_path / "hub"
 
 
+@pytest.mark.parametrize("links", [False, True])
+async def test_a_push_sends_nothing_from_outside_its_folder(connect, served, hub, tmp_path, links):
+    (hub / "file").symlink_to("../private")
+    (hub / "folder").symlink_to(put(tmp_path / "elsewhere" / "private").parent)
+    (hub / "detour").symlink_to("folder/private")
+    (tmp_path / "typed").symlink_to(hub)
+    with pytest.raises(PermissionError, match=r"--follow-links.* more could not"):
+        await files.push(await connect(), tmp_path / "typed", "", links=links)
+    assert names_in(served / "typed") == ["blobs/0a", *["detour"] * links, "snapshots/r1/model"]
+    assert not (served / "typed/detour").exists()
+
+
+@pytest.mark.parametrize("pulls", [True, False])
+async def test_a_folder_that_becomes_a_link_during_the_walk_leads_nowhere(
+    connect, served, tmp_path, monkeypatch, pulls
+):
+    inner, listdir = put(served / "run" / "inner" / "x").parent, os.listdir
+    outside = put(tmp_path / "outside" / "token").parent
+
+    def swapping(place):
+        if place == str(inner):
+            inner.rename(tmp_path / "moved")
+            inner.symlink_to(outside)
+        return listdir(place)
+
+    monkeypatch.setattr(os, "listdir", swapping)
+    copy, ends = (files.pull, ("run", served / "b")) if pulls else (files.push, (inner.parent, "b"))
+    with pytest.raises(OSError, match="leads out of the folder"):
+        await copy(await connect(), *ends)
+    assert names_in(served / "b") == []
+
+
 async def test_links_inside_the_tree_arrive_as_links_and_others_as_files(connect, served, hub):
     (hub / "outside").symlink_to("../private")
-    progress = await files.push(await connect(), hub, "", links=True)
+    progress = await files.push(await connect(), hub, "", links=True, follow_links=True)
     assert progress.sent_bytes == 3 * MIB + len("private")
     assert os.readlink(served / "hub/snapshots/r1/model") == "../../blobs/0a"
     assert not (served / "hub/outside").is_symlink()
@@ -84,6 +113,7 @@ async def test_a_source_that_changes_is_left_out_and_the_rest_arrives(
     assert (tmp_path / "run" / "large").read_bytes() == b"old"
 
 
+@pytest.mark.slow
 async def test_holes_stay_holes_whatever_was_there(connect, served, tmp_path):
     with open(served / "sparse", "wb") as file:
         for offset in (5 * MIB, GIB):
@@ -92,7 +122,7 @@ async def test_holes_stay_holes_whatever_was_there(connect, served, tmp_path):
         file.truncate(5 * GIB)
     put(copy := tmp_path / "copy", pattern(8 * MIB))
     for _ in range(2):
-        progress = await files.pull(await connect(), "sparse", copy)
+        progress = await files.pull(await connect(), "sparse", copy, checksum=True)
         assert (copy.stat().st_size, copy.stat().st_blocks * 512 < MIB) == (5 * GIB, True)
     assert (progress.sent_bytes, progress.done_bytes) == (0, 5 * GIB)
     with open(copy, "rb") as file:
@@ -109,12 +139,13 @@ async def test_a_repeated_copy_sends_only_what_differs(connect, served, tmp_path
     put(tree / "longer", data.tobytes() + b"more")
     data[3 * MIB] ^= 1
     os.utime(put(tree / "changed", data), ns=(times.st_atime_ns, times.st_mtime_ns))
-    (tree / "same").chmod(0o600)
-    assert (await files.push(await connect(), tree, "")).sent_bytes == MIB + 4
+    os.utime(tree / "same", (5, 5))
+    assert (await files.push(await connect(), tree, "")).sent_bytes == 4
+    assert (await files.push(await connect(), tree, "", checksum=True)).sent_bytes == MIB
     for name in os.listdir(tree):
         here, there = tree / name, served / "tree" / name
         assert here.read_bytes() == there.read_bytes()
-        assert here.stat().st_mode == there.stat().st_mode
+        assert here.stat().st_mtime_ns == there.stat().st_mtime_ns
     assert (len(names_in(served)), (served / "tree/same").stat().st_ino) == (4, inode)
 
 
@@ -172,8 +203,8 @@ def command(served, tmp_path):
     with start(*tool, "serve", served, "--writable", "--listen", "tcp://127.0.0.1:0") as server:
         url = server.stdout.readline().split()[-1]
 
-        def command(*words, under=(), **options):
-            line = [*under, *tool, *words, "--rail", url]
+        def command(*words, under=(), is_root=False, **options):
+            line = [*under, *tool[len(unprivileged) * is_root :], *words, "--rail", url]
             return subprocess.run(
                 line, cwd=tmp_path, capture_output=True, **{"text": True} | options
             )
@@ -189,6 +220,59 @@ def test_the_command_reports_each_file_that_it_leaves_out(command, served, tmp_p
     assert (result.returncode, names_in(tmp_path / "run")) == (1, ["last.pt"])
     for words in ("'nothing': No such", "'run/secret': Permission", "'run/latest': .*--links"):
         assert re.search(words, result.stderr)
+
+
+def test_advice_that_is_followed_gives_the_right_result(command, served, tmp_path):
+    put(served / "run" / "last.pt")
+    (served / "run" / "latest").symlink_to("gone")
+    advice = command("cp", "box:run", "out").stderr
+    assert re.search(r"--links.*put /\. after the source", advice)
+    assert command("cp", "--links", "box:run/.", "out").returncode == 0
+    assert names_in(tmp_path / "out") == ["last.pt", "latest"]
+    assert "/." not in command("cp", "box:run", "out").stderr
+    assert "write box:run" in command("cp", "box:~/run", ".").stderr
+
+
+def describe(root):
+    def access_list(path):
+        return {name: os.getxattr(path, name) for name in os.listxattr(path)}
+
+    return {
+        str(path.relative_to(root)): (
+            *(oct(path.stat().st_mode), path.stat().st_uid, path.stat().st_gid, access_list(path)),
+            path.is_dir() or path.read_bytes(),
+        )
+        for path in root.rglob("*")
+    }
+
+
+@needs_root
+@pytest.mark.parametrize(("umask", "is_root"), [(0o022, True), (0o077, False), (0o002, False)])
+def test_modes_groups_and_owners_are_those_of_gnu_cp(command, served, tmp_path, umask, is_root):
+    names = "private shared protected theirs listed team/old team/new team/deep/x listing/new"
+    for name, mode in zip(names.split(), itertools.cycle([0o777, 0o644, 0o444]), strict=False):
+        put(served / "tree" / name, pattern(2 * MIB + 1)).chmod(mode)
+    put(served / "tree" / "fresh" / "x").parent.chmod(0o775)
+    # User 1234 may read, and the group may not.
+    entries = [(1, 7, -1), (2, 4, 1234), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+    access_list = struct.pack("<I" + "HHi" * 5, 2, *itertools.chain(*entries))
+    for place in ("ours", "gnu"):
+        root = tmp_path / place / "tree"
+        for name, mode in {"private": 0o600, "shared": 0o666, "protected": 0o444}.items():
+            put(root / name, b"old").chmod(mode)
+        os.chown(put(root / "theirs", b"old"), 1234, 1234)
+        (root / "theirs").chmod(0o666)
+        os.setxattr(put(root / "listed", b"old"), "system.posix_acl_access", access_list)
+        os.chown(put(root / "team" / "old", b"old").parent, 0, 4321)
+        (root / "team").chmod(0o2770)
+        (root / "listing").mkdir()
+        os.setxattr(root / "listing", "system.posix_acl_default", access_list)
+    user = [] if is_root else ["setpriv", "--groups=4321", "--bounding-set=-all"]
+    judge = subprocess.run([*user, "cp", "-r", served / "tree", tmp_path / "gnu"], umask=umask)
+    ours = command("cp", "box:tree", "ours", under=user, umask=umask, is_root=True)
+    assert ours.returncode == judge.returncode == (not is_root)
+    assert is_root or "write-protected" in ours.stderr
+    assert describe(tmp_path / "ours") == describe(tmp_path / "gnu")
 
 
 def test_the_command_lists_and_writes_to_standard_output(command, served):

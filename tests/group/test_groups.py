@@ -4,13 +4,17 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import psutil
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma._group.group import team_of
+from aiotbrdma import sync
 from aiotbrdma._group.layout import find_layout
 from aiotbrdma._group.schedules import ALL_TO_ALL, REDUCE_SCATTER, schedule_for
 from aiotbrdma.testing import Cable
@@ -73,6 +77,7 @@ async def test_every_collective_agrees_with_numpy(layout):
 
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("way", [*RAILS, "encrypted"])
+@pytest.mark.slow
 async def test_sizes_on_both_sides_of_each_change_of_method(size, way):
     options = {"encrypt": True} if way == "encrypted" else {"rails": way}
     async with joined(size, **options) as groups:
@@ -85,10 +90,10 @@ async def test_sizes_on_both_sides_of_each_change_of_method(size, way):
 @pytest.mark.slow
 async def test_what_passes_through_a_rank_needs_little_memory(layout):
     async with joined(*LAYOUTS[layout]) as groups:
-        team = team_of(groups[0])
+        team = groups[0]._team
         for kind, detail, share in [(REDUCE_SCATTER, "sum", team.size), (ALL_TO_ALL, None, 1)]:
             floats, count = np.dtype(np.float32), team.size << 26
-            arguments = floats, None, count, floats, None, count // share
+            arguments = "", floats, None, (count,), floats, None, (count // share,)
             assert 0 < schedule_for(team, kind, detail, *arguments).scratch_bytes <= 16 * MIB
         await asyncio.gather(*(check_all(group, 1_300_000) for group in groups))
 
@@ -116,6 +121,47 @@ async def test_an_average_is_divided_once(layout, length):
 
     async with joined(*LAYOUTS[layout]) as groups:
         await asyncio.gather(*map(check, groups))
+
+
+def extremes(dtype, size):
+    """A row for each rank. The columns are finite, and then each has an infinity or a NaN."""
+    info, random = ml_dtypes.finfo(dtype), np.random.default_rng(size)
+    most, least = float(info.max), float(info.smallest_subnormal)
+    alike = np.tile([most, -most, most / 3, least, -least, 1.0], (size, 1))
+    tiny = random.integers(0, 5, (size, 50)) * least
+    large = random.uniform([-1] * 300 + [0.5] * 300, 1, (size, 600)) * most
+    odd = np.full((size, 2 * size + 1), most)
+    odd[:, :size][np.diag_indices(size)] = -np.inf
+    odd[:, size:][np.diag_indices(size)] = np.nan
+    odd[[0, -1], -1] = np.inf, -np.inf
+    rows = np.hstack([alike, tiny, large, odd]).astype(dtype)
+    rows.view(f"u{rows.itemsize}")[np.isnan(rows.astype(float))] |= 5  # no usual NaN
+    return rows
+
+
+@pytest.mark.parametrize("layout", ["mesh of 2", "mesh of 3", "line of 5", "ring of 4"])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+async def test_the_average_of_finite_numbers_is_finite_and_loses_no_small_ones(layout, dtype):
+    async def average(group, row):
+        await group.reduce_scatter(part := np.empty_like(row), np.tile(row, group.size), "avg")
+        await group.all_reduce(row, "avg")
+        return row, part
+
+    async with joined(*LAYOUTS[layout]) as groups:
+        rows = extremes(dtype, len(groups))
+        with np.errstate(all="ignore"):
+            wide = rows.astype(float)
+            expected = wide.astype(np.longdouble).mean(0).astype(float).astype(dtype).astype(float)
+        largest = np.nan_to_num(abs(wide), posinf=0).max(0)
+        leeway = np.where(largest <= 1, 0, 2 * float(ml_dtypes.finfo(dtype).eps) * largest)
+        for copies in (1, 100):
+            results = await asyncio.gather(
+                *(average(group, np.tile(rows[group.rank], copies)) for group in groups)
+            )
+            assert len({whole.tobytes() for whole, _ in results}) == 1
+            for result in itertools.chain(*results):
+                found = result.astype(float).reshape(copies, -1)
+                assert np.isclose(found, expected, 0, leeway, equal_nan=True).all()
 
 
 @pytest.mark.parametrize("layout", ["mesh of 3", "line of 5", "ring of 4"])
@@ -215,6 +261,7 @@ async def test_wrong_arguments_are_refused_at_the_call():
             (TypeError, "convert one", lambda: group.all_to_all(np.zeros(4, int), four)),
             (ValueError, "op is one of", lambda: group.all_reduce(four, "mean")),
             (ValueError, "read-only", lambda: group.all_reduce(b"1234")),
+            (ValueError, "expanded", lambda: group.all_reduce(np.ndarray(4, float, four, 0, [0]))),
             (ValueError, "root is a rank", lambda: group.broadcast(four, 4)),
             (ValueError, "distinct ranks", lambda: group.subgroup([0, 0])),
             (ValueError, "ring or a line", lambda: group.subgroup([0, 2])),
@@ -244,6 +291,52 @@ async def test_every_rank_is_told_which_one_disagrees(odd_call):
             assert str(error).startswith("rank 3 called")
             assert "all_reduce(5 x float32, sum)" in str(error)
         await asyncio.gather(*(check_all(group, 3) for group in groups))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16, float])
+async def test_shapes_must_agree_unless_one_is_flat(dtype):
+    def zeros(*shape):
+        return np.zeros(shape, dtype)
+
+    async with joined(3, line(0, 1, 2)) as groups:
+        for call in [
+            lambda group, shape: group.broadcast(zeros(*shape), 1),
+            lambda group, shape: group.all_gather(zeros(18), zeros(*shape)),
+            lambda group, shape: group.all_gather(zeros(3 * shape[0], *shape[1:]), zeros(6)),
+            lambda group, shape: group.all_to_all(zeros(18), zeros(3 * shape[0], *shape[1:])),
+        ]:
+            await asyncio.gather(*map(call, groups, [(2, 3), (6,), (2, 1, 3)]))
+            for error in await failures(*map(call, groups, [(2, 3), (6,), (3, 2)])):
+                assert isinstance(error, rdma.MismatchError)
+                assert re.match(r"rank 2 .* shape \(3, 2\), but rank 0 .* \(2, 3\);", str(error))
+        for whole in [(3, 2, 3), (6, 3)]:
+            await asyncio.gather(*(g.all_gather(zeros(*whole), zeros(2, 3)) for g in groups))
+        for call in [
+            lambda: groups[0].all_gather(zeros(3, 3, 2), zeros(2, 3)),
+            lambda: groups[0].all_gather(zeros(2, 9), zeros(2, 3)),
+            lambda: groups[0].all_gather(zeros(6, 3), zeros(6, 1)),
+            lambda: groups[0].reduce_scatter(zeros(2, 3), zeros(2, 3, 3)),
+            lambda: groups[0].all_to_all(zeros(3, 6), zeros(6, 3)),
+        ]:
+            with pytest.raises(ValueError, match="reshape or flatten"):
+                call()
+
+
+async def test_floats_that_numpy_lacks_are_never_taken_for_integers():
+    async with joined(2) as groups:
+        arrays = [np.full(4, value, ml_dtypes.bfloat16) for value in (1.5, -4)]
+        await asyncio.gather(*(g.all_reduce(arrays[g.rank]) for g in groups))
+        assert all((array == -2.5).all() for array in arrays)
+        eights = [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+        for dtypes in [(ml_dtypes.bfloat16, np.uint16), (eights[0], np.uint8), eights]:
+            arrays = [np.zeros(4, dtype) for dtype in dtypes]
+            errors = await failures(*(g.broadcast(arrays[g.rank]) for g in groups))
+            assert all(isinstance(error, rdma.MismatchError) for error in errors)
+            with pytest.raises(TypeError, match="convert one"):
+                groups[0].all_to_all(*arrays)
+        for op in ("sum", "max", "avg", "bor"):
+            with pytest.raises(TypeError, match="float8_e4m3fn"):
+                groups[0].all_reduce(arrays[0], op)
 
 
 @pytest.mark.parametrize("rails", RAILS)
@@ -285,11 +378,112 @@ async def test_a_first_large_collective_outlives_the_change_to_shared_memory():
             await asyncio.gather(*(subgroup.close() for subgroup in subgroups))
 
 
-async def test_closing_the_endpoint_blames_no_other_rank():
+@pytest.mark.parametrize("length", [4096, MIB])
+@pytest.mark.parametrize("rails", ["both", "one tcp"])
+async def test_a_file_that_has_shrunk_fails_the_collective(tmp_path, length, rails):
+    mapped = np.memmap(tmp_path / "file", np.uint8, "w+", shape=length)
+    os.truncate(tmp_path / "file", 0)
+    async with joined(2, rails=rails) as groups:
+        for root in (0, 1):
+            ours, theirs = (group.subgroup([0, 1]) for group in groups)
+            other = theirs.broadcast(np.zeros(length, np.uint8), root)
+            with pytest.raises(rdma.AccessError, match="maps a file"):
+                await ours.broadcast(mapped, root)
+            (error,) = await failures(other)
+            assert root == 1 or "rank 0" in str(error)
+
+
+async def test_closing_raises_a_failure_that_no_one_has_seen():
+    async with joined(2) as groups:
+        for look in (None, failures, lambda call: asyncio.wait([call])):
+            ours, theirs = (group.subgroup([0, 1]) for group in groups)
+            call = ours.all_reduce(np.zeros(1))
+            await failures(theirs.barrier(), *([look(call)] if look else []))
+            (error,) = await failures(ours.close())
+            assert error is (None if look is failures else call.exception())
+            await asyncio.gather(ours.close(), theirs.close())
+
+        calls = [groups[0].barrier() for _ in range(2)]
+        await groups[1].close()
+        with pytest.raises(rdma.ConnectionClosedError, match="rank 1"):
+            async with groups[0]:
+                pass
+        await failures(*calls)
+
+
+async def test_a_failure_of_the_group_is_raised_once():
+    async with joined(2) as groups:
+        calls = [groups[0].barrier() for _ in range(3)]
+        await groups[1].close()
+        await failures(calls[0])
+        await groups[0].close()
+        await failures(*calls)
+
+
+def test_closing_a_blocking_group_raises_a_failure_that_no_one_has_seen():
+    def work(rank, meeting):
+        with sync.Endpoint() as endpoint:
+            way = {"rendezvous": meeting, "listen": [shm_url()]}
+            group = sync.Group.join(endpoint, rank=rank, size=2, **way)
+            future = group.all_reduce(np.zeros(1 + rank), wait=False)
+            is_seen = rank and future.exception()
+            with contextlib.nullcontext() if is_seen else pytest.raises(rdma.MismatchError):
+                group.close()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2), [shm_url()] * 2))
+
+
+async def test_groups_work_whatever_the_task_factory():
+    """Before Python 3.12, which has the eager one, this shows only that no collective meets it."""
+
+    def factory(loop, work, **options):
+        assert "Collective" not in work.__qualname__
+        if eager := getattr(asyncio, "eager_task_factory", None):
+            return eager(loop, work, **options)
+        return asyncio.Task(work, loop=loop, **options)
+
+    asyncio.get_running_loop().set_task_factory(factory)
+    async with joined(3) as groups:
+        await asyncio.gather(*(check_all(group, 20_000) for group in groups))
+        await asyncio.gather(*(group.close() for group in groups))
+
+
+def test_another_loop_or_thread_is_refused_before_anything_happens():
+    async def intrude(group):
+        for call in (group.barrier, group.close, lambda: group.subgroup([0, 1])):
+            with pytest.raises(RuntimeError, match="event loop"):
+                await call()
+
+    async def go_on(groups):
+        await asyncio.to_thread(asyncio.run, intrude(groups[0]))
+        await asyncio.gather(*(check_all(group.subgroup([0, 1]), 3) for group in groups))
+        await asyncio.gather(*(check_all(group, 3) for group in groups))
+
+    with asyncio.Runner() as runner, asyncio.Runner() as other:
+        groups = runner.run((stack := contextlib.AsyncExitStack()).enter_async_context(joined(2)))
+        other.run(intrude(groups[0]))
+        runner.run(go_on(groups))
+        runner.run(stack.aclose())
+
+
+async def test_closing_the_endpoint_finishes_the_collectives_or_raises():
+    async with joined(2) as (group, other):
+        group.all_reduce(array := np.ones(1_000_000))
+        barrier = group.barrier()
+        closing = asyncio.create_task(group._world.endpoint.close())
+        await asyncio.sleep(0.01)
+        await other.all_reduce(np.ones(1_000_000))
+        await failures(other.broadcast(np.ones(1)))
+        assert await failures(closing) == [barrier.exception()]
+        assert (array == 2).all()
+
+
+async def test_aborting_the_endpoint_blames_no_other_rank():
     async with joined(2) as (group, _):
         waiting = group.all_reduce(np.ones(1_000_000))
         await asyncio.sleep(0.01)
-        await group._world.endpoint.close()
+        await group._world.endpoint.__aexit__(Exception)
         with pytest.raises(rdma.ConnectionClosedError, match="rank 0 has closed its endpoint"):
             await waiting
 
@@ -352,7 +546,7 @@ async def test_joining_explains_what_is_wrong():
                 timeout=timeout,
             )
 
-        with pytest.raises(rdma.ConnectError, match=r"waited 0\.1 s for rank 1, 2;"):
+        with pytest.raises(rdma.ConnectError, match=r"waited 0\.1 s for rank 1, 2;.* timeout"):
             await join(shm_url(), 0, 3, 0.1)
         for joiners, cause in [([(1, 3)], "with size 3"), ([(1, 4), (1, 4)], "came twice")]:
             meeting = shm_url()

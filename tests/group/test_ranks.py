@@ -1,13 +1,16 @@
 """Groups whose ranks are processes: on cabled hosts, and with ranks that die or freeze."""
 
 import asyncio
+import atexit
 import contextlib
 import signal
+import subprocess
 
 import numpy as np
 import pytest
 
 import aiotbrdma as rdma
+from aiotbrdma import sync
 
 from support import network, shm_url
 from support.collectives import LENGTHS, check_all
@@ -102,3 +105,31 @@ async def test_a_death_is_reported_though_another_rank_has_not_called():
             await rank.hear()
         ranks[0].kill()
         assert (await ranks[1].hear()).startswith("rank 0 is gone")
+
+
+async def leave_a_collective_behind():
+    way = {"size": 2, "rendezvous": shm_url(), "listen": [shm_url()]}
+    groups = await asyncio.gather(
+        *(rdma.Group.join(rdma.Endpoint(), rank=n, **way) for n in (0, 1))
+    )
+    groups[0].barrier()
+
+
+async def test_a_program_that_ends_before_its_collective_fails():
+    with spawn(leave_a_collective_behind, stderr=subprocess.PIPE) as program:
+        assert "nobody awaited" in program.stderr.read()
+        assert program.wait() == 1
+
+
+def exit_without_waiting(meeting):
+    group = sync.Group.join(sync.Endpoint(), rank=0, size=2, rendezvous=meeting, listen=[shm_url()])
+    group.all_reduce(np.ones(1_000_000), wait=False)
+    atexit.register(tell, "exiting")
+
+
+def test_an_exit_finishes_the_collectives_of_a_blocking_group():
+    with sync.Endpoint() as endpoint, spawn(exit_without_waiting, meeting := shm_url()) as other:
+        group = sync.Group.join(endpoint, rank=1, size=2, rendezvous=meeting, listen=[shm_url()])
+        assert other.stdout.readline() == '"exiting"\n'
+        group.all_reduce(array := np.ones(1_000_000))
+        assert ((array == 2).all(), other.wait()) == (True, 0)

@@ -13,15 +13,26 @@ ASAN = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 TSAN = -O1 -fsanitize=thread -Wno-unknown-warning-option -Wno-tsan
 CORE = $(wildcard $(NATIVE)/core/*.c $(NATIVE)/util/*.c)
 RAILS = $(wildcard $(NATIVE)/rails/*.c $(NATIVE)/os/*.c)
-ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c $(NATIVE)/device/*.c $(NATIVE)/collectives/*.c $(NATIVE)/relay/*.c)
+ENGINE = $(CORE) $(RAILS) $(wildcard $(NATIVE)/engine/*.c $(NATIVE)/device/*.c $(NATIVE)/collectives/*.c $(NATIVE)/sockets/*.c $(NATIVE)/tags/*.c)
 HEADERS = $(wildcard $(NATIVE)/*/*.h *.h */*.h)
 BUILD = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c %.o,$^) -pthread -ldl
 COMPILE = mkdir -p $(OUT) && $(CC) $(FLAGS) -o $@ $(filter %.c,$^) -r -nostdlib
 FUZZERS = frames records shared_memory device_messages
-PYTHON_FUZZERS = handshake connection_manager relay
+PYTHON_FUZZERS = handshake connection_manager pairing
 
-$(OUT)/simulator: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
-	$(BUILD) $(SMALL) -O2
+SIMULATOR = $(patsubst %.c,$(OUT)/small/%.o,$(CORE:$(NATIVE)/%=%) $(wildcard simulator/*.c))
+FUZZED = $(patsubst $(NATIVE)/%.c,$(OUT)/fuzzed/%.o,$(CORE) $(RAILS))
+OBJECT = mkdir -p $(@D) && $(CC) $(FLAGS) $(SMALL) -c -o $@ $<
+vpath %.c $(NATIVE)
+.SECONDARY:
+
+$(OUT)/small/%.o: %.c $(HEADERS)
+	$(OBJECT) -O2
+$(OUT)/simulator: $(SIMULATOR)
+	$(BUILD)
+# PLANTED is a faulty copy of one of the core's files.
+$(PLANTED:.c=): $(PLANTED) $(filter-out %/core/$(notdir $(PLANTED:.c=.o)),$(SIMULATOR))
+	$(BUILD) $(SMALL) -O2 -I$(NATIVE)/core
 $(OUT)/simulator-asan: $(CORE) $(wildcard simulator/*.c) $(HEADERS)
 	$(BUILD) $(SMALL) $(ASAN)
 $(OUT)/engine-asan.o: $(ENGINE) $(HEADERS)
@@ -39,6 +50,8 @@ $(OUT)/stand_in: stand_in.c $(HEADERS)
 	$(BUILD) -O2 -lfuse3
 $(OUT)/verbs_program: verbs_program.c $(HEADERS)
 	$(BUILD) -O2 -libverbs
+$(OUT)/expectations: expectations.c
+	$(BUILD) -O2 -libverbs
 $(OUT)/cm_scenarios: cm_scenarios.c $(HEADERS)
 	$(BUILD) -O2 -libverbs -lrdmacm
 $(OUT)/nccl_transport: nccl_transport.c $(HEADERS)
@@ -49,7 +62,9 @@ $(OUT)/mpi_program: mpi_program.c $(HEADERS)
 $(OUT)/fuzz-%: CC = clang
 $(OUT)/fuzz-device_messages: $(ENGINE) fuzz/device_messages.c $(HEADERS)
 	$(BUILD) $(ASAN) -fsanitize=fuzzer
-$(OUT)/fuzz-%: $(CORE) $(RAILS) fuzz/%.c $(HEADERS)
+$(OUT)/fuzzed/%.o: %.c $(HEADERS)
+	$(OBJECT) $(ASAN) -fsanitize=fuzzer
+$(OUT)/fuzz-%: $(FUZZED) fuzz/%.c $(HEADERS)
 	$(BUILD) $(SMALL) $(ASAN) -fsanitize=fuzzer
 
 simulate: $(OUT)/simulator

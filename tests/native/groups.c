@@ -1,6 +1,6 @@
-/* Two ranks of a group in one process, for the sanitizers. They sum arrays on their own threads and
- * on the group's, disagree at times, and are stopped at any moment. For some seeds the second rank
- * sends nonsense. Usage: groups FIRST_SEED COUNT */
+/* Two ranks of a group in one process, for the sanitizers. They sum or swap arrays on their own
+ * threads and on the group's, disagree at times, and are stopped at any moment. For some seeds the
+ * second rank sends nonsense. Usage: groups FIRST_SEED COUNT */
 #include <poll.h>
 
 #include "collectives/group.h"
@@ -8,7 +8,7 @@
 
 _Thread_local uint64_t seed, random_state;
 
-enum { ROUNDS = 12, MOST_PIECES = 7, CHANNEL = 1, NEWS_CHANNEL = 2 };
+enum { ROUNDS = 12, MOST_PIECES = 7, CHANNEL = 1, NOTICE_CHANNEL = 2, DIRECT_CHANNEL = 3 };
 
 struct rank {
     tbr_engine *engine;
@@ -25,14 +25,16 @@ static uint64_t place(enum tbr_array array, uint64_t offset)
     return (uint64_t)array << TBR_ARRAY_SHIFT | offset;
 }
 
-/* Each rank sends all its pieces, and adds the other's to them. */
-static int exchange(struct rank *rank, uint8_t *array, uint32_t pieces, uint32_t nbytes, char label)
+/* Each rank sends all its pieces, and adds the other's to them, or takes those in their place. */
+static int exchange(struct rank *rank, uint8_t *array, uint32_t pieces, uint32_t nbytes, char label,
+                    bool swaps)
 {
     struct tbr_step sends[MOST_PIECES], stores[MOST_PIECES];
     for (uint32_t at = 0; at < pieces; at++) {
         uint64_t piece = place(TBR_OUT, at * nbytes);
-        sends[at] = (struct tbr_step){.first = piece, .nbytes = nbytes};
-        stores[at] = (struct tbr_step){piece, place(TBR_PIECE, 0), piece, nbytes, at + 1, 0, false};
+        sends[at] = (struct tbr_step){.first = piece, .nbytes = nbytes, .is_direct = swaps};
+        stores[at] = (struct tbr_step){piece,  place(TBR_PIECE, 0), piece, nbytes,
+                                       at + 1, .is_direct = swaps};
     }
     struct tbr_schedule schedule = {
         .label = {(uint8_t)label},
@@ -51,7 +53,8 @@ static int exchange(struct rank *rank, uint8_t *array, uint32_t pieces, uint32_t
     while (outcome == TBR_RUNNING) {
         if (!waits)
             poll(&(struct pollfd){tbr_group_fd(rank->group), POLLIN, 0}, 1, -1);
-        outcome = (waits ? tbr_group_run_on : tbr_group_outcome)(rank->group);
+        outcome =
+            waits ? tbr_group_run(rank->group, NULL, NULL, NULL) : tbr_group_outcome(rank->group);
     }
     return outcome;
 }
@@ -63,12 +66,15 @@ static void *take_part(void *argument)
     for (int round = 0, outcome = 0; round < ROUNDS && outcome <= TBR_MISMATCHED; round++) {
         uint32_t pieces = 1 + (uint32_t)below(MOST_PIECES),
                  nbytes = TBR_PIECE_BYTES >> below(4) * 4;
-        bool disagrees = one_in(5);
+        bool disagrees = one_in(5), swaps = one_in(2);
         uint8_t *array =
             memset(malloc(pieces * nbytes), round + (int)rank->number, pieces * nbytes);
-        outcome = exchange(rank, array, pieces, nbytes, disagrees && rank->number ? 'b' : 'a');
+        outcome =
+            exchange(rank, array, pieces, nbytes, disagrees && rank->number ? 'b' : 'a', swaps);
         CHECK(outcome == (disagrees ? TBR_MISMATCHED : TBR_FINISHED) || rank->may_fail);
-        uint8_t expected = (uint8_t)(outcome ? round + (int)rank->number : 2 * round + 1);
+        uint8_t expected = (uint8_t)(outcome ? round + (int)rank->number
+                                     : swaps ? round + !rank->number
+                                             : 2 * round + 1);
         if (outcome == TBR_MISMATCHED || (outcome == TBR_FINISHED && rank->trusts))
             CHECK(array[0] == expected && !memcmp(array, array + 1, pieces * nbytes - 1));
         free(array);
@@ -100,7 +106,7 @@ static void send_nonsense(struct rank *rank, uint8_t *block)
         };
         tbr_memory_identify(block, &message->block_fd, &message->block_inode);
         uint64_t size = odd_number(sizeof *message + (message->carriage ? 0 : nbytes));
-        uint64_t channel = one_in(20) ? NEWS_CHANNEL : CHANNEL;
+        uint64_t channel = one_in(20) ? NOTICE_CHANNEL : one_in(6) ? DIRECT_CHANNEL : CHANNEL;
         uint64_t operation = tbr_post(rank->queue, rank->connection, TBR_SEND | channel << 16,
                                       message, smaller(size, sizeof message), 0, 0, 0, 0);
         uint64_t tail = tbr_poll(rank->queue, head, NULL, TBR_POLL_LAST | TBR_POLL_SLEEP);
@@ -111,6 +117,17 @@ static void send_nonsense(struct rank *rank, uint8_t *block)
             tbr_cancel(operation);
         head = tail;
     }
+}
+
+/* As when the thread that stops a group loses its core half-way, and the group's own has left. */
+static void start_during_stop(struct rank *rank)
+{
+    rank->group->is_stopping = true;
+    pthread_cond_signal(&rank->group->has_work);
+    usleep(2000);
+    static uint8_t array[TBR_PIECE_BYTES];
+    struct tbr_schedule schedule = {.teller = -1, .out_bytes = sizeof array};
+    CHECK(tbr_group_start(rank->group, &schedule, array, array) == TBR_STOPPED);
 }
 
 static void run(void)
@@ -127,7 +144,8 @@ static void run(void)
                               .trusts = !is_hostile};
         CHECK((rank->engine = tbr_engine_new(2)) && (rank->queue = tbr_queue_new(rank->engine)));
         CHECK((rank->connection = tbr_connection_new(rank->queue, 0, 60 * SECOND)));
-        struct tbr_neighbour other = {rank->connection, CHANNEL, NEWS_CHANNEL, true};
+        struct tbr_neighbour other = {rank->connection, CHANNEL, NOTICE_CHANNEL, DIRECT_CHANNEL,
+                                      true};
         CHECK((rank->group = tbr_group_new(rank->engine, at, 2, &other, 1,
                                            &(struct tbr_relay){0, !at, -1}, 1)));
     }
@@ -146,6 +164,8 @@ static void run(void)
         tbr_connection_abort(ranks[1].connection, TBR_ABORTED);
     for (int at = 0; at < 2 - is_hostile; at++)
         pthread_join(threads[at], NULL);
+    if (!is_hostile && !is_stopped)
+        start_during_stop(&ranks[0]);
     for (int at = 0; at < 2; at++) {
         tbr_group_free(ranks[at].group);
         tbr_engine_free(ranks[at].engine);

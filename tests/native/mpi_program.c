@@ -1,5 +1,5 @@
-/* For two ranks of any MPI, with all data checked. With a number of seconds it streams large
- * messages, and prints the time of one. Without, it tries messages, collectives and a window. */
+/* For two ranks of any MPI, with all data checked. It tries messages, collectives and a window.
+ * With a number of seconds it then streams large messages, and prints the time of one. */
 #include <mpi.h>
 #include <string.h>
 
@@ -59,10 +59,9 @@ int main(int count, char **arguments)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     CHECK((pattern = malloc(LARGEST + MIB)) && (memory = malloc(LARGEST)));
     fill_randomly(pattern, LARGEST + MIB);
+    exchange();
     if (count > 1)
         stream(atof(arguments[1]));
-    else
-        exchange();
     MPI_Finalize();
     return 0;
 }

@@ -18,7 +18,7 @@ _Thread_local uint64_t seed, random_state;
 enum { LARGEST = 200000, ROUNDS = 40, RAILS = 3, DEPTH = 8, EVERYTHING = 15 };
 /* What a side's memory holds, each LARGEST bytes long. Each round has its own target, since a
  * repeated read may still be answered, harmlessly, while the next round writes. */
-enum { SOURCE, ECHO, INBOX, TARGET, AREAS = TARGET + ROUNDS + 1 };
+enum { SOURCE, ECHO, INBOX, LAST_SOURCE, LAST_ECHO, TARGET, AREAS = TARGET + ROUNDS + 1 };
 
 struct side {
     tbr_engine *engine;
@@ -148,6 +148,11 @@ static void *call(void *argument)
         sched_yield();
     /* Whatever ends first, nothing may touch the memory afterwards. */
     post_receive(side);
+    struct tbr_sge echo = {area(LAST_ECHO), LARGEST, side->key};
+    struct tbr_wr read = {
+        0, &echo, 1, TBR_WR_RDMA_READ, .rkey = side->peer->key, .remote_addr = area(LAST_SOURCE)};
+    if (one_in(2))
+        CHECK(!tbr_qp_post_send(side->qp, &read, 1, &(unsigned){0}));
     post_chain(side, ROUNDS);
     usleep((unsigned)below(500));
     if (one_in(3))
@@ -208,6 +213,9 @@ static void run(void)
     for (int rail = 0, sockets[2]; rail < RAILS; rail++) {
         CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, sockets));
         for (int at = 0; at < 2; at++) {
+            /* Then a rail takes part of a stripe, and the rest waits in its source. */
+            if (seed % 2)
+                setsockopt(sockets[at], SOL_SOCKET, SO_SNDBUF, &(int){8192}, sizeof(int));
             CHECK(tbr_rail_attach(sides[at].connection, tbr_tcp_rail(sockets[at]),
                                   &(struct tbr_rail_options){.checksum = true}) >= 0);
             close(sockets[at]);

@@ -89,7 +89,7 @@ static uint64_t status_of_next(tbr_queue *queue, uint64_t *head)
         while (tbr_poll(queue, *head, NULL, TBR_POLL_LAST | TBR_POLL_SLEEP) == *head) {
         }
         uint64_t status = tbr_completions(queue)[(*head)++ % TBR_RING_ENTRIES].status;
-        if (status != TBR_NEWS)
+        if (status != TBR_EVENT)
             return status;
     }
 }

@@ -1,4 +1,5 @@
-/* A caller outwaits a link that holds its interrupts back, and spins no longer than that needs. */
+/* A caller outwaits a link that holds its interrupts back, and spins no longer than that needs.
+ * A thread whose spins fail sleeps instead. */
 #include "core/link.h"
 #include "core/session.h"
 #include "engine/engine.h"
@@ -17,14 +18,46 @@ static uint64_t spin_on_a_link_with(uint64_t round_trip)
     }
     for (int sample = 0; sample < 200; sample++)
         pacing_round_trip(here->session->links[0], round_trip);
-    uint64_t spin = spin_for_answer(here);
+    uint64_t spin = connection_spin(here);
     connection_unlock(here);
     tbr_engine_free(engine);
     return spin;
 }
 
+static void spin_in_vain(uint64_t limit)
+{
+    for (uint64_t began = os_now(); spin_again(began, limit);) {
+    }
+    spin_end(false);
+}
+
+static void *keep_account(void *unused)
+{
+    for (int round = 0; round < 100; round++) {
+        for (int count = 0; count < 10; count++) {
+            CHECK(spin_limit(os_now(), SHORT_SPIN) == SHORT_SPIN);
+            spin_end(true);
+        }
+        spin_in_vain(spin_limit(os_now(), LONG_SPIN));
+    }
+    uint64_t now = os_now();
+    for (int failures = 0; spin_limit(now, SHORT_SPIN); failures++) {
+        CHECK(failures < 5);
+        spin_in_vain(SHORT_SPIN);
+    }
+    CHECK(!spin_limit(now, SHORT_SPIN));
+    now = os_now() + SECOND;
+    CHECK(!spin_limit(now, SHORT_SPIN));
+    CHECK(spin_limit(now, SHORT_SPIN) > SHORT_SPIN);
+    spin_in_vain(3 * SHORT_SPIN);
+    CHECK(!spin_limit(now, SHORT_SPIN));
+    return unused;
+}
+
 static void run(void)
 {
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, keep_account, NULL) && !pthread_join(thread, NULL));
     alarm(60);
     random_state = seed;
     uint64_t moderated = (128 + below(40)) * MICROSECOND;

@@ -3,13 +3,10 @@
 import importlib.util
 import os
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
-
-from aiotbrdma._ffi import lib
 
 from support.native import build, make, need
 from support.processes import ROOT, TESTS
@@ -19,11 +16,6 @@ pytestmark = pytest.mark.timeout(600)
 
 def output_of(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def test_the_stub_matches_the_compiled_module():
-    stub = (ROOT / "aiotbrdma" / "_ffi.pyi").read_text()
-    assert sorted(re.findall(r"(?i)\btbr_\w+", stub)) == sorted(dir(lib))
 
 
 def test_the_simulator_agrees_with_its_model():
@@ -44,8 +36,10 @@ def test_the_simulator_agrees_with_its_model():
         ("pairs-tsan", 10),
         ("groups-asan", 150),
         ("groups-tsan", 20),
-        ("forwarding-asan", 60),
-        ("forwarding-tsan", 20),
+        ("tags-asan", 40),
+        ("tags-tsan", 12),
+        ("tunnels-asan", 30),
+        ("tunnels-tsan", 10),
     ],
 )
 def test_sanitizers_find_nothing(program, seeds):
@@ -98,6 +92,31 @@ PLANTED_FAULTS = {
         "    detach_from_rails(op);\n    op_report",
         "    op_report",
     ),
+    "a read ends while a copy of it is on its way": (
+        "stripe.c",
+        "stripe->frame.type == FRAME_READ && stripe->was_resent",
+        "false",
+    ),
+    "a read that has ended is still answered": (
+        "transmit.c",
+        "target_read_is_over(session, answer->sequence)",
+        "false",
+    ),
+    "an answer to a read that has ended stays in the batch": (
+        "target.c",
+        "return end_read(session, frame->sequence);",
+        "return end_read(session, 0);",
+    ),
+    "a message heeds only the last write before it": (
+        "target.c",
+        "status || (before && before->chain_has_failed)",
+        "status || (before && false)",
+    ),
+    "a message starts after a refusal": (
+        "send_queue.c",
+        "!op || channel->halts ||",
+        "!op ||",
+    ),
     "a closed region is still stored to": (
         "access.c",
         "link_rx_divert(link);",
@@ -108,12 +127,14 @@ PLANTED_FAULTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", PLANTED_FAULTS)
+@pytest.mark.of_tests
 def test_the_simulator_catches_a_planted_fault(fault, tmp_path):
     name, right, wrong = PLANTED_FAULTS[fault]
-    source = shutil.copytree(ROOT / "_native", tmp_path / "native") / "core" / name
-    assert source.read_text().count(right) == 1
-    source.write_text(source.read_text().replace(right, wrong))
-    simulator = make(tmp_path / "simulator", f"OUT={tmp_path}", f"NATIVE={tmp_path}/native")
+    source = (ROOT / "_native" / "core" / name).read_text()
+    assert source.count(right) == 1
+    (planted := tmp_path / name).write_text(source.replace(right, wrong))
+    build("simulator")
+    simulator = make(planted.with_suffix(""), f"PLANTED={planted}")
     result = subprocess.run([simulator, "0", "10000"], capture_output=True, text=True)
     seed = re.search(r"seed (\d+) failed", result.stderr)[1]
     assert (
@@ -131,9 +152,9 @@ def test_the_simulator_catches_a_planted_fault(fault, tmp_path):
 )
 def test_a_short_fuzz_finds_nothing(target):
     need("clang")
-    if (TESTS / "native" / "fuzz" / f"{target}.py").exists() and not importlib.util.find_spec(
-        "atheris"
-    ):
+    if (TESTS / "native" / "fuzz" / f"{target}.c").exists():
+        build(f"fuzz-{target}")
+    elif not importlib.util.find_spec("atheris"):
         pytest.skip("needs atheris")
     make(f"fuzz-{target}", "SECONDS=5", "SEED=1", f"PYTHON={sys.executable}")
 
@@ -141,6 +162,7 @@ def test_a_short_fuzz_finds_nothing(target):
 DIGEST = "digest 7a245788\n"
 
 
+@pytest.mark.slow
 def test_the_cpus_instructions_agree_with_the_portable_code():
     assert output_of(build("arithmetic")).endswith(DIGEST)
 

@@ -85,7 +85,7 @@ static void reap(struct side *side)
     for (; side->head != tail; side->head++) {
         const struct tbr_completion *completion =
             &tbr_completions(side->queue)[side->head % TBR_RING_ENTRIES];
-        if (completion->status != TBR_NEWS)
+        if (completion->status != TBR_EVENT)
             complete(side, completion);
     }
 }

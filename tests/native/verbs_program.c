@@ -262,8 +262,8 @@ static void lose_peer(void)
 static void ask_for_too_much(void)
 {
     open_device();
-    struct ibv_qp_init_attr unreliable = {.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_UC};
-    UNSUPPORTED(!ibv_create_qp(pd, &unreliable));
+    struct ibv_qp_init_attr raw = {.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RAW_PACKET};
+    UNSUPPORTED(!ibv_create_qp(pd, &raw));
     UNSUPPORTED(!ibv_alloc_mw(pd, IBV_MW_TYPE_1));
     UNSUPPORTED(!ibv_alloc_dm(context, &(struct ibv_alloc_dm_attr){0}));
     UNSUPPORTED(!ibv_alloc_null_mr(pd));

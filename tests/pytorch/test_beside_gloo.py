@@ -1,6 +1,8 @@
 """Seeded random programs run on gloo and on our backend, and must end alike."""
 
 import contextlib
+import itertools
+import math
 import os
 import random
 import re
@@ -20,6 +22,11 @@ OPS = ["SUM", "SUM", "AVG", "MIN", "MAX", "PRODUCT", "BAND", "BOR", "BXOR"]
 SHAPES = [(), (0,), (1,), (5,), (3, 4), (2, 3, 2), (70, 300)]
 EXACT = {"rtol": 0, "atol": 0}
 MISTAKES = [None] * 12 + ["dtype", "count", "size", "root"]
+
+
+def gloo_aborts(torch):
+    """At a wrong reduce_scatter, the oldest gloo ends the process where later ones raise."""
+    return torch.__version__.startswith("2.9.")
 
 
 class Step:
@@ -128,10 +135,12 @@ def all_gather_into_tensor(s):
 
 
 def reduce_scatter(s):
+    s.mistake = None if gloo_aborts(s.torch) else s.mistake
     return s.dist.reduce_scatter(out := s.tensor(is_output=True), s.tensors(), **s.reduction), [out]
 
 
 def reduce_scatter_tensor(s):
+    s.mistake = None if gloo_aborts(s.torch) else s.mistake
     out = s.tensor(s.shape or (1,), is_output=True)
     return s.dist.reduce_scatter_tensor(out, s.tensor(s.whole), **s.reduction), [out]
 
@@ -235,7 +244,8 @@ def is_gloos_own(step, error):
     """It stores some results by autograd's operators, which refuse what we can do."""
     if step.call in (gather, scatter) and step.dtype.is_complex:  # which it lacks there
         return True
-    return bool(re.search("in-?place", str(error), re.IGNORECASE))
+    # That of torch 2.9 also lacks all_to_all.
+    return bool(re.search("in-?place|not support alltoall", str(error), re.IGNORECASE))
 
 
 def difference(torch, step, theirs, ours):
@@ -277,7 +287,7 @@ def compare_programs(torch, dist, rank, first, count):
                 differences.append(f"program {program}: {step}: {found}")
             elif not isinstance(theirs, Exception):
                 succeeded.add(step.call)
-    assert succeeded == set(CALLS)
+    assert set(CALLS) - succeeded == ({all_to_all} if gloo_aborts(torch) else set())
     return differences
 
 
@@ -285,3 +295,112 @@ def compare_programs(torch, dist, rank, first, count):
 def test_random_programs_end_as_on_gloo():
     count = int(os.environ.get("AIOTBRDMA_TEST_PROGRAMS", 300))
     assert on_ranks(compare_programs, SIZE, 0, count) == [[]] * SIZE
+
+
+# ---- Calls that are odd or wrong, and that every rank makes alike ----
+
+
+def odd_calls(torch, dist, group):
+    """Each is a method of the group, and its arguments."""
+    rank, values = group.rank(), iter(range(1000))
+
+    def t(*shape, dtype=torch.float32):
+        numbers = torch.arange(math.prod(shape)) + next(values) + 3 * rank
+        return (numbers % 7).reshape(shape).to(dtype)
+
+    def options(kind, **fields):
+        made = getattr(dist, f"{kind}Options")()
+        for name, value in fields.items():
+            setattr(made, name, value)
+        return made
+
+    def each(*shape, count=2):
+        return [t(*shape) for _ in range(count)]
+
+    for op, dtype in itertools.product(OPS[1:2] + OPS[3:], (torch.int32, torch.bool)):
+        reducing = options("Allreduce", reduceOp=getattr(dist.ReduceOp, op))
+        yield "allreduce", [t(5, dtype=dtype) for _ in range(3)], reducing
+    for tensors in [
+        list,
+        lambda: [t(2, 3), t(2, 3)],
+        lambda: [t(2, 3)] * 2,
+        lambda: [t(2, 3), t(3, 2)],
+        lambda: [t(2, 3), t(6)],
+        lambda: [t(2), t(2, dtype=torch.int32)],
+        lambda: [t(2), t(2).to_sparse()],
+    ]:
+        yield "allreduce", tensors()
+        yield "allreduce_coalesced", tensors(), options("AllreduceCoalesced")
+        yield "reduce", tensors(), options("Reduce")
+        for index in (-1, 0, 1, 2):
+            yield "broadcast", tensors(), options("Broadcast", rootRank=1, rootTensor=index)
+        yield "allgather", [each(2, 3, count=4) for _ in range(2)], tensors()
+        yield "allgather_coalesced", [tensors(), tensors()[::-1]], tensors()
+        yield "gather", [], tensors(), options("Gather", rootRank=1 - rank)
+        yield "scatter", tensors(), [], options("Scatter", rootRank=1 - rank)
+        yield "send", tensors(), 1 - rank, 0
+        yield "recv", tensors(), 1 - rank, 0
+    yield "allreduce", [t(3).to_sparse(), t(3).to_sparse()]
+    yield "allreduce", [t(3).to_sparse(), t(4).to_sparse()]
+    yield "reduce", [t(2)], options("Reduce", rootTensor=1)
+    yield "send", [t(2)], 1 - rank, -1
+    yield "recv", [t(2)], 1 - rank, -1
+    yield "recv_anysource", [t(2)], -1
+    for root in (-1, 2):
+        yield "broadcast", [t(2)], options("Broadcast", rootRank=root)
+        yield "reduce", [t(2)], options("Reduce", rootRank=root)
+        yield "gather", [], [t(2)], options("Gather", rootRank=root)
+        yield "scatter", [t(2)], [], options("Scatter", rootRank=root)
+    for lists in [[], [each(2, 3, count=3)], [each(2, 3)] * 2, [each(3, 2)], [each(6)]]:
+        yield "allgather", lists, [t(2, 3)]
+        yield "gather", lists, [t(2, 3)], options("Gather", rootRank=rank)
+        yield "scatter", [t(2, 3)], lists, options("Scatter", rootRank=rank)
+        if lists:  # or else gloo crashes
+            if lists[0][0].shape == (2, 3) or not gloo_aborts(torch):
+                yield "reduce_scatter", [t(2, 3)], lists, options("ReduceScatter")
+            yield "alltoall", lists[0][:3], each(3, 1, 2), options("AllToAll")
+    yield "allgather", [[t(2), t(3)]], [t(2)]
+    yield "alltoall", [t(2), t(3)], each(2), options("AllToAll")
+    yield "gather", [each(2)], [t(2)], options("Gather", rootRank=1 - rank)
+    yield "scatter", [t(2)], [each(2)], options("Scatter", rootRank=1 - rank)
+    for whole in [(4, 3), (2, 6), (3, 4), (6, 2), (4, 4)]:
+        yield "_allgather_base", t(*whole), t(2, 3), dist.distributed_c10d.AllgatherOptions()
+        yield "allgather_into_tensor_coalesced", [t(2), t(*whole)], [t(1), t(2, 3)]
+        if whole == (4, 3) or not gloo_aborts(torch):
+            yield "_reduce_scatter_base", t(2, 3), t(*whole), options("ReduceScatter")
+            yield "reduce_scatter_tensor_coalesced", [t(1), t(2, 3)], [t(2), t(*whole)]
+        yield "alltoall_base", t(4, 3), t(*whole), [], [], options("AllToAll")
+    if not gloo_aborts(torch):
+        yield "allgather_into_tensor_coalesced", [t(4)], each(2)
+    for rows in [[1, 1], [4], [2, 2, 0], [2, 2], [1 + 2 * rank, 3 - 2 * rank]]:
+        yield "alltoall_base", t(4, 3), t(4, 3), rows, rows, options("AllToAll")
+
+
+def make_odd_calls(torch, dist, rank):
+    found = []
+    for backend in ("gloo", "aiotbrdma"):
+        group, outcomes = dist.new_group(timeout=timedelta(seconds=30), backend=backend), []
+        for name, *arguments in odd_calls(torch, dist, group):
+            described = f"{name}{described_by(torch, arguments, lambda t: (*t.shape, t.dtype))}"
+            try:
+                getattr(group, name)(*arguments).wait()
+                outcome = repr(described_by(torch, arguments, lambda t: t.to_dense().tolist()))
+            except RuntimeError:
+                outcome = "refused"
+            outcomes.append(f"{described}: {outcome}")
+        found.append(outcomes)
+    return found
+
+
+def described_by(torch, arguments, describe):
+    if isinstance(arguments, list):
+        return [described_by(torch, argument, describe) for argument in arguments]
+    if isinstance(arguments, torch.Tensor):
+        return describe(arguments)
+    return arguments if isinstance(arguments, int) else "options"
+
+
+def test_odd_calls_are_refused_or_end_as_on_gloo():
+    for gloo, ours in on_ranks(make_odd_calls, 2):
+        assert ours == gloo
+        assert 30 < sum(outcome.endswith("refused") for outcome in gloo) < len(gloo) - 30

@@ -10,7 +10,7 @@ import pytest
 
 from support import network
 from support.processes import run_command, run_python, spawn, tell
-from support.torch_ranks import needs_torch, on_ranks
+from support.torch_ranks import needs_torch, on_ranks, without_gloos_lines
 
 pytestmark = needs_torch
 REPLACING = {"AIOTBRDMA_REPLACE_GLOO": "1"}
@@ -26,9 +26,11 @@ print(dist.group.WORLD.name(), type(dist.group.WORLD).__module__, "aiotbrdma" in
 
 def test_importing_torch_and_using_gloo_needs_nothing_of_ours():
     result = run_python("-c", ALONE, env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert result.stdout == "gloo torch.distributed.distributed_c10d False\n", result.stderr
+    expected = "gloo torch.distributed.distributed_c10d False\n"
+    assert without_gloos_lines(result.stdout) == expected, result.stderr
 
 
+@pytest.mark.slow
 def test_a_plugin_that_cannot_register_does_not_break_the_import():
     script = "import sys, _aiotbrdma_torch as p; p.register = None; import torch; print('imported')"
     assert run_python("-c", script).stdout == "imported\n"
@@ -37,11 +39,7 @@ def test_a_plugin_that_cannot_register_does_not_break_the_import():
 def describe_groups(torch, dist, rank, backends):
     found = []
     for backend in backends:
-        try:
-            group = dist.new_group([1, 2], backend=backend)
-        except ValueError as error:
-            found.append(str(error))
-            continue
+        group = dist.new_group([1, 2], backend=backend)
         if rank:
             dist.all_reduce(total := torch.tensor([rank]), group=group)
             assert total == 3
@@ -53,25 +51,44 @@ def describe_groups(torch, dist, rank, backends):
 @pytest.mark.parametrize("world", ["gloo", "aiotbrdma"])
 @pytest.mark.slow
 def test_groups_of_both_kinds_live_under_either_world(world):
-    backends = ["gloo", "aiotbrdma", "cpu:aiotbrdma", "cpu:gloo,cuda:aiotbrdma"]
-    *working, mixed = on_ranks(describe_groups, 3, backends, backend=world)[1]
-    assert working == [
+    backends = ["gloo", "aiotbrdma", "cpu:aiotbrdma", "cpu:aiotbrdma,cuda:gloo"]
+    assert on_ranks(describe_groups, 3, backends, backend=world)[1] == [
         ["gloo", "gloo", False],
         ["aiotbrdma", "aiotbrdma", True],
         ["cpu:aiotbrdma", "aiotbrdma", True],
+        ["cpu:aiotbrdma,cuda:gloo", "aiotbrdma", True],
     ]
-    assert "cannot share the group" in mixed
 
 
 @pytest.mark.parametrize("world", ["gloo", None])
 @pytest.mark.slow
 def test_a_replaced_group_keeps_the_name_that_was_asked_for(world):
-    backends = [None, "gloo", "cpu:gloo", "cpu:gloo,cuda:nccl"]
-    *working, mixed = on_ranks(describe_groups, 3, backends, backend=world, env=REPLACING)[1]
+    backends = [None, "gloo", "cpu:gloo"]
+    working = on_ranks(describe_groups, 3, backends, backend=world, env=REPLACING)[1]
     assert working == [[name, "gloo", True] for name in (world or "undefined", "gloo", "cpu:gloo")]
-    assert "which replaces gloo, cannot share" in mixed
 
 
+def split_in_two(torch, dist, rank):
+    half = dist.split_group(split_ranks=[[0, 2], [1, 3]])
+    dist.all_reduce(total := torch.tensor([rank]), group=half)
+    for wrong in ([], [[0, 1], [1]], [[4]]):
+        with pytest.raises(ValueError, match="distinct ranks below 4"):
+            dist.split_group(split_ranks=wrong)
+    first = dist.split_group(half, split_ranks=[[0]])
+    return [int(total), dist.get_process_group_ranks(half), first and first.size()]
+
+
+@pytest.mark.slow
+def test_a_group_can_be_split():
+    assert on_ranks(split_in_two, 4) == [
+        [2, [0, 2], 1],
+        [4, [1, 3], 1],
+        [2, [0, 2], None],
+        [4, [1, 3], None],
+    ]
+
+
+@pytest.mark.slow
 def test_run_says_if_nothing_was_replaced():
     result = run_command("run", "--replace-gloo", "--", sys.executable, "-c", ALONE)
     assert (result.stdout, result.stderr) == ("gloo aiotbrdma.torch._process_group True\n", "")

@@ -10,7 +10,7 @@ from datetime import timedelta
 import pytest
 
 from support.processes import spawn, tell
-from support.torch_ranks import needs_torch
+from support.torch_ranks import needs_torch, without_gloos_lines
 
 pytestmark = needs_torch
 
@@ -34,7 +34,10 @@ def outcomes(function, size, tmp_path, *arguments):
             stack.enter_context(spawn(function, rank, size, place, *arguments, env=env))
             for rank in range(size)
         ]
-        return [(json.loads(rank.stdout.read() or "null"), rank.wait()) for rank in ranks]
+        return [
+            (json.loads(without_gloos_lines(rank.stdout.read()) or "null"), rank.wait())
+            for rank in ranks
+        ]
 
 
 def call_everything(rank, size, place):

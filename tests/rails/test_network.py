@@ -56,6 +56,7 @@ async def until_each_has_carried(links, nbytes):
 
 
 @pytest.mark.parametrize("fault", ["cut", "silence"])
+@pytest.mark.slow
 async def test_a_link_fails_under_load_and_returns(hosts, fault):
     urls = hosts.join(200, 200, 200, 200)
 
@@ -70,6 +71,7 @@ async def test_a_link_fails_under_load_and_returns(hosts, fault):
 
 
 @pytest.mark.timeout(SOAK_SECONDS + 120)
+@pytest.mark.slow
 async def test_everything_happens_once_through_random_cuts(hosts):
     urls, faults = hosts.join(2000, 2000, 2000, 2000), []
 

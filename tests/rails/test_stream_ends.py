@@ -1,24 +1,27 @@
-"""When streams are opened and closed, with real processes on the stand-in."""
+"""When streams are opened, lent and closed, with real processes on the stand-in."""
 
 import asyncio
 import contextlib
 import os
 import random
 import signal
+import socket
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma.testing import Cable
+from aiotbrdma._devices import close_stream, keeper_address
 
-from support import MIB, eventually, expose, pattern
+from support import MIB, eventually, expose, pattern, stays_pending
 from support.pairs import ANY_PORT
 from support.processes import python, spawn, tell
-from support.stream_pairs import beside_tcp, every_generation, move_until_carried, states
+from support.stream_pairs import alone, beside_tcp, every_generation, move_until_carried, states
 from support.streams import GENERATIONS, stand_in
 
 pytestmark = pytest.mark.one_loop
@@ -32,12 +35,136 @@ async def test_an_idle_listener_leaves_the_stream_to_a_job_beside_it(generation)
             assert stream.counts().opens == 0
             async with beside_tcp(stream) as job:
                 await move_until_carried(job, 1)
-                connection = await client.connect(listener.urls[0], stream.client_url)
-                await eventually(lambda: "in use by process" in connection.rails[1].detail)
+            connection = await client.connect(listener.urls[0], stream.client_url)
             await eventually(lambda: states(connection) == ["up", "up"])
-            await connection.close()
-            await eventually(lambda: stream.counts().users == 0)
-            assert stream.counts().opens == 4
+        assert stream.counts().opens == 2
+
+
+async def keep_loaded(pair, nbytes=4 * MIB, pause=0):
+    remote, data = expose(pair, np.zeros(nbytes, np.uint8)), pattern(nbytes)
+    while True:
+        await remote.write(data)
+        await asyncio.sleep(pause)
+
+
+@contextlib.asynccontextmanager
+async def loaded(*arguments):
+    task = asyncio.create_task(keep_loaded(*arguments))
+    try:
+        yield
+        assert not task.done()
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+def held(pair):
+    return states(pair.to_server).count("up") - 1
+
+
+async def test_an_idle_borrower_gives_way_and_gets_the_stream_back_when_it_is_busy(caplog):
+    with stand_in() as (stream,):
+        async with beside_tcp(stream) as first, beside_tcp(stream) as second:
+            await eventually(lambda: (held(first), held(second)) == (0, 1))
+            assert first.to_server.rails[1].detail.startswith("lent to")
+            for busy, idle in [(first, second), (second, first)] * 2:
+                await move_until_carried(busy, 1)
+                assert (held(busy), held(idle)) == (1, 0)
+        assert (stream.counts().opens, caplog.text) == (2, "")
+
+
+@pytest.mark.slow
+async def test_a_busy_borrower_keeps_its_stream_and_a_light_one_does_not():
+    with stand_in() as (stream,):
+        async with (
+            beside_tcp(stream) as light,
+            loaded(light, 4096, 0.02),
+            beside_tcp(stream) as heavy,
+        ):
+            await asyncio.sleep(0.6)
+            assert (held(light), held(heavy)) == (1, 0)
+            async with loaded(heavy):
+                await eventually(lambda: held(heavy))
+                change = asyncio.ensure_future(anext(heavy.to_server.rail_events()))
+                assert await stays_pending(change, 1.5)
+                change.cancel()
+
+
+@pytest.mark.slow
+async def test_two_busy_connections_get_a_stream_each():
+    with stand_in(2) as streams:
+        async with (
+            beside_tcp(*streams) as first,
+            loaded(first),
+            beside_tcp(*streams) as second,
+            loaded(second),
+        ):
+            await eventually(lambda: held(first) == held(second) == 1)
+            await asyncio.sleep(1.5)
+            assert held(first) == held(second) == 1
+        assert [stream.counts().opens for stream in streams] == [2, 2]
+
+
+async def test_a_connection_never_gives_up_its_only_rail():
+    with stand_in() as (stream,):
+        async with alone(stream) as lone, beside_tcp(stream) as other, loaded(other):
+            await asyncio.sleep(1)
+            assert (states(lone.to_server), held(other)) == (["up"], 0)
+
+
+@every_generation
+async def test_when_a_keeper_ends_the_other_follows_and_both_open_once_more(generation):
+    with stand_in(generation=generation) as (stream,):
+        async with beside_tcp(stream) as pair:
+            await move_until_carried(pair, 1)
+            with pytest.raises(OSError, match=f"in use by process {os.getpid()}"):
+                close_stream(stream.paths[0])
+        await eventually(lambda: is_returned(stream))
+        keeper_of(stream.paths[0]).kill()
+        await eventually(lambda: stream.counts().users == 0)
+        async with beside_tcp(stream) as pair:
+            await move_until_carried(pair, 1)
+        assert stream.counts().opens == 4
+
+
+def keeper_of(path):
+    processes = psutil.process_iter(["cmdline"])
+    (keeper,) = [p for p in processes if (p.info["cmdline"] or [""])[-1] == str(path)]
+    return keeper
+
+
+def is_returned(stream):
+    files = {file.path for file in psutil.Process().open_files()}
+    return files.isdisjoint(map(str, stream.paths))
+
+
+async def test_a_keeper_ends_with_its_device():
+    with stand_in() as (stream,):
+        async with beside_tcp(stream):
+            keepers = list(map(keeper_of, stream.paths))
+    await eventually(lambda: not any(k.is_running() and k.status() != "zombie" for k in keepers))
+
+
+def borrow_as_nobody(path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as sock:
+        address = keeper_address(Path(path))
+        os.setgroups([])
+        os.setresgid(65534, 65534, 65534)
+        os.setresuid(65534, 65534, 65534)
+        sock.connect(address)
+        with contextlib.suppress(ConnectionError):
+            sock.send(b'{"wish": null}')
+            return socket.recv_fds(sock, 100, 1)[1]
+    return []
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
+async def test_a_keeper_lends_only_to_those_who_may_open_the_device():
+    with stand_in() as (stream,):
+        async with beside_tcp(stream):
+            pass
+        with spawn(borrow_as_nobody, str(stream.paths[0])) as stranger:
+            assert await stranger.hear() == []
 
 
 async def test_a_listener_that_is_told_to_opens_first_beside_another_rail():
@@ -46,25 +173,6 @@ async def test_a_listener_that_is_told_to_opens_first_beside_another_rail():
             await server.listen(ANY_PORT, stream.server_url + "?peer_open=1")
             assert stream.counts().users == 1
             await (await client.connect(stream.client_url + "?peer_open=1")).close()
-
-
-@every_generation
-async def test_an_endpoint_that_is_closing_opens_no_stream_for_a_next_client(generation):
-    with stand_in(generation=generation) as (stream,):
-        async with rdma.Endpoint() as server, rdma.Endpoint() as client:
-            listener = await server.listen(ANY_PORT, stream.server_url + "?peer_open=1")
-            first = await client.connect(stream.client_url + "?peer_open=1")
-            await listener.accept()
-            with Cable(listener.urls[0]) as cable:
-                await client.connect(cable.url)
-                unfinished = await listener.accept()
-                cable.silence()
-                sending, closing = unfinished.send(b"last"), asyncio.create_task(server.close())
-                await first.wait_closed()
-                await eventually(lambda: stream.counts().users == 0)
-                cable.mend()
-                await asyncio.gather(sending, closing)
-        assert stream.counts().opens == 2
 
 
 async def test_a_dialler_that_vouches_still_asks_if_it_can():
@@ -95,6 +203,8 @@ async def test_a_listener_with_a_busy_loop_follows_a_close_in_time(generation):
             await eventually(lambda: states(connection) == ["up", "up"])
             await connection.send(b"")
             await server.hear()
+        await eventually(lambda: is_returned(stream))
+        await asyncio.to_thread(close_stream, stream.paths[0])
         await eventually(lambda: stream.counts().users == 0)
 
 
@@ -113,12 +223,14 @@ async def test_an_endpoint_that_is_cancelled_at_any_moment_keeps_no_descriptor(g
                 await asyncio.sleep(delay)
                 task.cancel()
                 await asyncio.wait([task])
-            await eventually(lambda: stream.counts().users == 0)
-        assert stream.counts().opens
+            await eventually(lambda: is_returned(stream))
+        async with beside_tcp(stream) as pair:
+            await move_until_carried(pair, 1)
+        assert stream.counts().opens == 2
 
 
 async def test_a_listen_that_is_cancelled_while_it_opens_keeps_no_descriptor():
-    with stand_in(lone_closes=8) as (stream,):
+    with stand_in() as (stream,):
         for delay in (0, 0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032):
             async with rdma.Endpoint() as server:
                 task = asyncio.create_task(server.listen(stream.server_url))
@@ -126,7 +238,7 @@ async def test_a_listen_that_is_cancelled_while_it_opens_keeps_no_descriptor():
                 task.cancel()
                 await asyncio.wait([task])
                 assert task.cancelled() or not task.exception()
-            await eventually(lambda: stream.counts().users == 0)
+            await eventually(lambda: is_returned(stream))
 
 
 @pytest.mark.parametrize("side", [0, 1], ids=["dialler", "listener"])
@@ -199,7 +311,7 @@ async def test_a_copy_that_holds_the_drivers_mutex_stalls_no_other_rail():
 @pytest.mark.parametrize("stopped", ["serve", "cp"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 @pytest.mark.slow
-async def test_a_command_that_is_stopped_says_goodbye_before_it_closes(tmp_path, stopped, number):
+async def test_a_command_that_is_stopped_says_goodbye_on_its_stream(tmp_path, stopped, number):
     (tmp_path / "served").mkdir()
     (tmp_path / "served" / "file").write_bytes(pattern(32 * MIB).tobytes())
     with contextlib.ExitStack() as stack:
@@ -221,11 +333,7 @@ async def test_a_command_that_is_stopped_says_goodbye_before_it_closes(tmp_path,
         if stopped == "serve":
             assert await cp.exit_status() == 1
             assert "aborted" in cp.stderr.read()
-        else:
-            await eventually(lambda: stream.counts().opens == 3)
-            with stream.paths[0].open("r+b", 0):  # so that the listener's last close is received
-                serve.terminate()
-                await serve.exit_status()
+        assert stream.counts().opens == 2
 
 
 async def keep_writing(*urls):
@@ -245,14 +353,14 @@ async def keep_writing(*urls):
 @pytest.mark.slow
 @pytest.mark.parametrize("generation", GENERATIONS.values(), ids=GENERATIONS)
 async def test_random_faults_break_no_invariant(generation):
-    """Only an end that is killed, stopped or unplugged in mid-opening excuses a lone CLOSE."""
+    """Nothing but a replug opens the stream again."""
     choices = random.Random(generation)
     seconds = float(os.environ.get("AIOTBRDMA_SOAK_SECONDS", 8))
     with (
-        stand_in(generation=generation, close_ms=500, stale=True, lone_closes=10**6) as (stream,),
+        stand_in(generation=generation, close_ms=500, stale=True) as (stream,),
         contextlib.ExitStack() as stack,
     ):
-        ends, address, excuses, faults = {}, ANY_PORT, 0, 0
+        ends, address, replugs, faults = {}, ANY_PORT, 0, 0
 
         async def start(name):
             nonlocal address
@@ -278,6 +386,7 @@ async def test_random_faults_break_no_invariant(generation):
                     stream.set(loss=choices.choice([1, 1, 5]))
                 elif fault == "replug":
                     stream.plug(False)
+                    await asyncio.sleep(0.5)  # no cable is back sooner
                 else:
                     ends[name].send_signal(signal.SIGSTOP if fault == "stop" else signal.SIGKILL)
                 await asyncio.sleep(pause * choices.random())
@@ -286,13 +395,9 @@ async def test_random_faults_break_no_invariant(generation):
                     assert await ends[name].exit_status() == -signal.SIGKILL
                     await start(name)
                 ends[name].send_signal(signal.SIGCONT)
-                faults, excuses = faults + 1, excuses + (fault != "loss")
+                faults, replugs = faults + 1, replugs + (fault == "replug")
                 await asyncio.sleep(choices.random() / 2)
             await comes_back()
             assert [end.poll() for end in ends.values()] == [None, None]
-        ends["dialler"].terminate()
-        await eventually(lambda: stream.counts().users == 0)
-        counts = stream.counts()
-        print(f"{faults} faults, {counts.opens} opens, {counts.lone_closes} lone CLOSE frames")
-        assert counts.lone_closes <= excuses
-        assert counts.opens <= 2 + 6 * faults
+        print(f"{faults} faults, {replugs} replugs, {stream.counts().opens} opens")
+        assert stream.counts().opens <= 2 + 2 * replugs

@@ -11,10 +11,12 @@ import threading
 import tty
 
 import numpy as np
+import psutil
 import pytest
 
 import aiotbrdma as rdma
-from aiotbrdma._rails.packets import Packet, Scanner
+from aiotbrdma._devices import holder_of_lock
+from aiotbrdma._rails.streams.packets import Packet, Scanner
 from aiotbrdma.testing import Cable
 
 from support import MIB, SECRET, eventually, expose, pattern, stays_pending
@@ -56,7 +58,7 @@ async def test_nothing_is_written_until_the_peer_listens_however_slow_the_other_
                 cable.slow(5000)
                 connection = await client.connect(cable.url, *(s.client_url for s in streams))
                 await eventually(lambda: "listens on 1 of the 2" in connection.rails[2].detail)
-                assert [stream.counts().opens for stream in streams] == [0, 0]
+                assert [stream.counts().frames for stream in streams] == [0, 0]
                 await server.listen(ANY_PORT, streams[1].server_url)
                 await eventually(lambda: states(connection) == ["up"] * 3)
                 await connection.close()
@@ -77,6 +79,7 @@ async def test_damaged_and_lost_frames_are_mended_without_reopening(generation, 
 @every_generation
 @pytest.mark.parametrize("harm", ["damage", "loss"])
 @pytest.mark.parametrize("encrypt", [False, True])
+@pytest.mark.slow
 async def test_a_lone_operation_survives_harm_to_its_last_frame(generation, harm, encrypt):
     with stand_in(generation=generation) as (stream,):
         async with alone(stream, encrypt=encrypt) as pair:
@@ -88,6 +91,7 @@ async def test_a_lone_operation_survives_harm_to_its_last_frame(generation, harm
                 assert np.array_equal(await remote[:size].read(), pattern(size, seed))
 
 
+@pytest.mark.slow
 async def test_the_handshake_on_a_stream_survives_harm_and_needs_the_secret():
     with stand_in(damage=6, loss=12) as (stream,):
         async with rdma.Endpoint() as server:
@@ -111,8 +115,9 @@ async def test_one_connection_after_another_reopens_nothing(generation):
                 await connection.send(ending.encode())
                 assert await (await listener.accept()).recv() == ending.encode()
                 await connection.close() if ending == "close" else connection.abort()
-            assert stream.counts().opens == 2
-        await eventually(lambda: stream.counts().users == 0)
+        async with alone(stream) as pair:
+            await move_until_carried(pair, 0)
+        assert stream.counts().opens == 2
 
 
 async def visit(urls, number):
@@ -140,6 +145,7 @@ async def test_peers_come_and_go_and_die_and_leave_their_bytes_behind(generation
                     visitor.kill() if number == 1 else await visitor.exit_status()
                     await (await listener.accept()).wait_closed()
             assert np.array_equal(memory, pattern(4 * MIB, 2))
+        assert stream.counts().opens == 2
 
 
 @every_generation
@@ -158,6 +164,26 @@ async def test_an_unplugged_cable_rejoins_beside_another_rail(generation):
             assert streams[0].counts().opens == 2
 
 
+@pytest.mark.parametrize("asleep", [0, 1])
+@pytest.mark.parametrize("alike", [1, 2])
+async def test_an_end_that_slept_through_a_replug_is_opened_anew(asleep, alike):
+    with stand_in(alike) as (stream, *others):
+        async with beside_tcp(stream, *others) as pair:
+            await move_until_carried(pair, 1)
+        keeper = psutil.Process(int(holder_of_lock(stream.paths[asleep])))
+        await eventually(lambda: len(keeper.net_connections("unix")) == 1)  # no borrower is left
+        keeper.suspend()
+        try:
+            stream.plug(False)
+            await eventually(lambda: stream.counts().users == 1)
+            stream.plug(True)
+        finally:
+            keeper.resume()
+        async with beside_tcp(stream, *others) as pair:
+            await move_until_carried(pair, 1)
+        assert [each.counts().opens for each in (stream, *others)] == [4, 2][:alike]
+
+
 async def test_a_close_that_blocks_stalls_neither_the_loop_nor_other_rails():
     with stand_in(close_ms=3000) as (stream,):
         async with beside_tcp(stream) as pair:
@@ -168,7 +194,7 @@ async def test_a_close_that_blocks_stalls_neither_the_loop_nor_other_rails():
 
 
 async def test_a_vouched_rail_is_not_redialled():
-    with stand_in(lone_closes=1) as (stream,):  # the listener opens first, and nobody comes
+    with stand_in() as (stream,):
         async with alone(stream, peer_timeout=1) as pair:
             stream.plug(False)
             # An end that missed the unplugging would go on probing.
@@ -180,16 +206,28 @@ async def test_a_vouched_rail_is_not_redialled():
             assert stream.counts().frames == frames
 
 
+async def silence_between_heartbeats(stream):
+    """Returns the frames so far. One still on its way would be answered, and earn more probes."""
+    while True:
+        frames = stream.counts().frames
+        await asyncio.sleep(0.1)
+        if stream.set(loss=1).frames == frames:
+            return frames
+        stream.set(loss=0)
+
+
+@pytest.mark.slow
 async def test_a_silent_stream_gets_only_a_few_probes():
     with stand_in() as (stream,):
         async with alone(stream) as pair:
-            frames = stream.set(loss=1).frames
+            frames = await silence_between_heartbeats(stream)
             send = pair.to_server.send(b"")
             assert await stays_pending(send, 5)
             assert stream.counts().frames - frames <= 16
             send.cancel()
 
 
+@pytest.mark.slow
 async def test_a_lone_stream_may_stay_silent_for_most_of_peer_timeout():
     with stand_in() as (stream,):
         async with alone(stream, peer_timeout=6) as pair:
@@ -238,10 +276,10 @@ async def hold(url):
 
 
 async def test_a_stream_has_one_holder_who_is_named_and_leaks_it_to_no_child():
-    with stand_in(lone_closes=1) as (stream,), spawn(hold, stream.server_url) as holder:
+    with stand_in() as (stream,), spawn(hold, stream.server_url) as holder:
         assert await holder.hear() == [False, 0]
         async with rdma.Endpoint() as endpoint:
-            with pytest.raises(OSError, match=f"in use by process {holder.pid} \\(python"):
+            with pytest.raises(OSError, match=f"lent to process {holder.pid} \\(python"):
                 await endpoint.listen(stream.server_url)
 
 

@@ -12,7 +12,7 @@ from aiotbrdma import thunderbolt
 from support import MIB, eventually, expose, pattern
 from support.pairs import ANY_PORT, pair_on
 from support.processes import spawn, tell
-from support.streams import SIMULATED_CABLE, DriverStream
+from support.streams import SIMULATED_CABLE, DriverStream, close_driver_streams
 from support.topology import Host
 
 
@@ -109,9 +109,10 @@ class TestOnTheDriver:
             ) as pair:
                 await pair.to_server.remove_rail(pair.to_server.rails[0].url)
                 assert np.array_equal(await expose(pair, pattern(MIB)).read(), pattern(MIB))
-                with pytest.raises(OSError, match="stream is open"):
+                with pytest.raises(OSError, match="in use by process"):
                     thunderbolt.create_stream("0-1.0", "made", hopid=9, ring_size=128)
         finally:
+            close_driver_streams()
             for end in (0, 1, 1):
                 thunderbolt.remove_stream(f"{end}-1.0", "made")
         assert thunderbolt.read_topology() == before
@@ -126,6 +127,7 @@ class TestOnTheDriver:
             assert np.array_equal(await remote.read(), pattern(MIB))
             return connection
 
+        close_driver_streams()
         stream = DriverStream()
         before = stream.counts()
         with spawn(serve_until_terminated, stream.server_url) as server:
@@ -145,11 +147,7 @@ class TestOnTheDriver:
                 await server.exit_status()
         counts = stream.counts() - before
         print(dict(counts))
-        # With busy_poll a close does not wait, so the second of the two always comes too late.
-        excused = 5 * thunderbolt.read_topology().streams[0].busy_poll
-        assert counts["starts"]
-        assert counts["lone_data"] == 0
-        assert counts["lone_close"] <= excused
+        assert (counts["starts"], counts["lone_data"], counts["lone_close"]) == (2, 0, 0)
 
     async def test_damaged_frames_are_mended(self):
         stream, memory = DriverStream(), np.zeros(MIB, np.uint8)

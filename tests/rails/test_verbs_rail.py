@@ -15,7 +15,7 @@ import pytest
 
 import aiotbrdma as rdma
 from aiotbrdma import thunderbolt
-from aiotbrdma._control.discovery import offers, pairing
+from aiotbrdma._control.discovery import pairing, rail_lists
 from aiotbrdma._engine import rails
 from aiotbrdma._rails import url as rail_url
 from aiotbrdma._rails import verbs_ports
@@ -102,7 +102,9 @@ def test_thunderbolt_devices_pair_by_their_controller_whatever_their_names(devic
     host.add_cable("1-2", "C1")
     devices("card", [])
     ours = {name: verbs_ports.link_of(name) for name in ("usb4_rdma0", "rocep2s0", "card")}
-    of_c = offers.Offer("", [], [], [], [], {"usb4_rdma0": "usb4/C0", "usb4_rdma5": "usb4/C1"}, [])
+    of_c = rail_lists.RailList(
+        "", "", 0, [], [], [], [], {"usb4_rdma0": "usb4/C0", "usb4_rdma5": "usb4/C1"}, []
+    )
     cables = thunderbolt.read_topology(**host.roots).cables
     assert [list(map(str, pairing.verbs_on_cable(cable, ours, of_c))) for cable in cables] == [
         [],
@@ -177,12 +179,17 @@ async def test_a_device_with_small_windows_gets_no_larger_registration(monkeypat
         assert max(sizes) <= 2 * MIB + rails.lib.TBR_MAX_STRIPE
 
 
-async def move_with_memlock(limit):
+async def move_with_each_memlock(*limits):
     async with pair_on(ANY_PORT):
         pass  # imports what is needed, while that is still allowed
     verbs_devices()
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (max(limits), max(limits)))
     os.setuid(65534)
+    return [await move_with_memlock(limit) for limit in limits]
+
+
+async def move_with_memlock(limit):
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
     try:
         async with pair_on_hardware(verbs=True) as pair:
             remote = expose(pair, np.zeros(4 * MIB, np.uint8))
@@ -196,10 +203,10 @@ async def move_with_memlock(limit):
 @pytest.mark.skipif(os.geteuid() != 0, reason="becoming another user needs root")
 async def test_a_low_memlock_limit_means_copies_or_advice():
     verbs_devices()
-    with spawn(move_with_memlock, 4 * MIB) as enough_for_the_pools:
-        assert await enough_for_the_pools.hear() is True
-    with spawn(move_with_memlock, 65536) as too_little:
-        assert "limit is 64 KiB; raise it with `ulimit -l`" in await too_little.hear()
+    with spawn(move_with_each_memlock, 4 * MIB, 65536) as user:
+        enough_for_the_pools, too_little = await user.hear()
+    assert enough_for_the_pools is True
+    assert "limit is 64 KiB; raise it with `ulimit -l`" in too_little
 
 
 @pytest.fixture

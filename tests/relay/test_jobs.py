@@ -1,4 +1,4 @@
-"""Groups, torch and verbs programs, on hosts that only relays join."""
+"""Groups, torch and verbs programs, on hosts that are cabled in rings and lines."""
 
 import asyncio
 import contextlib
@@ -77,6 +77,50 @@ async def test_a_group_joins_with_a_cable_out_and_names_the_link_when_a_second_g
             )
 
 
+async def sum_and_count(rank, size, rendezvous):
+    """Returns what this rank sent to each other one."""
+    async with rdma.Endpoint() as endpoint:
+        group = await rdma.Group.join(endpoint, rank=rank, size=size, rendezvous=rendezvous)
+        for count in [8] * 200 + [MIB]:
+            await group.all_reduce(numbers := np.full(count, rank, np.float32))
+            assert (numbers == sum(range(size))).all()
+        others = [other for other in range(size) if other != rank]
+        sent = {to: sum(rail.bytes_sent for rail in group.connection(to).rails) for to in others}
+        await group.close()
+    return sent
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("places", [[0, 2, 1, 3], [0, 2, 1, 3, 0, 2]], ids=str)
+async def test_collectives_pass_between_neighbours_whatever_the_order_of_the_ranks(places):
+    with hosts_in_line(4, ring=True, bare=True) as ring:
+        await ring.start_relays()
+        await ring.until_routed()
+        job = len(places), "box0:7470"
+        ranks = [ring.spawn(at, sum_and_count, rank, *job) for rank, at in enumerate(places)]
+        for at, sent in zip(places, await hear_all(ranks), strict=True):
+            used = [places[int(to)] for to, nbytes in sent.items() if nbytes > 4 * KIB]
+            assert len(used) == 2
+            assert (at + 2) % 4 not in used
+
+
+async def join_or_say_why(rank, rendezvous):
+    try:
+        return bool(await sum_and_count(rank, 3, rendezvous))
+    except rdma.ConnectError as error:
+        return str(error)
+
+
+@pytest.mark.slow
+async def test_a_triangle_with_no_relay_works_or_says_what_is_missing():
+    with hosts_in_line(3, ring=True) as ring:
+        places = ["10.77.0.1:7470", "10.77.0.1:7470", "10.77.2.2:7470"]
+        ranks = [ring.spawn(at, join_or_say_why, at, place) for at, place in enumerate(places)]
+        assert await hear_all(ranks) == [True] * 3
+        error = await ring.spawn(2, join_or_say_why, 2, places[0]).hear()
+        assert "no route to rank 0 at 10.77.0.1; run `aiotbrdma relay`" in error
+
+
 def train_on_a_mesh(rank, store, stop_file):
     """Four ranks as 2 x 2. Returns the bytes that this one reduced."""
     import torch
@@ -107,10 +151,9 @@ def train_on_a_mesh(rank, store, stop_file):
 @pytest.mark.parametrize("has_ethernet", [True, False])
 async def test_a_torch_mesh_uses_the_cables_and_survives(tmp_path, has_ethernet):
     with hosts_in_line(4, ring=True) as ring:
-        store = f"file://{tmp_path}/store"
-        if has_ethernet:
-            store = f"tcp://{ring.net.add_switch(20)[0]}:29500"
+        on_switch = ring.net.add_switch(20) if has_ethernet else None
         await ring.start_relays()
+        store = f"tcp://{(on_switch or ring.addresses)[0]}:29500"
         ranks = [ring.spawn(at, train_on_a_mesh, at, store, f"{tmp_path}/stop") for at in range(4)]
         assert await hear_all(ranks) == ["running"] * 4
         if has_ethernet:
@@ -141,8 +184,11 @@ async def until_verbs_client_works(hosts, at, *command):
     return output
 
 
-async def test_rdma_cm_reaches_an_address_that_has_no_route():
+@pytest.mark.slow
+async def test_rdma_cm_reaches_an_address_that_has_no_route_through_firewalls():
     with hosts_in_line(3) as line:
+        for at in range(3):
+            line.close_firewall(at)
         await line.start_relays()
         start_verbs(line, 2, "rping", "-s", "-C", 3, "-V")
         command = "rping", "-c", "-a", "10.77.1.2", "-C", 3, "-V", "-v"
@@ -152,10 +198,11 @@ async def test_rdma_cm_reaches_an_address_that_has_no_route():
 @needs_torch
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-async def test_torch_cp_and_perftest_use_two_streams_at_once(tmp_path):
+async def test_torch_cp_and_perftest_share_two_streams(tmp_path):
     (tmp_path / "served").mkdir()
     (tmp_path / "served" / "model").write_bytes(pattern(64 * MIB))
     with hosts_on_streams(tmp_path) as hosts:
+        hosts.links[0].shape(200)
         await hosts.start_relays()
         job = "tcp://10.77.0.1:29500", f"{tmp_path}/stop"
         ranks = [hosts.spawn(rank // 2, train_on_a_mesh, rank, *job) for rank in range(4)]
@@ -163,12 +210,11 @@ async def test_torch_cp_and_perftest_use_two_streams_at_once(tmp_path):
         perftest = "ib_write_bw", "-F", "-n", 2000, "-s", 64 * KIB
         start_verbs(hosts, 1, *perftest)
         assert await hear_all(ranks) == ["running"] * 4
-        before = hosts.links[0].bytes_sent(0) + hosts.links[0].bytes_sent(1)
         copy = hosts.command(0, "cp", "box1:model", tmp_path)
         await until_verbs_client_works(hosts, 0, *perftest, "10.77.0.2")
         assert await copy.exit_status() == 0
         assert (tmp_path / "model").read_bytes() == pattern(64 * MIB).tobytes()
-        assert hosts.links[0].bytes_sent(0) + hosts.links[0].bytes_sent(1) - before < 2 * MIB
+        assert sum(stream.counts().frames for stream in hosts.streams) > 64 * MIB / 4096
         for rank in ranks:
             assert rank.poll() is None
             rank.kill()

@@ -1,92 +1,143 @@
-"""The choice of routes, on made-up maps."""
+"""Routes and ways on made-up maps. Packets are walked from host to host by the tables."""
 
-import itertools
+import contextlib
 import json
 import random
+from ipaddress import IPv4Address
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from aiotbrdma._control.routing.map import Host, Link, Map, Part, read_host
-from aiotbrdma._control.routing.routes import choose
-
-
-def id_of(at):
-    return f"{at:012x}"
-
-
-def map_of(count, cables, *, ethernet=0, down=(), is_live=True):
-    """Host 0's. `cables` has the rate of each, and `down` the links that both ends report so."""
-    parts = {pair: [(f"to{max(pair)}{min(pair)}", rate)] for pair, rate in cables.items()}
-    for pair in itertools.combinations(range(count), 2) if ethernet else ():
-        parts.setdefault(pair, []).append(("eth0", ethernet))
-    links = [{} for _ in range(count)]
-    for pair, named in parts.items():
-        for near, far in (pair, pair[::-1]):
-            both = (Part(name, pair not in down, rate, f"10.0.0.{near}") for name, rate in named)
-            links[near][id_of(far)] = Link(tuple(both))
-    hosts = [Host(id_of(at), 1, f"box{at}", 1, (f"10.0.0.{at}",), links[at]) for at in range(count)]
-    return Map(id_of(0), [read_host(json.loads(json.dumps(h))) for h in hosts], is_live=is_live)
+from aiotbrdma._relay.map import Map
+from aiotbrdma._relay.records import End, LinkRecord, PortRecord, Record, read_record
+from aiotbrdma._relay.routes import Routes
 
 
-def ring(count, rate=1000):
-    return {tuple(sorted((at, (at + 1) % count))): rate for at in range(count)}
+def id_of(name):
+    return f"{ord(name):012x}"
 
 
-def chosen(map, far, direct_rate=0):
-    """Each as the digits of its relays, with a * if it is in reserve."""
-    return sorted(
-        "".join(id[-1] for id in route.relays) + "*" * route.is_reserve
-        for route in choose(map, id_of(far), direct_rate)
-    )
+def address_of(name):
+    return str(IPv4Address("10.171.0.1") + 32 * ord(name))
+
+
+def records_of(text):
+    """As in "ab bc- ac/", where - is a link that is down, and / one of slow Ethernet."""
+    ports, links = {}, {}
+    for a, b, *marks in text.split():
+        ends = [End(id_of(name), len(ports.setdefault(name, [])) + 1) for name in (a, b)]
+        for name, near, far in ((a, *ends), (b, *ends[::-1])):
+            is_cable, is_up = "/" not in marks, "-" not in marks
+            ports[name].append(PortRecord(near.port, a + b, "", is_cable, 1e9 if is_cable else 1e8))
+            links.setdefault(name, []).append(LinkRecord(near.port, far, "fe80::1", is_up, is_up))
+    return [
+        Record(id_of(name), 1, name, address_of(name), 1, (), (*ports[name],), (*links[name],))
+        for name in ports
+    ]
 
 
 @pytest.mark.parametrize(
-    ("map", "far", "routes"),
+    ("links", "far", "ways", "direct"),
     [
-        (map_of(4, ring(4)), 2, ["012", "032"]),
-        (map_of(4, ring(4)), 1, ["01", "0321*"]),
-        (map_of(4, ring(4), down=[(0, 1)]), 1, ["0321"]),
-        (map_of(8, ring(8)), 3, ["0123", "076543"]),
-        # Ethernet counts unless it is much slower, and one port carries one route.
-        (map_of(4, ring(4), ethernet=40), 2, ["012", "032"]),
-        (map_of(4, ring(4), ethernet=200), 2, ["012", "02", "032"]),
-        (map_of(4, {}, ethernet=200), 2, ["02"]),
-        # An end whose relay is dead is left out.
-        (map_of(4, ring(4), down=[(1, 2), (2, 3)]), 2, ["01", "03"]),
-        (map_of(4, ring(4), is_live=False), 2, ["12", "32"]),
-        (map_of(4, {(0, 1): 9, (1, 2): 9, (2, 3): 9}, down=[(0, 1)]), 3, []),
+        ("ab bc cd da", "c", {"abc": 0, "adc": 0}, {}),
+        ("ab bc cd da", "b", {"adcb": 1}, {"ab": 0}),
+        ("ab bc- cd da", "c", {"abc-": 0, "adc": 0}, {}),
+        ("ab- bc cd da", "b", {"adcb": 1}, {}),
+        ("ab bc cd de ea", "c", {"abc": 0, "aedc": 0}, {}),
+        ("ab bc cd da ac/", "c", {"abc": 0, "adc": 0}, {"ac": 2}),
+        ("ab bc/", "c", {"abc": 0}, {}),
+        ("ab bc cd", "d", {"abcd": 0}, {}),
     ],
 )
-def test_routes(map, far, routes):
-    assert chosen(map, far) == routes
+def test_ways(links, far, ways, direct):
+    host = Routes(Map(id_of("a"), records_of(links))).describe(id_of(far))
+    assert {
+        w.path.replace(" > ", "") + "-" * (not w.is_up): w.tier for w in host.ways if not w.link
+    } == ways
+    assert host.links == direct
 
 
-def fewest_cuts(count, cables, far):
-    """By Menger's theorem, as many paths can share no cable."""
-    others = [at for at in range(1, count) if at != far]
-    sides = ({0, *more} for n in range(count) for more in itertools.combinations(others, n))
-    return min(sum((a in side) != (b in side) for a, b in cables) for side in sides)
+@pytest.mark.parametrize("seed", range(60))
+def test_every_packet_arrives_by_the_port_that_its_address_names(seed):
+    chance = random.Random(seed)
+    names = "abcdefg"[: chance.randint(2, 7)]
+    marks = ["", "", "", "-", "/"]
+    text = " ".join("".join(chance.sample(names, 2)) + chance.choice(marks) for _ in range(9))
+    maps = {record.id: Map(record.id, records_of(text)) for record in records_of(text)}
+    tables = {id: Routes(map).table() for id, map in maps.items()}
+
+    def arrivals(at, address, owner, hops=0):
+        assert hops < len(names), "a loop"
+        if address not in tables[at]:
+            return
+        for hop in tables[at][address]:
+            assert hop.is_up
+            assert hop.is_cable or not int(IPv4Address(address)) & 16
+            if hop.far.host == owner:
+                yield hop.far.port
+            else:
+                yield from arrivals(hop.far.host, address, owner, hops + 1)
+
+    for here, map in maps.items():
+        for far in map.hosts.keys() - {here}:
+            own = IPv4Address(map.addresses[far])
+            assert any(arrivals(here, str(own), far)) == (far in map.reached)
+            for way in Routes(map).describe(far).ways:
+                port = int(IPv4Address(way.address)) % 16 - 1
+                assert not way.is_up or set(arrivals(here, way.address, far)) == {port}
+                assert not way.is_up or any(arrivals(far, way.source, here)), (text, way)
 
 
-def test_there_are_as_many_routes_as_the_cables_allow_and_they_share_none():
-    chance = random.Random(1)
-    for _ in range(300):
-        count = chance.randint(3, 9)
-        pairs = [pair for pair in itertools.combinations(range(count), 2) if pair != (0, count - 1)]
-        cables = dict.fromkeys(chance.sample(pairs, min(len(pairs), count + 3)), 1000)
-        routes = choose(map_of(count, cables), id_of(count - 1), 0)
-        steps = [pair for route in routes for pair in itertools.pairwise(route.hosts)]
-        used = [tuple(sorted(int(id, 16) for id in pair)) for pair in steps]
-        assert len(routes) == min(fewest_cuts(count, cables, count - 1), 4)
-        assert len(set(used)) == len(used)
-        assert set(used) <= set(cables)
-        assert all(len(set(route.hosts)) == len(route.hosts) for route in routes)
+@pytest.mark.parametrize(
+    ("links", "order"), [("ac cb bd da", "acbd"), ("ca ab bd", "cabd"), ("ac cb ab/", "acb")]
+)
+def test_all_hosts_agree_on_the_order_of_the_cables(links, order):
+    for record in (records := records_of(links)):
+        map = Map(record.id, records)
+        assert "".join(map.hosts[id].name for id in map.in_cable_order()) == order
 
 
-def test_two_hosts_of_one_name_are_told_apart_and_one_that_rebooted_is_not():
-    hosts = list(map_of(3, ring(3)).hosts.values())
-    twins = Map(id_of(0), [host._replace(name="box") for host in hosts])
-    assert (len(twins.find("box")), twins.label(id_of(1))) == (3, id_of(1))
-    assert twins.find("10.0.0.1") == {id_of(1)}
-    rebooted = Map(id_of(0), [*hosts, hosts[1]._replace(id=id_of(7))])
-    assert list(rebooted.hosts) == [host.id for host in hosts]
+def test_a_host_that_rebooted_replaces_its_record_and_a_clone_gives_way():
+    a, b, c = records_of("ab- ac")
+    twin = c._replace(name="b", address=b.address, since=2)
+    assert Map(a.id, [a, b, twin]).addresses == {a.id: a.address, twin.id: b.address}
+    a, b, c = records_of("ab ac")
+    assert Map(a.id, [a, b, twin]).addresses == {a.id: a.address, b.id: b.address}
+
+
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.just("10.171.0.1"),
+    st.lists,
+    max_leaves=4,
+)
+
+
+@settings(derandomize=True, max_examples=400, deadline=None)
+@given(st.data())
+@pytest.mark.slow
+def test_a_record_with_any_value_in_any_place_is_refused_or_harmless(data):
+    a, b, c = records_of("ab bc ca")
+    place = fields = json.loads(json.dumps(b))
+    while isinstance(place[at := data.draw(st.sampled_from(range(len(place))))], list) and (
+        place[at] and data.draw(st.booleans())
+    ):
+        place = place[at]
+    place[at] = data.draw(ANYTHING)
+    with contextlib.suppress(ConnectionError):
+        routes = Routes(map := Map(a.id, [a, read_record(fields), c]))
+        assert address_of("c") in routes.table()
+        assert json.dumps([routes.describe(id) for id in map.in_cable_order()], allow_nan=False)
+
+
+@pytest.mark.parametrize(("link", "hosts"), [("ac-", "ab"), ("ac", "abc")])
+def test_a_host_that_is_gone_gives_way_to_one_of_its_name_but_a_clone_does_not(link, hosts):
+    a, b, c = records_of(f"ab {link}")
+    c = c._replace(name="b", links=(c.links[0]._replace(is_heard=False),))
+    assert set(Map(a.id, [a, b, c]).hosts) == set(map(id_of, hosts))
+
+
+def test_a_relay_that_does_not_route_blames_itself_alone():
+    a, *others = records_of("ab bc")
+    cause = Map(a.id, [a._replace(address=""), *others]).why_unreached(id_of("c"))
+    assert cause.startswith("the relay does not route on a;")

@@ -1,22 +1,18 @@
-"""Two hosts whose relays have the stand-in's streams."""
+"""Programs on two hosts that have the stand-in's streams."""
 
-import asyncio
 import signal
 
 import pytest
 
-from support import MIB
-from support.relays import ask, client, connected, hosts_on_streams, server, until, working
+from support import MIB, pattern
+from support.relays import ask, connected, hosts_on_streams, until, working
 from support.streams import GENERATIONS
 
 pytestmark = pytest.mark.one_loop
 
-SHARED = ["box0 > box1"]
 
-
-def has_borrowed(rails):
-    lent = [rail for rail in rails if rail["detail"].startswith("borrowed from the relay")]
-    return len(lent) == 2 and working(rails) == ["tb", "tb", "tcp"]
+def has_streams(count):
+    return lambda rails: working(rails) == ["tb"] * count + ["tcp"]
 
 
 def opens(hosts):
@@ -29,36 +25,45 @@ async def writes_on_streams(hosts, program):
     return hosts.links[0].bytes_sent() - before < MIB
 
 
-@pytest.mark.parametrize(
-    "generation",
-    [
-        pytest.param(number, id=name, marks=[pytest.mark.slow] * (number != 73))
-        for name, number in GENERATIONS.items()
-    ],
-)
-async def test_one_connection_borrows_the_streams_and_two_share_them(tmp_path, generation):
+@pytest.mark.parametrize("generation", GENERATIONS.values(), ids=GENERATIONS)
+@pytest.mark.slow
+async def test_programs_and_relays_come_and_go_and_no_stream_is_reopened(tmp_path, generation):
     with hosts_on_streams(tmp_path, generation=generation) as hosts:
         await hosts.start_relays()
         first = await connected(hosts, 0, 1)
-        await until(first, has_borrowed)
+        await until(first, has_streams(2))
+        hosts.kill_relay(0)
         assert await writes_on_streams(hosts, first)
+        await hosts.start_relays(0)
 
-        load = asyncio.ensure_future(ask(first, "load", 2))
         second = await connected(hosts, 1, 0, True)
-        assert await load >= 8 * MIB
-        await until(first, lambda rails: working(rails) == SHARED)
-        assert await writes_on_streams(hosts, first)
-        assert await writes_on_streams(hosts, second)
+        await until(second, has_streams(2))
+        for program in (first, second):
+            await ask(program, "start")
+        for program in (first, second):
+            await until(program, has_streams(1))
 
-        # It dies in the middle of a write, and leaves a torn frame to the next borrower.
+        # They die in the middle of a write, and leave torn frames to the next borrower.
         first.kill()
-        await until(second, has_borrowed)
-        print("load", 10, file=second.stdin, flush=True)
-        await asyncio.sleep(0.3)
         second.kill()
         third = await connected(hosts, 0, 1, True, port=7000)
-        await until(third, has_borrowed)
+        await until(third, has_streams(2), busy=True)
         assert await writes_on_streams(hosts, third)
+        assert opens(hosts) == [2, 2]
+
+
+@pytest.mark.slow
+async def test_commands_in_a_row_open_each_stream_once_with_no_relay(tmp_path):
+    (tmp_path / "served").mkdir()
+    (tmp_path / "served" / "model").write_bytes(pattern(16 * MIB))
+    with hosts_on_streams(tmp_path) as hosts:
+        for number in range(4):
+            serve = hosts.command(1, "serve", tmp_path / "served")
+            copy = hosts.command(0, "cp", "10.77.0.2:model", tmp_path / f"copy{number}")
+            assert await copy.exit_status() == 0
+            serve.kill()
+            serve.wait()
+        assert hosts.links[0].bytes_sent(1) < 8 * MIB
         assert opens(hosts) == [2, 2]
 
 
@@ -68,51 +73,27 @@ async def test_a_borrower_that_is_stopped_keeps_its_streams_and_delays_no_one(tm
         hosts.links[0].shape(500)
         await hosts.start_relays()
         first = await connected(hosts, 0, 1)
-        await until(first, lambda rails: working(rails).count("tb") == 2)
+        await until(first, has_streams(2))
         first.send_signal(signal.SIGSTOP)
         second = await connected(hosts, 0, 1, port=7000)
         assert await ask(second, "write") == 8 * MIB
         first.send_signal(signal.SIGCONT)
         assert await ask(first, "write") == 8 * MIB
         first.kill()
-        await until(second, lambda rails: working(rails).count("tb") == 2)
+        await until(second, has_streams(2), busy=True)
         assert opens(hosts) == [2, 2]
 
 
-@pytest.mark.parametrize("urls", ["10.77.0.2", "tcp://10.77.0.2:7471 tb://s0 tb://s1"])
 @pytest.mark.slow
-async def test_a_relay_takes_streams_over_from_a_program_and_hands_them_back(tmp_path, urls):
-    def has_its_own(rails):
-        return [(r["state"], r["detail"]) for r in rails if r["kind"] == "tb"] == [("up", "")] * 2
-
+async def test_a_replug_opens_that_stream_once_more(tmp_path):
     with hosts_on_streams(tmp_path) as hosts:
-        listens = urls.split() if "tb://" in urls else []
-        assert await hosts.spawn(1, server, 7471, False, listens).hear() == "listening"
-        program = hosts.spawn(0, client, urls)
-        assert await program.hear() == "connected"
-        await until(program, has_its_own)
-        await hosts.start_relays()
-        await until(program, has_borrowed)
-        hosts.kill_relay(1)
-        await hosts.start_relays(1)
-        await until(program, has_borrowed)
-        assert await writes_on_streams(hosts, program)
-        await hosts.stop_relays()
-        await until(program, has_its_own)
-        assert await ask(program, "write") == 8 * MIB
-        program.stdin.close()
-        assert await program.exit_status() == 0
-
-
-@pytest.mark.slow
-async def test_the_relays_follow_a_replug(tmp_path):
-    with hosts_on_streams(tmp_path, lone_closes=6) as hosts:
         await hosts.start_relays()
         program = await connected(hosts, 0, 1)
-        await until(program, has_borrowed)
+        await until(program, has_streams(2))
         hosts.streams[0].plug(False)
         assert await ask(program, "write") == 8 * MIB
-        await until(program, lambda rails: working(rails) == ["tb", "tcp"])
+        await until(program, has_streams(1))
         hosts.streams[0].plug(True)
-        await until(program, has_borrowed)
+        await until(program, has_streams(2))
         assert await writes_on_streams(hosts, program)
+        assert opens(hosts) == [4, 2]

@@ -34,7 +34,7 @@ def crc32c(data, crc=0):
     return crc ^ 0xFFFFFFFF
 
 
-def message(body, version=2):
+def message(body, version=3):
     return MAGIC + struct.pack("<HH", version, len(body)) + body
 
 
@@ -73,15 +73,15 @@ class Intruder:
         return await self.reader.readexactly(int.from_bytes(header[10:], "little"))
 
     async def shake_hands(self, secret=SECRET, **fields):
-        """Returns the verdict, or None if the proof was refused."""
+        """Returns the reply, or None if the proof was refused."""
         self.writer.write(message(self._note(secrets.token_bytes(48))))
         self._note(await self._receive())
         request = {
             "name": "intruder",
             "connection": secrets.token_hex(16),
             "rail": secrets.token_hex(16),
-            "founder": True,
-            "founding": True,
+            "is_initiator": True,
+            "is_first": True,
             "encrypt": False,
             "checksum": False,
         }

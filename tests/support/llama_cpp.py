@@ -16,8 +16,8 @@ def installed():
     return Path(directory)
 
 
-def rpc_server(port=PORT):
-    return [installed() / "llama/bin/ggml-rpc-server", "-H", SERVER, "-p", str(port), "-t", "1"]
+def rpc_server(port=PORT, host=SERVER):
+    return [installed() / "llama/bin/ggml-rpc-server", "-H", host, "-p", str(port), "-t", "1"]
 
 
 def complete(tokens, host=None, port=PORT):

@@ -1,6 +1,7 @@
 """Building the C programs under tests/native."""
 
 import fcntl
+import re
 import shutil
 import subprocess
 
@@ -9,6 +10,8 @@ import pytest
 from aiotbrdma.verbs import direct
 
 from support.processes import ROOT, TESTS
+
+OUT = ROOT / "build" / "native"
 
 
 def need(*programs):
@@ -19,15 +22,19 @@ def need(*programs):
 
 def make(target, *settings):
     need("make", "cc")
-    with (TESTS / "native" / "Makefile").open() as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # tests run side by side
-        subprocess.run(["make", "-s", "-C", TESTS / "native", target, *settings], check=True)
+    subprocess.run(
+        ["make", "-s", "-C", TESTS / "native", target, f"OUT={OUT}", *settings], check=True
+    )
     return target
 
 
 def build(name):
-    out = ROOT / "build" / "native"
-    return make(out / name, f"OUT={out}")
+    """Tests run side by side. Programs that share objects are built one at a time."""
+    shared = re.search("^simulator$|^fuzz-(?!device)|asan$|tsan$", name)
+    OUT.mkdir(parents=True, exist_ok=True)
+    with (OUT / f"{shared[0] if shared else name}.lock").open("w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        return make(OUT / name)
 
 
 def build_mailbox_player(directory):

@@ -44,6 +44,11 @@ class Link:
         for host in self.hosts if megabits else ():
             _run(f"tc -n {host} qdisc replace dev {self.name} root {shaper}")
 
+    def strip(self):
+        """Leaves it as a first plugging does."""
+        for host in self.hosts:
+            _run(f"ip -4 -n {host} address flush dev {self.name}")
+
     def cut(self):
         _run(f"ip -n {self.hosts[0]} link set {self.name} down")
 
@@ -81,13 +86,13 @@ class Network:
     def __exit__(self, *exception):
         self._stack.close()
 
-    def cable_in_line(self, megabits, *, ring=False):
+    def cable_in_line(self, megabits, *, ring=False, prefix="rail"):
         """Link I joins host I and the next. No host forwards IP."""
         for at in range(len(self.hosts) - (not ring)):
-            self.join(megabits, between=(at, (at + 1) % len(self.hosts)))
+            self.join(megabits, between=(at, (at + 1) % len(self.hosts)), prefix=prefix)
 
     def forward_along_line(self):
-        """By the kernel."""
+        """With no relay."""
         for at, host in enumerate(self.hosts):
             _run(f"ip netns exec {host} sysctl -q net.ipv4.ip_forward=1")
             for far in set(range(len(self.links))) - {at - 1, at}:
@@ -112,12 +117,12 @@ class Network:
     def bytes_on_switch(self):
         return sum(_bytes_sent(host, "eth0") for host in self.hosts)
 
-    def join(self, *megabits, between=(0, 1), burst_ms=4, one_subnet=False):
+    def join(self, *megabits, between=(0, 1), burst_ms=4, one_subnet=False, prefix="rail"):
         """Adds one link for each rate (0 for no shaping), and returns their URLs."""
         for rate in megabits:
             number = len(self.links)
             subnet, first = (0, 2 * number + 1) if one_subnet else (number, 1)
             addresses = [f"10.77.{subnet}.{first + end}" for end in (0, 1)]
             hosts = [self.hosts[at] for at in between]
-            self.links.append(Link(f"rail{number}", hosts, addresses, rate, burst_ms))
+            self.links.append(Link(f"{prefix}{number}", hosts, addresses, rate, burst_ms))
         return [link.url for link in self.links[-len(megabits) :]]

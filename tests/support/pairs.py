@@ -15,6 +15,10 @@ from support import eventually, shm_url, streams
 ANY_PORT = "tcp://127.0.0.1:0"
 
 
+def is_settled(rail):
+    return rail.state == "up" or rail.detail.startswith("lent to process")
+
+
 @contextlib.asynccontextmanager
 async def pair_on(*urls, dial=None, **options):
     """`dial` maps the listener's URLs to those that the client uses."""
@@ -28,8 +32,8 @@ async def pair_on(*urls, dial=None, **options):
         )
         to_client = await listener.accept()
         try:
-            await eventually(lambda: all(rail.state == "up" for rail in to_server.rails), 60)
-            yield Pair(client, server, to_server, to_client, [])
+            await eventually(lambda: all(map(is_settled, to_server.rails)), 60)
+            yield Pair(client, server, to_server, to_client, [], listener)
         finally:
             await listener.close()  # or it may open a stream again, for a client that never comes
             to_server.abort()
@@ -39,6 +43,8 @@ async def pair_on(*urls, dial=None, **options):
 @contextlib.asynccontextmanager
 async def pair_on_hardware(*, tb=False, verbs=False, tcp=False, **options):
     ends = [(ANY_PORT, "")] * tcp + ([verbs_ends()] if verbs else [])
+    if verbs:
+        options.setdefault("encrypt", False)  # only then does the card reach the program's memory
     with streams.joined_stream() if tb else contextlib.nullcontext() as stream:
         if stream:
             ends.append((stream.server_url, stream.client_url + ("" if tcp else "?peer_open=1")))

@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 
 import numpy as np
@@ -14,9 +17,11 @@ import pytest
 import aiotbrdma as rdma
 
 from support import MIB, network, pattern
+from support.native import need
 from support.processes import spawn, start, tell
 from support.streams import stand_in
 from support.topology import Host
+from support.verbs_programs import as_a_host
 
 
 class Hosts:
@@ -25,7 +30,7 @@ class Hosts:
     def __init__(self, net, stack):
         self.net, self.links, self._stack = net, net.links, stack
         self.relays, self.environments = {}, [{} for _ in net.hosts]
-        self._trees = []
+        self.addresses, self._trees = {}, []
 
     def where(self, at):
         return {"namespace": self.net.hosts[at], "env": self.environments[at]}
@@ -33,6 +38,9 @@ class Hosts:
     def spawn(self, at, function, *arguments, **options):
         options |= {"stdin": subprocess.PIPE}
         return self._stack.enter_context(spawn(function, *arguments, **self.where(at), **options))
+
+    def enter(self, manager):
+        return self._stack.enter_context(manager)
 
     def start(self, at, *command, **options):
         return self._stack.enter_context(start(*command, **self.where(at), **options))
@@ -46,7 +54,24 @@ class Hosts:
             self.relays[at] = self.command(at, "relay", "--name", f"box{at}", *options, **more)
         for at in hosts:
             line = await asyncio.to_thread(self.relays[at].stdout.readline)
-            assert line.startswith(f"relay box{at} is ready")
+            assert line.startswith(f"relay box{at} is ready"), line
+            self.addresses[at] = "".join(re.findall(r" at (\S+);", line))
+
+    async def output(self, at, *command):
+        process = self.start(at, *command, stderr=subprocess.STDOUT)
+        return (await asyncio.to_thread(process.communicate))[0]
+
+    async def listed(self, at):
+        """What `aiotbrdma hosts` says."""
+        return json.loads(await asyncio.to_thread(self.command(at, "hosts", "--json").stdout.read))
+
+    async def until_routed(self, seconds=30):
+        async with asyncio.timeout(seconds):
+            for at in self.relays:
+                while True:
+                    known = await self.listed(at)
+                    if sum(host["is_reached"] for host in known) == len(self.relays):
+                        break
 
     async def stop_relays(self):
         for relay in self.relays.values():
@@ -63,6 +88,27 @@ class Hosts:
             if all(text in drawn for text in texts):
                 return findings
             assert time.monotonic() < end, drawn
+
+    def close_firewall(self, at):
+        """To all but what the manual names."""
+        rules = (
+            "type filter hook input priority 0; policy drop; iif lo accept; "
+            "ct state established,related accept; meta l4proto ipv6-icmp accept; "
+            "udp dport 7471 accept; tcp dport 7470-7599 accept;"
+        )
+        table = f"table inet wall {{ chain input {{ {rules} }}; }}"
+        subprocess.run(["ip", "netns", "exec", self.net.hosts[at], "nft", table], check=True)
+
+    def remote_shell(self, directory):
+        """In the place of ssh. Host I has the home directory/boxI."""
+        cases = ""
+        for at, namespace in enumerate(self.net.hosts):
+            (home := directory / f"box{at}").mkdir(exist_ok=True)
+            bare = f"env -i -C {home} HOME={home} PATH=/usr/bin:/bin"
+            cases += f"box{at}) exec ip netns exec {namespace} {bare} $2;; "
+        (shell := directory / "rsh").write_text(f"#!/bin/sh\ncase $1 in {cases} esac\n")
+        shell.chmod(0o755)
+        return shell
 
     def kill_relay(self, at):
         self.relays[at].kill()
@@ -86,27 +132,49 @@ class Hosts:
 
 
 @contextlib.contextmanager
-def hosts_in_line(count, megabits=500, *, ring=False):
+def hosts_in_line(count, megabits=500, *, ring=False, bare=False, prefix="rail"):
+    """Cables that are `bare` have only link-local addresses."""
     if reason := network.why_unavailable():
         pytest.skip(reason)
     with network.Network(count) as net, contextlib.ExitStack() as stack:
-        net.cable_in_line(megabits, ring=ring)
-        yield Hosts(net, stack)
+        net.cable_in_line(megabits, ring=ring, prefix=prefix)
+        for link in net.links if bare else ():
+            link.strip()
+        hosts = Hosts(net, stack)
+        for environment in hosts.environments:
+            environment["XDG_CONFIG_HOME"] = stack.enter_context(tempfile.TemporaryDirectory())
+        yield hosts
 
 
 @contextlib.contextmanager
 def hosts_on_streams(directory, count=2, **settings):
-    """Two hosts with some streams, and slow Ethernet. The relays' end may leave a lone CLOSE."""
-    with (
-        stand_in(count, **{"lone_closes": count} | settings) as streams,
-        hosts_in_line(2, 5) as hosts,
-    ):
+    """Two hosts with some streams, and slow Ethernet."""
+    with stand_in(count, **settings) as streams, hosts_in_line(2, 5) as hosts:
         hosts.add_streams(directory, streams)
         hosts.streams = streams
         yield hosts
-        for relay in hosts.relays.values():
-            relay.terminate()
-            relay.wait(10)
+
+
+def without_secrets(hosts):
+    for environment in hosts.environments:
+        environment["AIOTBRDMA_SECRET"] = ""
+
+
+def start_sshd(hosts, directory):
+    """On all but the first host, each with its own secret. Returns the command to reach them."""
+    need("sshd")
+    subprocess.run(["ssh-keygen", "-q", "-N", "", "-f", key := directory / "key"], check=True)
+    settings = f"HostKey {key}\nAuthorizedKeysFile {key}.pub\nStrictModes no\nPidFile none\n"
+    (directory / "ssh").write_text(
+        f"IdentityFile {key}\nUserKnownHostsFile /dev/null\nStrictHostKeyChecking no\n"
+    )
+    serve = f"mount -t tmpfs none /run; mkdir /run/sshd; exec {shutil.which('sshd')} -Def $0"
+    for at, host in list(enumerate(hosts.net.hosts))[1:]:
+        home = f"SetEnv XDG_CONFIG_HOME={hosts.environments[at]['XDG_CONFIG_HOME']}\n"
+        (file := directory / f"sshd{at}").write_text(settings + home)
+        line = *as_a_host(host, directory), "sh", "-c", serve, file
+        assert "listening" in hosts.enter(start(*line, stderr=subprocess.STDOUT)).stdout.readline()
+    return f"ssh -q -F {directory / 'ssh'}"
 
 
 async def harm_each_in_turn(ring, **more):
@@ -127,20 +195,23 @@ async def ask(process, *words):
     return await process.hear()
 
 
-async def until(process, condition, seconds=30):
-    """Until the rails of a `client` are so. Returns them."""
+async def until(process, condition, seconds=30, *, busy=False):
+    """Until the rails of a `client` are so. Returns them.
+
+    It writes meanwhile if `busy`, since an idle connection does not ask for a stream that is lent.
+    """
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             while not condition(rails := await asyncio.shield(ask(process, "rails"))):
-                await asyncio.sleep(0.05)
+                await asyncio.shield(ask(process, "load", 0.5) if busy else asyncio.sleep(0.05))
             return rails
     pytest.fail(f"the rails stayed {rails}")
 
 
 def working(rails):
-    """The details of the relayed rails that carry, and the kinds of the others."""
+    """The paths of the forwarded rails that carry, and the kinds of the others."""
     carrying = [r for r in rails if r["state"] == "up" and "in reserve" not in r["detail"]]
-    return sorted(r["detail"] if r["kind"] == "relay" else r["kind"] for r in carrying)
+    return sorted(r["detail"].split(",")[0] if ">" in r["detail"] else r["kind"] for r in carrying)
 
 
 # ---- Programs ----
@@ -157,14 +228,21 @@ async def server(port=7471, encrypt=False, urls=(), peer_timeout=10):
                 await connection.send(regions[-1].token)
 
 
+async def keep_writing(remote):
+    data = pattern(4 * MIB)
+    while True:
+        await asyncio.gather(remote.write(data), remote.write(data))
+
+
 async def client(urls, peer_timeout=10, timeout=20):
-    """Takes the words "rails", "write" and "load SECONDS" from its input."""
+    """Takes the words "rails", "write", "load SECONDS" and "start", for a load with no end."""
     async with rdma.Endpoint(peer_timeout=peer_timeout) as endpoint:
         try:
             connection = await endpoint.connect(*urls.split(), timeout=timeout)
         except rdma.ConnectError as error:
             return str(error)
         remote, seed = connection.attach(await connection.recv()), os.getpid()
+        endless = []
         tell("connected")
         while words := (await asyncio.to_thread(sys.stdin.readline)).split():
             try:
@@ -172,6 +250,10 @@ async def client(urls, peer_timeout=10, timeout=20):
                     tell(
                         [{name: getattr(r, name) for name in r.__slots__} for r in connection.rails]
                     )
+                    continue
+                if words[0] == "start":
+                    endless.append(asyncio.create_task(keep_writing(remote)))
+                    tell("started")
                     continue
                 data, count = pattern(4 * MIB, seed := seed + 1), 0
                 end = asyncio.get_running_loop().time() + float(*words[1:])

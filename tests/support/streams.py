@@ -3,13 +3,19 @@
 import collections
 import contextlib
 import functools
+import itertools
 import os
+import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+
+from aiotbrdma import thunderbolt
+from aiotbrdma._devices import holder_of_lock
 
 from support.native import build
 
@@ -80,6 +86,34 @@ class DriverStream:
 
     def damage_next_frame(self):
         (SIMULATED_CABLE / "corrupt").write_text("1")
+
+
+def close_driver_streams():
+    """Ends their keepers, which may be in other network namespaces."""
+    paths = sorted(Path("/dev").glob("tbstream*"))
+    for pid in filter(None, list(map(holder_of_lock, paths))):
+        os.kill(int(pid), signal.SIGTERM)
+    for _ in range(200):
+        if not any(map(holder_of_lock, paths)):
+            return time.sleep(1)  # a close takes half a second more
+        time.sleep(0.1)
+    return pytest.fail("a stream stays open")
+
+
+@contextlib.contextmanager
+def driver_streams(count):
+    """The simulated cable's own, and more. All are closed at first."""
+    close_driver_streams()
+    streams, services = [DriverStream()], [s.service for s in thunderbolt.read_topology().streams]
+    for hopid in range(12, 11 + count):
+        ends = [thunderbolt.create_stream(at, f"more{hopid}", hopid=hopid) for at in services]
+        streams.append(SimpleNamespace(paths=[end.device for end in ends]))
+    try:
+        yield streams
+    finally:
+        close_driver_streams()
+        for hopid, service in itertools.product(range(12, 11 + count), services):
+            thunderbolt.remove_stream(service, f"more{hopid}")
 
 
 @contextlib.contextmanager

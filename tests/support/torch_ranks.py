@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import json
 import os
+import re
 import runpy
 import tempfile
 import traceback
@@ -27,6 +28,11 @@ def fetch_model():
     """That of examples/generate_tp.py, for ranks that cannot reach the hub."""
     result = run_python("-c", _FETCH, seconds=300)
     assert not result.returncode, result.stderr
+
+
+def without_gloos_lines(output):
+    """That of torch 2.9 prints one for each group."""
+    return re.sub(r"\[Gloo\] .*\n", "", output)
 
 
 def _as_rank(function, rank, size, backend, scratch, arguments):

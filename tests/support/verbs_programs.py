@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from aiotbrdma.verbs._setup import launcher
+from aiotbrdma._run import launcher
 
 from support import MIB, eventually
 from support.native import build, need
@@ -99,6 +99,11 @@ async def output_of_both(ends):
     said = re.sub(r"WARN Could not find real path.*", "", "".join(outputs))
     assert not any(words in said for words in complaints), outputs
     return outputs[1]
+
+
+def carried(hosts):
+    """The bytes that the kernel has sent on all links, both ways."""
+    return sum(link.bytes_sent(end) for link in hosts.links for end in (0, 1))
 
 
 async def until_each_carries(links, nbytes=20 * MIB):

@@ -30,25 +30,35 @@ class Interrupter:
 
     def __init__(self):
         self.count, self._random, self._span = 0, random.Random(0), 1e-4
+        self._is_armed = False
+
+    def arm(self, delay, interval=0):
         signal.signal(signal.SIGALRM, self._handle)
+        self._is_armed = True
+        signal.setitimer(signal.ITIMER_REAL, delay, interval)
+
+    def disarm(self):
+        self._is_armed = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _handle(self, _, frame):
         # Between our own lines a result would be lost through no fault of the package.
         while frame and not frame.f_code.co_filename.startswith(PACKAGE):
             frame = frame.f_back
-        if frame:
+        # Another thread may take the signal, and pass it on only after the call has ended.
+        if frame and self._is_armed:
             raise KeyboardInterrupt
 
     def attempt(self, call, *arguments, **options):
         """Returns the result in a list, which is empty if the call was interrupted."""
         try:
-            signal.setitimer(signal.ITIMER_REAL, 1e-6 + self._random.random() * self._span)
+            self.arm(1e-6 + self._random.random() * self._span)
             result = call(*arguments, **options)
         except KeyboardInterrupt:
             self.count, self._span = self.count + 1, self._span * 1.03
             return []
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            self.disarm()
         # Shorter delays would all end before the call begins, and the span shrink for ever.
         self._span = max(self._span * 0.95, 2e-5)
         return [result]
@@ -193,6 +203,7 @@ def interrupt_setting_up():
     return min(interrupter.count for interrupter in calls.values())
 
 
+@pytest.mark.slow
 def test_an_interrupted_connect_accept_or_register_leaves_nothing_behind():
     assert outcome_of(interrupt_setting_up) > 50
 
@@ -209,10 +220,10 @@ def interrupt_iterators():
                 while not (got := interrupter.attempt(next, events)):
                     pass
                 assert got[0].state == state
-        signal.setitimer(signal.ITIMER_REAL, 0.05, 1)
+        interrupter.arm(0.05, 1)
         with pytest.raises(KeyboardInterrupt):
             next(connections)
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        interrupter.disarm()
         server.connect(url)
         assert next(connections).peer == server.name
     return interrupter.count

@@ -1,5 +1,6 @@
 """The blocking API's callbacks, its one order, and what threads may do to each other."""
 
+import asyncio
 import gc
 import os
 import queue
@@ -14,7 +15,7 @@ import pytest
 import aiotbrdma as rdma
 from aiotbrdma import sync, verbs
 
-from support import MIB, pattern, shm_url
+from support import MIB, eventually, pattern, shm_url
 from support.pairs import ANY_PORT
 from support.processes import spawn
 
@@ -57,7 +58,8 @@ def test_callbacks_begin_in_order_and_outlive_one_that_fails(ends, caplog):
     for number in [0, *range(200)]:
         to_server.send(bytes([number]))
     assert [seen.get(timeout=30) for _ in range(200)] == list(range(200))
-    assert "ZeroDivisionError" in caplog.text
+    # The first has begun by now, but its thread may not have come to the log.
+    asyncio.run(eventually(lambda: "ZeroDivisionError" in caplog.text))
 
 
 def test_a_policy_that_blocks_holds_nothing_up():
@@ -122,6 +124,7 @@ def close_under_threads():
             [each.result() for each in hammers]
 
 
+@pytest.mark.slow
 def test_closing_harms_no_thread_that_is_just_entering():
     with spawn(close_under_threads, env={"MALLOC_PERTURB_": "165"}) as process:
         assert process.wait(100) == 0

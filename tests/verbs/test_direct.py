@@ -324,7 +324,7 @@ async def play(player, side):
         ((connection, _),) = context._directory._peers.values()
 
         def links_in_use():
-            rails = connection.scheduler.stats()
+            rails = connection.rail_stats()
             return sorted(rail.url[-5:] for rail in rails if rail.state == "up")
 
         def block_the_loop():

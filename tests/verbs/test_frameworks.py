@@ -13,6 +13,7 @@ from support.streams import stand_in
 from support.verbs_programs import (
     SERVER,
     as_options,
+    carried,
     launch,
     library,  # noqa: F401
     mpirun,
@@ -105,16 +106,18 @@ async def test_ucx_perftest(hosts, tmp_path, test, env):
     more = {"port": 13337, "client": client, "directory": tmp_path, "env": env}
     async with server_and_client(hosts, ["ucx_perftest"], **more) as ends:
         assert re.search(r"^Final: +200 ", await output_of_both(ends), re.MULTILINE)
+    assert carried(hosts) > 200 * int(test.split()[-1])
 
 
 async def test_ucx_chooses_the_device_by_itself(hosts, tmp_path):
     """Its own TCP would use two links at most."""
     hosts.join(1000, 1000, 1000, 1000)
-    client = f"ucx_perftest {SERVER} -n 200 -w 1 -t tag_bw -s {MIB}".split()
+    client = f"ucx_perftest {SERVER} -n 1000 -w 1 -t tag_bw -s {MIB}".split()
     more = {"port": 13337, "client": client, "directory": tmp_path}
     async with server_and_client(hosts, ["ucx_perftest"], **more) as ends:
         await output_of_both(ends)
-    assert all(20 * MIB < link.bytes_sent() < 80 * MIB for link in hosts.links)
+    shares = [link.bytes_sent() / (1000 * MIB) for link in hosts.links]
+    assert all(0.1 < share < 0.4 for share in shares), shares
 
 
 # ---- Open MPI ----
@@ -127,13 +130,15 @@ async def test_ucx_chooses_the_device_by_itself(hosts, tmp_path):
 )
 async def test_open_mpi_runs_over_ucx(hosts, tmp_path, options):
     hosts.join(1000, 1000, 1000)
-    command = under_run(build("mpi_program"))
+    command = under_run(build("mpi_program"), "0.01")
     command.insert(command.index("aiotbrdma") + 1, "-v")
     with mpirun(hosts.hosts, tmp_path, *command, options=options, stderr=subprocess.STDOUT) as job:
         output = (await asyncio.to_thread(job.communicate))[0]
     assert job.returncode == 0, output
     assert not re.search("never|WARN|ERROR|cannot", output), output
-    assert all(link.bytes_sent() > 2 * MIB for link in hosts.links)
+    # Only the 128 MiB of the stream show the shares: the rest has gone before any rate is known.
+    sent = [link.bytes_sent() for link in hosts.links]
+    assert min(sent) > sum(sent) / 6 > 20 * MIB, sent
 
 
 # ---- libfabric ----
@@ -145,3 +150,4 @@ async def test_fi_pingpong(hosts, kind):
     command = ["fi_pingpong", "-p", "verbs", "-e", kind, "-c", "-I", "10"]
     async with server_and_client(hosts, command, port=47592) as ends:
         assert re.search(r"^1m +10 +=10 ", await output_of_both(ends), re.MULTILINE)
+    assert carried(hosts) > 2 * 10 * MIB

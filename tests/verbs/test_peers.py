@@ -121,7 +121,8 @@ async def test_queue_pairs_work_again_on_a_new_connection():
             a.post(WRITE, 0, 8, to=b.mr)
             async with await client.connect(*listener.urls):
                 assert await a.statuses() == [0]
-            await eventually(lambda a=a: a.qp.qp_state == e.IBV_QPS_ERR)
+            for end in (a, b):
+                await eventually(lambda end=end: end.qp.qp_state == e.IBV_QPS_ERR)
     with pytest.raises(verbs.VerbsError, match="closed"):
         verbs.MR(a.qp.pd, 8)
 

@@ -216,7 +216,7 @@ async def test_bad_input_is_refused_with_its_remedy(pair):
         (lambda: a.mr.read(8, 4090), ValueError, "outside"),
         (lambda: verbs.CQ(context, 0), OSError, "1 to 4194304"),
         (lambda: verbs.QP(pd, verbs.QPInitAttr()), OSError, "scq and rcq"),
-        (lambda: verbs.QP(pd, verbs.QPInitAttr(e.IBV_QPT_UC, scq=cq, rcq=cq)), OSError, "RC"),
+        (lambda: verbs.QP(pd, verbs.QPInitAttr(8, scq=cq, rcq=cq)), OSError, "RC"),
         (
             lambda: verbs.QP(pd, verbs.QPInitAttr(scq=cq, rcq=cq, cap=verbs.QPCap(10**6))),
             OSError,

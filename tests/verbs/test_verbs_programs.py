@@ -1,5 +1,6 @@
 """`aiotbrdma run`: Debian's own verbs programs, and ours, on the drop-in libibverbs."""
 
+import asyncio
 import contextlib
 import json
 import re
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from aiotbrdma._cli import main
-from aiotbrdma.verbs._setup import launcher
+from aiotbrdma._run import launcher
 
 from support import MIB, eventually
 from support.native import build, need
@@ -31,6 +32,7 @@ from support.verbs_programs import (
     SERVER,
     SHM,
     as_options,
+    carried,
     launch,
     library,  # noqa: F401
     output_of_both,
@@ -78,7 +80,7 @@ async def test_signals_pass_through_and_no_helper_stays(number):
     [
         (SHM, "no-such-program", 127, "cannot run no-such-program"),
         (SHM, "/etc/passwd", 126, "Permission denied"),
-        (["--rail", "udp://x"], "true", 1, "not a rail's URL"),
+        (["--rail", "udp://x"], "true", 2, "not a rail's URL"),
         (["--rail", "verbs://?device=rxe0"], "true", 1, "which ours replaces"),
     ],
 )
@@ -123,10 +125,10 @@ def test_it_can_tell_that_the_device_was_not_used(command, words):
 
 @pytest.mark.slow
 def test_it_sets_what_programs_need_unless_the_user_has():
-    script = "echo $GGML_RDMA_GID $NCCL_NET $NCCL_PROTO; echo $LD_PRELOAD"
+    script = "echo $NCCL_GDR_FLUSH_DISABLE $NCCL_NET $NCCL_PROTO; echo $LD_PRELOAD"
     result = run("sh", "-c", script, env={"NCCL_PROTO": "Simple", "LD_PRELOAD": "libm.so.6"})
     variables, preloaded = result.stdout.splitlines()
-    assert variables == "0 IB Simple"
+    assert variables == "1 IB Simple"
     assert preloaded.startswith("libm.so.6:")
     for env, transports in [({}, "^tcp\n"), ({"UCX_NET_DEVICES": "eth0"}, "")]:
         assert run("printenv", "UCX_TLS", env=env).stdout == transports
@@ -239,6 +241,7 @@ async def test_a_write_shows_in_ascending_whole_words_and_only_once_verified(kin
         assert kind != "damaged stream" or stream.counts().damaged > 5
 
 
+@pytest.mark.slow
 def test_a_search_for_a_dead_peer_delays_no_other_thread():
     result = run(build("verbs_program"), "search", options=[*SHM, "--peer-timeout", "3"])
     assert result.returncode == 0, result.stderr
@@ -289,21 +292,37 @@ def test_the_ports_speed_follows_the_rails(hosts, named, gigabits):
     assert int(found[1]) * float(found[2]) == gigabits
 
 
+def check_ping_pong(hosts, output):
+    """The bytes that the program counts have crossed the links."""
+    assert "200 iters in" in output
+    assert carried(hosts) > int(re.search(r"(\d+) bytes in", output)[1]) > 0
+
+
 @pytest.mark.parametrize("options", ["-g 0 -c", "-g 1 -e -c", "-g 1 -c -s 100000"])
 @pytest.mark.slow
 async def test_ibv_rc_pingpong(hosts, options):
     hosts.join(0, 0)
     async with server_and_client(hosts, ["ibv_rc_pingpong", "-n", "200", *options.split()]) as ends:
-        assert "200 iters in" in await output_of_both(ends)
+        check_ping_pong(hosts, await output_of_both(ends))
 
 
 @pytest.mark.parametrize(
     "command", ["ibv_srq_pingpong -c -q 8", "ibv_srq_pingpong -c -e", "ibv_ud_pingpong -c -s 4096"]
 )
+@pytest.mark.slow
 async def test_the_other_pingpongs(hosts, command):
     hosts.join(0, 0)
     async with server_and_client(hosts, [*command.split(), "-g", "0", "-n", "200"]) as ends:
-        assert "200 iters in" in await output_of_both(ends)
+        check_ping_pong(hosts, await output_of_both(ends))
+
+
+@pytest.mark.slow
+async def test_a_program_may_exit_while_further_rails_are_being_encrypted(hosts):
+    hosts.join(0, 0, 0, 0)
+    for port in range(18000, 18010):
+        command = ["ibv_ud_pingpong", "-g", "0", "-n", "200", "-p", port]
+        async with server_and_client(hosts, command, port=port) as ends:
+            assert "200 iters in" in await output_of_both(ends)
 
 
 @pytest.mark.parametrize("options", ["", "-q"], ids=["managed", "own queue pair"])
@@ -330,7 +349,7 @@ def test_an_end_of_a_link_is_not_taken_for_a_host(hosts, rail):
 
 def test_a_bad_secret_is_told_at_the_start():
     result = run("true", options=[], env={"AIOTBRDMA_SECRET": "short"})
-    assert (result.returncode, "needs at least 16" in result.stderr) == (0, True)
+    assert (result.returncode, "needs at least 16" in result.stderr) == (1, True)
 
 
 async def test_a_program_that_names_no_gid_is_told_to(hosts):
@@ -340,30 +359,32 @@ async def test_a_program_that_names_no_gid_is_told_to(hosts):
         assert "give the program a GID index" in server.stdout.read()
 
 
-def perftests():
-    for kind in ("write", "read", "send", "atomic"):
-        yield f"ib_{kind}_bw"
-        yield pytest.param(f"ib_{kind}_lat", marks=pytest.mark.slow)
-        for options in ("-q 8", "-b", "-q 8 -b"):
-            yield pytest.param(f"ib_{kind}_bw {options}", marks=pytest.mark.slow)
-    yield from ("ib_send_bw --use-srq -q 8", "ib_send_bw -c UD -s 4096", "ib_write_bw -R")
-    for command in (
-        "ib_send_lat -c UD",
-        "ib_send_bw -c UD -R --use-srq",
-        "ib_read_bw -R -q 8",
-        "ib_send_bw -e",
-        "ib_read_lat -e",
-        "ib_atomic_bw -A CMP_AND_SWAP",
-        "ib_write_bw -l 10 -s 64 -I 64 -x 1",
-    ):
-        yield pytest.param(command, marks=pytest.mark.slow)
+PERFTESTS = [
+    *(
+        f"ib_{kind}_{how}"
+        for kind in ("write", "read", "send", "atomic")
+        for how in ("bw -q 8 -b", "lat")
+    ),
+    "ib_send_bw --use-srq -q 8",
+    "ib_send_bw -c UD -s 4096",
+    "ib_send_bw -c UC",
+    "ib_write_lat -c UC",
+    "ib_send_bw -c UD -R --use-srq",
+    "ib_read_bw -R -q 8",
+    "ib_send_bw -e",
+    "ib_read_lat -e",
+    "ib_atomic_bw -A CMP_AND_SWAP",
+    "ib_write_bw -l 10 -s 64 -I 64 -x 1",
+]
 
 
-@pytest.mark.parametrize("command", list(perftests()))
+@pytest.mark.slow
+@pytest.mark.parametrize("command", PERFTESTS)
 async def test_perftest(hosts, command):
     hosts.join(0, 0)
     async with server_and_client(hosts, [*command.split(), "-F", "-n", "200"]) as ends:
-        assert re.search(r"^ \d+ +(200|1600) +\d", await output_of_both(ends), re.MULTILINE)
+        row = re.search(r"^ (\d+) +(200|1600) +\d", await output_of_both(ends), re.MULTILINE)
+    assert carried(hosts) > int(row[1]) * int(row[2])
 
 
 ENDLESS = ["ib_write_bw", "-F", "-s", str(MIB), "--run_infinitely", "-D", "1"]
@@ -383,8 +404,10 @@ async def test_one_queue_pair_uses_every_rail_outlives_a_cut_and_fails_with_its_
         assert "Failed status 12" in client.stdout.read()
 
 
+@pytest.mark.slow
 async def test_a_gid_is_found_though_its_hint_leads_nowhere(hosts):
-    """Each host's first address is on a link to nowhere, and one rail has only link-local ones."""
+    """Each host's first address is on a link to nowhere, and one rail has only link-local ones,
+    which are tentative at first."""
     hosts.join(0, 0)
     for end, host in enumerate(hosts.hosts):
         for command in (
@@ -393,9 +416,12 @@ async def test_a_gid_is_found_though_its_hint_leads_nowhere(hosts):
             "link set a-decoy2 up",
             f"address add 10.99.{end}.1/24 dev a-decoy",
             "-4 address flush dev rail1",
+            "link set rail1 down",
+            "ntable change name ndisc_cache dev rail1 retrans 3000",
+            "link set rail1 up",
         ):
             subprocess.run(["ip", "-n", host, *command.split()], check=True)
-    async with server_and_client(hosts, ENDLESS):
+    async with server_and_client(hosts, ENDLESS), asyncio.timeout(45):
         await until_each_carries(hosts.links)
 
 

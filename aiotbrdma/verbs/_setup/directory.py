@@ -13,6 +13,7 @@ from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._engine.device import Device
 from aiotbrdma._errors import ConnectError, RdmaError, explain
 from aiotbrdma._rails.url import RailUrl
+from aiotbrdma._tasks import start_task
 from aiotbrdma.verbs._setup import gids
 
 logger = logging.getLogger("aiotbrdma")
@@ -62,9 +63,7 @@ class Directory:
     def want(self, gid: bytes) -> asyncio.Task[bool]:
         """Attaches the GID, or has the queue pairs that wait for it give up. Says which it was."""
         if gid not in self._searches:
-            self._searches[gid] = asyncio.create_task(
-                self._search(gid), name="aiotbrdma GID search"
-            )
+            self._searches[gid] = start_task(self._search(gid), "GID search")
         return self._searches[gid]
 
     def connection_to(self, gid: bytes) -> Peer | None:

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 from aiotbrdma._control.peer import Peer
 from aiotbrdma._control.table import ConnectionTable
+from aiotbrdma._engine import packets
+from aiotbrdma._engine.packets import Address, Event, Packet, Request
 from aiotbrdma._errors import RdmaError, explain
-from aiotbrdma._rails.url import RailUrl
-from aiotbrdma.verbs._setup import packets, ports
-from aiotbrdma.verbs._setup.packets import Address, Event, Packet, Request
+from aiotbrdma._rails.url import DEFAULT_PORT
+from aiotbrdma.verbs._setup import ports
 from aiotbrdma.verbs._setup.resolver import GidResolver
 
 logger = logging.getLogger("aiotbrdma")
@@ -107,7 +108,7 @@ class ConnectionManager:
             packet.local = port.address
             return
         if packet.kind == Request.SOURCE:
-            packet.local = ports.source_by_relay(packet.remote, self._table.interfaces)
+            packet.local = ports.source_by_relay(packet.remote)
             return
         _refuse_unless(packet.id in self._ids)
         self._unanswered.discard(packet.id)
@@ -144,13 +145,13 @@ class ConnectionManager:
         remote = packet.remote
         try:
             async with asyncio.timeout(self._table.peer_timeout):
-                gid, tcp_port = await ports.find_listener(remote, id.space, self._table.relays)
+                gid, place = await ports.find_listener(remote, id.space, self._table.watch)
         except ConnectionRefusedError:
             self._end_as_rejected(id, _NO_LISTENER)
             return
         except OSError as error:
             cause = explain(error) if error.errno else "no answer"
-            where = f"{remote.host} on UDP port {remote.port}"
+            where = f"{remote.host} on UDP port {DEFAULT_PORT}"
             logger.warning(
                 "cannot ask %s who listens: %s; is that host up, and no firewall between?",
                 where,
@@ -158,9 +159,7 @@ class ConnectionManager:
             )
             self._end(id, Event.UNREACHABLE, -(error.errno or errno.ETIMEDOUT))
             return
-        zone = f"%{socket.if_indextoname(remote.scope)}" if remote.scope else ""
-        hint = RailUrl("tcp", remote.plain_host + zone, tcp_port) if tcp_port else None
-        if not await asyncio.shield(self._resolver.want_at(gid, hint)):
+        if not await asyncio.shield(self._resolver.want_at(gid, place if place.port else None)):
             self._end(id, Event.UNREACHABLE, -errno.ETIMEDOUT)
             return
         id.key = Key(gid, secrets.randbits(63), is_active=True)

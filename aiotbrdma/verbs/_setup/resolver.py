@@ -4,25 +4,29 @@ import asyncio
 import contextlib
 import errno
 import ipaddress
-from collections.abc import Sequence
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from aiotbrdma._control.discovery.finder import find_rails
-from aiotbrdma._control.discovery.interfaces import read_interfaces
+from aiotbrdma._control.discovery.beacon import Beacon
+from aiotbrdma._control.discovery.interfaces import own_addresses, read_interfaces
+from aiotbrdma._control.finder import find_rails
 from aiotbrdma._control.peer import Peer
 from aiotbrdma._control.server import Server
 from aiotbrdma._control.table import ConnectionTable
 from aiotbrdma._errors import AuthenticationError, RdmaError, explain
 from aiotbrdma._rails import tb
 from aiotbrdma._rails import url as rail_url
+from aiotbrdma._rails.rail import Purpose
 from aiotbrdma._rails.tcp import TcpAcceptor
 from aiotbrdma._rails.url import RailUrl
-from aiotbrdma.verbs._setup import beacon, gids
+from aiotbrdma.verbs._setup import gids
 from aiotbrdma.verbs._setup.directory import Directory
 
 # A peer on this host answers sooner, and then no link is asked.
 _HEAD_START = 0.05
 _DIAL_SECONDS = 3.0
-_PAUSE = 0.25
+_PAUSE, _LONGEST_PAUSE = 0.25, 1.0
 _MOST_ADDRESSES = 16
 _SOMEONE_ELSES = (errno.EADDRNOTAVAIL, errno.EADDRINUSE)
 
@@ -67,9 +71,7 @@ def _hint(
     table: ConnectionTable, acceptors: Sequence[TcpAcceptor]
 ) -> tuple[ipaddress.IPv4Address | None, int]:
     """For a peer that is behind a router, and so hears no question."""
-    interfaces = [i for i in read_interfaces(table.interfaces) if i.is_up]
-    interfaces.sort(key=lambda interface: (interface.name == "lo", not interface.is_usable))
-    own = [a.ip for i in interfaces for a in i.addresses]
+    own = [*(a.ip for a in own_addresses(table.interfaces)), ipaddress.IPv4Address("127.0.0.1")]
     for acceptor in acceptors:
         for address in own if acceptor.url.is_wildcard else [ipaddress.ip_address(acceptor.host)]:
             if isinstance(address, ipaddress.IPv4Address):
@@ -95,14 +97,19 @@ class GidResolver(Directory):
         )
         self.tcp_port = (acceptors[0].url.port or 0) if acceptors else 0
         self._hears_other_hosts = any(a.url.kind != "shm" for a in server.acceptors)
+        has_other_kinds = any(a.url.kind not in ("shm", "tcp") for a in server.acceptors)
+        self.reaches_hosts = is_on_links or has_other_kinds or bool(to_dial)
         self._hints: dict[bytes, RailUrl] = {}
-        self._beacon = beacon.Beacon(gid, acceptors) if is_on_links else None
+        self._acceptors = acceptors
+        # What to do with an answer, for each GID that is being searched for.
+        self._askers: dict[bytes, Callable[[RailUrl], None]] = {}
+        self._beacon = Beacon([gid], gid, self._port_for, self._hear_of) if is_on_links else None
         self._joinings: set[asyncio.Task[None]] = set()
         self._accepting = asyncio.create_task(self._accept(server))
 
     def close(self) -> None:
         super().close()
-        if self._beacon and not self.loop.is_closed():
+        if self._beacon:
             self._beacon.close()
         self._beacon = None
 
@@ -123,6 +130,33 @@ class GidResolver(Directory):
         with contextlib.suppress(RdmaError):
             while True:
                 await server.accept()
+
+    def _port_for(self, interface: str, asker: Any) -> int | None:
+        family = socket.AF_INET6 if ":" in asker[0] else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
+            route.connect(asker)
+            ours = route.getsockname()[0].partition("%")[0]
+        fitting = (ours, "::", "0.0.0.0" if "." in ours else "")
+        return next((each.url.port for each in self._acceptors if each.host in fitting), None)
+
+    def _hear_of(self, gid: bytes, _: bytes, url: RailUrl) -> None:
+        if gid in self._askers:
+            self._askers[gid](url)
+
+    async def _ask_links(
+        self, beacon: Beacon, gid: bytes, found: Callable[[RailUrl], None]
+    ) -> None:
+        """Goes on until it is cancelled."""
+        self._askers[gid], pause = found, _HEAD_START
+        try:
+            while True:
+                interfaces = await asyncio.to_thread(read_interfaces, self._table.interfaces)
+                beacon.ask(gid, [interface for interface in interfaces if interface.is_usable])
+                await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+        finally:
+            if self._askers.get(gid) is found:
+                del self._askers[gid]
 
     def _why_silent(self) -> str:
         return "nothing answers. Is its program running, on a link that both ends may use?"
@@ -149,7 +183,7 @@ class GidResolver(Directory):
                 if hint and self.tcp_port:
                     try_address(hint)
             if self._beacon:
-                await beacon.search(gid, self._table.interfaces, try_address)
+                await self._ask_links(self._beacon, gid, try_address)
             await asyncio.Event().wait()  # the peer may dial us
 
     async def _keep_trying(
@@ -158,7 +192,9 @@ class GidResolver(Directory):
         while True:
             try:
                 if finds:
-                    peer = await self._table.reach(rail_url.parse_all(urls), _DIAL_SECONDS)
+                    peer = await self._table.reach(
+                        rail_url.parse_all(urls), _DIAL_SECONDS, Purpose.SEARCH
+                    )
                 else:
                     peer = await self._table.connect(urls, _DIAL_SECONDS)
             except AuthenticationError as error:
@@ -168,18 +204,26 @@ class GidResolver(Directory):
                 if not troubles and not urls[0].startswith("shm:"):
                     troubles.append(explain(error))
             else:
-                self._joinings.add(joining := peer.spawn(self._join(peer, gid, finds), "greeting"))
+                joining = peer.spawn(self._join(peer, gid, troubles, finds), "greeting")
+                self._joinings.add(joining)
                 joining.add_done_callback(self._joinings.discard)
                 await asyncio.wait([joining])
             await asyncio.sleep(_PAUSE)
 
-    async def _join(self, peer: Peer, gid: bytes, finds: bool) -> None:
+    async def _join(self, peer: Peer, gid: bytes, troubles: list[str], finds: bool) -> None:
+        seeds = list(peer.rails)
+        # The device may move payload as soon as it is introduced.
+        if searches_first := any(seed.is_excluded for seed in seeds):
+            try:
+                await find_rails(peer, seeds)
+            except RdmaError as error:
+                troubles.append(explain(error))
+                peer.abort()
         if not await self._introduce(peer, gid):
             peer.abort()
         elif all(rail.url.kind != "shm" for rail in peer.rails):
-            seeds = [rail for rail in peer.rails if not rail.opener]
             peer.scheduler.add(tb.unpairable(self._table.acceptors))
-            if finds:
+            if finds and not searches_first:
                 await find_rails(peer, seeds)
 
     async def _settle(self) -> None:

@@ -15,11 +15,11 @@ from aiotbrdma._engine import device
 from aiotbrdma._engine.native import BUILT, at_end, memory_file
 from aiotbrdma._errors import ConnectionClosedError
 from aiotbrdma.verbs import enums
-from aiotbrdma.verbs._attributes import QPCap, QPInitAttr
+from aiotbrdma.verbs._attributes import QPCap
 from aiotbrdma.verbs._context import Context
 from aiotbrdma.verbs._cq import CQ
 from aiotbrdma.verbs._memory import PD, pin_in_place
-from aiotbrdma.verbs._qp import Connectable
+from aiotbrdma.verbs._qp import Connectable, QPInitAttr
 from aiotbrdma.verbs._resource import Resource
 
 _ADDRESS = struct.Struct("<4sH16sIIII")  # magic, version, GID, queue pair, key, slots, slot bytes
@@ -63,7 +63,12 @@ class Mailbox(Resource):
         return device.mailbox_size(slots, slot_bytes)
 
     def __init__(
-        self, context: Context, *, slots: int = 64, slot_bytes: int = 4096, buffer: Buffer = None
+        self,
+        context: Context,
+        *,
+        slots: int = 64,
+        slot_bytes: int = 4096,
+        buffer: Buffer | None = None,
     ) -> None:
         nbytes = self.size(slots, slot_bytes)
         self._fd: int | None = None

@@ -29,7 +29,7 @@ class MappedRegion(Keyed):
     def __init__(self, pd: PD, length: int, access: int) -> None:
         if not 0 <= operator.index(length) < 2**64:
             raise ValueError(f"a region has 0 to 2**64-1 bytes, not {length}")
-        self._access = access | enums.IBV_ACCESS_LOCAL_WRITE * bool(access & _CHANGING)
+        self._access = access | enums.IBV_ACCESS_LOCAL_WRITE if access & _CHANGING else access
         # In order. It only keeps the buffers alive.
         self._parts: list[_Part] = []
         self._changing: list[Handle] = []

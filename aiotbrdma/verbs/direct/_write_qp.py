@@ -2,10 +2,10 @@
 
 from aiotbrdma._engine import device
 from aiotbrdma.verbs import enums
-from aiotbrdma.verbs._attributes import QPCap, QPInitAttr
+from aiotbrdma.verbs._attributes import QPCap
 from aiotbrdma.verbs._cq import CQ
 from aiotbrdma.verbs._memory import MR
-from aiotbrdma.verbs._qp import Connectable
+from aiotbrdma.verbs._qp import Connectable, QPInitAttr
 from aiotbrdma.verbs._requests import SGE, SendWR, post_sends
 
 
@@ -39,7 +39,7 @@ class WriteQP(Connectable):
         if min(local_offset, remote_offset, length) < 0:
             raise ValueError("offsets and lengths cannot be negative")
         entry = SGE(self._mr.buf + local_offset, length, self._mr.lkey)
-        flags = enums.IBV_SEND_SIGNALED * signaled
+        flags = enums.IBV_SEND_SIGNALED if signaled else 0
         request = SendWR(wr_id, enums.IBV_WR_RDMA_WRITE, sg=[entry], send_flags=flags)
         request.set_wr_rdma(self._rkey, self._remote_addr + remote_offset)
         post_sends(device.SENDS, self._native, request)

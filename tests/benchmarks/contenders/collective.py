@@ -30,14 +30,19 @@ def stepper(job, torch, dist, waits):
     numbers = (torch.arange(job["nbytes"] // dtype.itemsize) % 61).to(dtype)
     dist.all_reduce(checked := numbers * (dist.get_rank() + 1))
     assert torch.equal(checked, numbers * 3), "the sum is wrong"
-    tensor, clock = numbers * 0, time.perf_counter
+    tensor, clock, rank = numbers * 0, time.perf_counter, dist.get_rank()
+    dist.recv(checked.zero_(), 0) if rank else dist.send(numbers, 1)
+    assert not rank or torch.equal(checked, numbers), "the message is wrong"
     parts = tensor.chunk(job.get("parts", 1))
 
     def step():
         for _ in range(job["depth"]):
             compute(job)
             began = clock()
-            if len(parts) == 1:
+            if job.get("work") == "send":
+                for sender in (0, 1):
+                    (dist.send if sender == rank else dist.recv)(tensor, 1 - rank)
+            elif len(parts) == 1 and job.get("work") != "async":
                 dist.all_reduce(tensor)
             else:
                 for work in [dist.all_reduce(part, async_op=True) for part in parts]:
@@ -79,10 +84,13 @@ def run(job, _):
     torch, dist = join(job, 1)
     waits, watch, goes_on = [], Stopwatch(job), torch.ones(1)
     step = (model_stepper if job.get("model") else stepper)(job, torch, dist, waits)
+    cpu = []
     for _ in watch:
         dist.broadcast(goes_on, 1)
+        began = time.process_time()
         step()
+        cpu.append((time.process_time() - began) / job["depth"])
     waits = waits[-(len(watch.times) - 1) * job["depth"] :]
-    watch.report(p50=np.median(waits), p99=np.quantile(waits, 0.99))
+    watch.report(p50=np.median(waits), p99=np.quantile(waits, 0.99), cpu=np.median(cpu))
     dist.broadcast(goes_on.zero_(), 1)
     dist.destroy_process_group()

@@ -22,6 +22,7 @@ def run(job, _):
     if links := job.get("links"):
         names = ",".join(job["interfaces"][:links])
         options = f"--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include {names}".split()
+        options += ["--mca", "osc", "pt2pt"]
     for name in [name for name in os.environ if name.startswith("UCX_")]:
         del os.environ[name]
     with (

@@ -51,6 +51,7 @@ async def serve(job):
         slots = target.reshape(job.get("regions", 1), -1)
         for number, slot in enumerate(slots):
             endpoint.register(slot, f"slot {number}", access="w")
+        endpoint.handle("echo", answer)
         urls = job.get("listen") or [f"tcp://{host}:{job['port']}" for host in job["hosts"]]
         listener = await endpoint.listen(*([] if job.get("finds") else urls))
         tell({"urls": job.get("connect") or listener.urls})
@@ -193,6 +194,18 @@ async def round_trip(job, endpoint, connection):
     for _ in watch:
         await connection.send(source)
         echo = await connection.recv()
+    watch.report()
+    await (await connection.region("target")).write(echo)
+
+
+async def answer(_, request):
+    return request
+
+
+async def call(job, endpoint, connection):
+    source, watch = payload(job).tobytes(), Stopwatch(job)
+    for _ in watch:
+        echo = await connection.call("echo", source)
     watch.report()
     await (await connection.region("target")).write(echo)
 

@@ -12,6 +12,7 @@ NEEDS_PROGRAM = "ib_write_bw"
 def _command(job):
     length = ["-n", "2000"] if job["test"].endswith("lat") else ["-D", "4", "-f", "1"]
     test = [job["test"], "-F", "-s", str(job["nbytes"]), "-p", str(job["port"]), *length]
+    test += job.get("options", [])
     return [sys.executable, "-P", "-m", "aiotbrdma", "run", *job.get("rails", ()), "--", *test]
 
 

@@ -1,5 +1,5 @@
 """A peer that has the secret and says anything to the connection manager, while the program makes
-any call; and a stranger who sends anything to its UDP port."""
+any call; and a stranger who sends anything to a beacon."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,10 @@ from types import SimpleNamespace
 
 import atheris
 
-from aiotbrdma.verbs._setup import manager, packets, ports
-from aiotbrdma.verbs._setup.packets import Address, Packet, Request
+from aiotbrdma._control.discovery.beacon import Beacon
+from aiotbrdma._engine import packets
+from aiotbrdma._engine.packets import Address, Packet, Request
+from aiotbrdma.verbs._setup import manager, ports
 
 STEPS = ["request", "reply", "ready", "reject", "disconnect", "other"]
 CALLS = [Request.LISTEN, Request.ACCEPT, Request.REJECT, Request.ESTABLISH, Request.DISCONNECT]
@@ -30,7 +32,7 @@ class Rig:
 
     def __init__(self, data):
         self.input = atheris.FuzzedDataProvider(data)
-        self.numbers, self.bound = [1, 2], []
+        self.numbers, self.bound, self.beacon = [1, 2], [], Beacon()
         table = SimpleNamespace(services=[], peers={}, peer_timeout=5.0)
         resolver = SimpleNamespace(gid=GID, tcp_port=1, loop=LOOP, connection_to=lambda _: None)
         self.manager = manager.ConnectionManager(table, resolver, self.report)
@@ -75,24 +77,24 @@ class Rig:
         with contextlib.suppress(OSError):
             self.manager.call(packet)
 
-    def ask_a_port(self):
-        if held := [id.port for id in self.manager._ids.values() if id.port]:
-            port, question = self.pick(held), self.spoil(b"TBR@\x01\x01\x06" + bytes(26))
-            with socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as stranger:
-                stranger.sendto(question, port.address.for_sockets)
-                port._answer()
-                with contextlib.suppress(BlockingIOError):
-                    assert len(stranger.recv(100)) <= len(question)
+    def ask_a_beacon(self):
+        question = self.spoil(b"TBR?\x02\x01" + self.input.ConsumeBytes(34).ljust(34, b"\0"))
+        with socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as stranger:
+            stranger.sendto(question, ("127.0.0.1", 7471))
+            self.beacon._hear(4)
+            with contextlib.suppress(BlockingIOError):
+                assert len(stranger.recv(100)) <= len(question)
 
 
 async def play(data):
     rig = Rig(data)
     while rig.input.remaining_bytes():
-        if action := rig.pick([rig.hear, rig.hear, rig.call, rig.connect, rig.ask_a_port, None]):
+        if action := rig.pick([rig.hear, rig.hear, rig.call, rig.connect, rig.ask_a_beacon, None]):
             action()
         else:
             await asyncio.sleep(0)
     rig.manager.close()
+    rig.beacon.close()
     await asyncio.sleep(0)
     assert not any([rig.manager._ids, rig.manager._exchanges, rig.manager._unanswered])
 
@@ -105,7 +107,7 @@ def fuzz(data):
 
 
 if __name__ == "__main__":
-    for holder in (manager.ConnectionManager, ports.Port):
+    for holder in (manager.ConnectionManager, ports.Port, Beacon):
         for _, function in inspect.getmembers(holder, inspect.isfunction):
             atheris.instrument_func(function)
     atheris.Setup([*sys.argv, "-len_control=0", "-max_len=256"], fuzz)

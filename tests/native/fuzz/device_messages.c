@@ -19,7 +19,7 @@ struct world {
     uint8_t *mailbox;
 };
 
-enum subject { NOTES, FIRST_PAIR, MAILBOX, DATAGRAMS };
+enum subject { CONTROLS, FIRST_PAIR, MAILBOX, DATAGRAMS };
 
 static const uint8_t gid[TBR_GID_BYTES] = {1}, own_gid[TBR_GID_BYTES] = {2};
 
@@ -41,22 +41,23 @@ static size_t make_message(const struct world *world, struct input *input, enum 
         memcpy(bytes, &header, sizeof header);
         return take_number(input) % (2 * TBR_MAX_DATAGRAM);
     }
-    if (subject == NOTES) {
-        struct note note = {.to_qp = all[take_byte(input) % 3]->number};
-        take_bytes(input, &note.type, 4);
-        note.to_generation = some_generation(input);
-        note.from_generation = some_generation(input);
-        note.number = (uint32_t)take_number(input);
-        note.receives = (uint32_t)take_number(input);
-        memcpy(bytes, &note, sizeof note);
-        return sizeof note;
+    if (subject == CONTROLS) {
+        struct control control = {.to_qp = all[take_byte(input) % 3]->number};
+        take_bytes(input, &control.type, 4);
+        control.to_generation = some_generation(input);
+        control.from_generation = some_generation(input);
+        control.number = (uint32_t)take_number(input);
+        control.receives = (uint32_t)take_number(input);
+        memcpy(bytes, &control, sizeof control);
+        return sizeof control;
     }
     struct envelope envelope = {.to_generation = some_generation(input)};
     envelope.from_generation = some_generation(input);
     envelope.nbytes = (uint32_t)take_number(input);
     envelope.key = world->key + take_number(input);
     envelope.address = take_number(input);
-    take_bytes(input, &envelope.opcode, 3);
+    take_bytes(input, &envelope.opcode, 4);
+    envelope.served = (uint32_t)take_number(input);
     memcpy(bytes, &envelope, sizeof envelope);
     return sizeof envelope + take_number(input) % MOST_CARRIED;
 }

@@ -33,13 +33,6 @@ static void guard(void *context, const void *address, bool held)
     (void)context, (void)address, (void)held;
 }
 
-/* Ranges of one size in 16 are refused, once the session checks them. */
-static bool is_usable(void *memory, size_t nbytes, bool for_storing)
-{
-    (void)memory, (void)for_storing;
-    return nbytes % 16 != 13;
-}
-
 static void reap(void)
 {
     for (size_t at = 0; at < 8; at++) {
@@ -93,7 +86,7 @@ static size_t make_frame(struct input *input, uint8_t *bytes)
 static void feed(struct session *session, struct link *link, const uint8_t *bytes, size_t left,
                  uint64_t now)
 {
-    while (left && !link_is_done(link) && !session_verdict(session)) {
+    while (left && !link_is_done(link) && !session_end_status(session)) {
         struct space spaces[2];
         link_expect(link, spaces);
         size_t nbytes = smaller(spaces[0].nbytes, left);
@@ -102,6 +95,8 @@ static void feed(struct session *session, struct link *link, const uint8_t *byte
             space_store(spaces, 0, bytes, nbytes);
         link_digest(link, nbytes, false);
         link_received(link, nbytes, now);
+        for (; link_place_held(link); link_finish_held(link))
+            link_store_held(link);
         bytes += nbytes;
         left -= nbytes;
     }
@@ -160,8 +155,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
                                        key == READ_ONLY ? TBR_MAY_READ : 7,
                                        NULL,
                                        0};
-    struct session *session = session_new(
-        &(struct session_host){NULL, find_region, report, guard, is_usable}, SECOND, 1, now);
+    struct session *session =
+        session_new(&(struct session_host){NULL, find_region, report, guard}, SECOND, 1, now);
     struct region *list[] = {parts, parts + 1, parts + 2};
     for (unsigned at = 0; at < 3; at++)
         parts[at] = (struct region){.memory = calloc(1, PART_BYTES),
@@ -176,7 +171,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t nbytes)
             session,
             &(struct link_traits){.options.checksum = at, .lossy = at, .least_row_bytes = !at},
             now);
-    while (input.left && !session_verdict(session)) {
+    while (input.left && !session_end_status(session)) {
         step(session, links, &input, &now);
         reap();
     }

@@ -54,7 +54,7 @@ def fuzz(data):
     for stream in (data, HELLO + data):
         must_be_refused(handshake.Reception(Recording(stream), IDENTITY).hear())
         must_be_refused(handshake.introduce(Recording(stream), IDENTITY, lambda _: REQUEST))
-    for kind in (handshake.Request, handshake.Verdict):
+    for kind in (handshake.Request, handshake.Reply):
         with contextlib.suppress(ConnectionError):
             assert handshake.decode_body(kind, data).name.isprintable()
     with contextlib.suppress(TokenError):

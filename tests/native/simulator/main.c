@@ -9,7 +9,7 @@ static void settle(unsigned index)
     struct session *session = world.sides[index].session;
     if (world.now >= session_deadline(session))
         session_tick(session, world.now);
-    if (session_verdict(session) && !session_finished(session)) {
+    if (session_end_status(session) && !session_finished(session)) {
         CHECK(world.is_ending);
         rails_quiesce(index);
         session_finish(session, world.now);
@@ -94,21 +94,25 @@ static void simulate(void)
     world.has_faults = true;
     world.is_ending = world.was_aborted = false;
     world.fault_odds = one_in(8) ? 0 : 8u << below(5);
-    world.only_chains = one_in(8);
+    world.only_chains = one_in(5);
     world.fence_odds = world.only_chains ? 1 : one_in(2) ? 8 : 1 + below(2);
-    world.rows_odds = one_in(4) ? 1 : 8;
-    world.memory_refuses = one_in(4);
+    world.rows_odds = one_in(3) ? 1 : 8;
+    world.only_reads = !world.only_chains && one_in(5);
+    world.memory_refuses = !world.only_chains && one_in(4);
+    world.halts = one_in(2);
     workload_init(0);
     workload_init(1);
     rails_init();
     work_through_faults();
     end();
     /* If the last rail dies during the goodbyes, one end cannot know that the other is done. */
-    CHECK(world.was_aborted || session_verdict(world.sides[0].session) == TBR_CLOSED ||
-          session_verdict(world.sides[1].session) == TBR_CLOSED);
+    CHECK(world.was_aborted || session_end_status(world.sides[0].session) == TBR_CLOSED ||
+          session_end_status(world.sides[1].session) == TBR_CLOSED);
     for (unsigned index = 0; index < 2; index++) {
-        for (unsigned channel = 0; channel < CHANNELS; channel++)
+        for (unsigned channel = 0; channel < CHANNELS; channel++) {
+            workload_restore(&world.sides[index].streams[channel]);
             model_check(&world.sides[index].streams[channel]);
+        }
         session_free(world.sides[index].session);
     }
 }

@@ -21,7 +21,7 @@ bool is_poisoned(const uint8_t *bytes, size_t nbytes)
 void model_sight(const struct stream *stream, struct sighting *sighting)
 {
     sighting->posted = stream->closed ? 0 : stream->posted;
-    memcpy(sighting->memory, stream->memory, REGION_BYTES);
+    memcpy(sighting->memory, stream->is_freed ? stream->kept : stream->memory, REGION_BYTES);
 }
 
 static bool signals(const struct record *record, enum lane_kind kind)
@@ -51,6 +51,7 @@ void model_deliver(struct stream *stream, enum lane_kind kind, const uint8_t *bo
         record = &stream->records[stream->next_delivery[kind]++];
     } while (!signals(record, kind) || !is_body_of(record, kind, body, size));
     record->delivered = true;
+    CHECK(!record->follows_refusal);
     model_sight(stream, &record->at_delivery);
 }
 

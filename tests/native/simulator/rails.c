@@ -47,7 +47,9 @@ void rails_init(void)
 
 static void damage(struct pipe *pipe, size_t from)
 {
-    size_t start = from + below(pipe->count - from), nbytes = 1 + below(pipe->count - start);
+    /* A write often begins with a small frame on which the next one depends. */
+    size_t span = one_in(2) ? pipe->count - from : smaller(pipe->count - from, 96);
+    size_t start = from + below(span), nbytes = 1 + below(pipe->count - start);
     if (one_in(2)) {
         pipe->bytes[start] ^= (uint8_t)(1 << below(8));
     } else if (one_in(2)) {
@@ -73,7 +75,9 @@ static void finish_write(struct rail *rail, struct end *end)
     struct pipe *pipe = &end->out;
     unsigned count;
     const struct piece *pieces = link_seal(end->link, &count);
-    size_t before = pipe->count, room = room_of(rail, end);
+    size_t before = pipe->count, room = pieces ? room_of(rail, end) : 0;
+    if (!pieces)
+        link_meet_fault(end->link, false);
     room = one_in(8) ? below(room + 1) : room;
     for (unsigned at = 0; at < count && room; at++) {
         size_t nbytes = smaller(pieces[at].nbytes, room);
@@ -108,6 +112,8 @@ static void finish_read(struct end *end, struct pipe *pipe)
     end->reading = false;
     link_digest(end->link, total, false);
     link_received(end->link, total, world.now);
+    for (; link_place_held(end->link); link_finish_held(end->link))
+        link_store_held(end->link);
 }
 
 static void quiesce_end(struct rail *rail, unsigned side)
@@ -173,7 +179,7 @@ static bool step_end(struct rail *rail, unsigned side, uint64_t *next)
     }
     *next = smaller(
         *next, smaller(end->learns_of_cut_at, in->visible < in->count ? in->release_at : NEVER));
-    bool may_start = !session_verdict(session) || session_finished(session);
+    bool may_start = !session_end_status(session) || session_finished(session);
     bool can_write =
         end->writing || (may_start && room_of(rail, end) && link_has_output(end->link));
     if (can_write && !one_in(4)) {
@@ -202,8 +208,9 @@ bool rails_step(uint64_t *next)
         struct rail *rail = &world.rails[at];
         for (unsigned side = 0; side < 2; side++)
             active |= rail->ends[side].link && step_end(rail, side, next);
-        if (rail->ends[0].link || rail->ends[1].link || session_verdict(world.sides[0].session) ||
-            session_verdict(world.sides[1].session))
+        if (rail->ends[0].link || rail->ends[1].link ||
+            session_end_status(world.sides[0].session) ||
+            session_end_status(world.sides[1].session))
             continue;
         *next = smaller(*next, rail->returns_at);
         if (world.now >= rail->returns_at)

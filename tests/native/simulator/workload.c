@@ -1,6 +1,7 @@
 /* The two applications: they post, cancel and receive at random, and close a region. */
 #include <string.h>
 
+#include "util/faults.h"
 #include "world.h"
 
 static const struct region *find_region(void *context, uint64_t key)
@@ -39,6 +40,7 @@ static void report(void *context, struct op *op)
     record->reported = true;
     record->status = op->status;
     record->value = op->value;
+    record->is_unanswered = world.halts && op->status && op->status < TBR_CANCELLED;
     if (op->request.opcode == TBR_READ)
         copy_runs(record, false);
     memset(record->buffer, POISON, record->request.nbytes);
@@ -53,24 +55,27 @@ static void guard(void *context, const void *address, bool held)
     is_held = held;
 }
 
-static bool is_usable(void *memory, size_t nbytes, bool for_storing)
+bool faults_catch(sigjmp_buf *escape)
 {
-    (void)memory, (void)for_storing;
-    return !(nbytes && world.memory_refuses && one_in(12));
+    (void)escape;
+    return !(world.memory_refuses && world.has_faults && one_in(24));
+}
+
+void faults_release(void)
+{
 }
 
 void workload_init(unsigned index)
 {
     struct side *side = &world.sides[index];
-    struct session_host host = {side, find_region, report, guard, is_usable};
+    struct session_host host = {side, find_region, report, guard};
     CHECK((side->session = session_new(&host, 60 * SECOND, random_word(), world.now)));
     side->reported_count = 0;
     for (unsigned channel = 0; channel < CHANNELS; channel++) {
         struct stream *stream = &side->streams[channel];
         stream->posted = stream->next_delivery[0] = stream->next_delivery[1] = 0;
-        stream->closed = false;
+        stream->closed = stream->is_freed = false;
         stream->region = (struct region){channel, stream->memory, REGION_BYTES, 0, 7, NULL, 0};
-        stream->region.rights |= channel == FRAGILE ? TBR_MAPS_A_FILE : 0;
         fill_randomly(stream->memory, REGION_BYTES);
         memcpy(stream->initial, stream->memory, REGION_BYTES);
         for (unsigned kind = 0; kind < LANE_KINDS; kind++) {
@@ -151,11 +156,13 @@ static void post(struct side *side, struct stream *stream)
     static const uint8_t opcodes[] = {TBR_WRITE,        TBR_WRITE,     TBR_WRITE, TBR_READ,
                                       TBR_READ,         TBR_SEND,      TBR_SEND,  TBR_FETCH_ADD,
                                       TBR_COMPARE_SWAP, TBR_ACCUMULATE};
-    uint8_t opcode = world.only_chains ? TBR_WRITE : opcodes[below(sizeof opcodes)];
+    uint8_t opcode = world.only_chains  ? TBR_WRITE
+                     : world.only_reads ? TBR_READ
+                                        : opcodes[below(sizeof opcodes)];
     struct record *record = new_record(stream, opcode);
     struct tbr_request *request = &record->request;
     if (request->opcode == TBR_SEND) {
-        request->nbytes = one_in(10) ? 0 : 1 + below(one_in(3) ? MAX_MESSAGE : 200);
+        request->nbytes = one_in(10) && !world.halts ? 0 : 1 + below(one_in(3) ? MAX_MESSAGE : 200);
     } else if (request->opcode == TBR_FETCH_ADD || request->opcode == TBR_COMPARE_SWAP) {
         request->offset = 8 * below(one_in(2) ? 2 : REGION_BYTES / 8);
         request->operand = random_word();
@@ -169,6 +176,7 @@ static void post(struct side *side, struct stream *stream)
             request->flags =
                 (one_in(4) ? TBR_NOTIFY : 0) | (one_in(world.fence_odds) ? TBR_FENCE : 0);
     }
+    request->flags |= world.halts ? TBR_HALTS : 0;
     fill_randomly(record->data, request->nbytes);
     record->data[0] = (uint8_t)request->user_data; /* tells messages of one size apart */
     request->local = record->buffer;
@@ -204,6 +212,65 @@ static void store_as_owner(struct stream *stream)
     memcpy(stream->memory, record->data, REGION_BYTES);
 }
 
+/* A message that succeeded vouches for the operations that were cancelled before it. */
+static bool has_ended_at_peer(const struct stream *stream)
+{
+    for (const struct record *record = stream->records + stream->posted;
+         record-- > stream->records;) {
+        if (record->cancelled || (record->request.opcode == TBR_SEND && !record->status))
+            return !record->cancelled;
+    }
+    return true;
+}
+
+/* A late copy of an earlier read would put poison on its rail. */
+static void free_as_owner(struct stream *stream)
+{
+    stream->is_freed = true;
+    memcpy(stream->kept, stream->memory, REGION_BYTES);
+    memset(stream->memory, POISON, REGION_BYTES);
+}
+
+void workload_restore(struct stream *stream)
+{
+    if (!stream->is_freed)
+        return;
+    CHECK(is_poisoned(stream->memory, REGION_BYTES));
+    memcpy(stream->memory, stream->kept, REGION_BYTES);
+    stream->is_freed = false;
+}
+
+/* Cancels the messages and notifications that would tell the peer that all is well. */
+static void answer_refusal(unsigned index, struct stream *stream, struct record *refused)
+{
+    /* A message or a notification that fails may have been overtaken. And memory may refuse a
+     * second copy of a store whose first has landed. */
+    bool may_have_landed = (refused->request.flags & TBR_NOTIFY) ||
+                           (refused->status == TBR_FAULT && refused->request.opcode != TBR_READ);
+    bool has_lost_data = !refused->cancelled && (refused->is_refusable || !may_have_landed);
+    for (struct record *later = stream->records + stream->posted; --later > refused;) {
+        bool signals = later->request.opcode == TBR_SEND || (later->request.flags & TBR_NOTIFY);
+        if (signals && has_lost_data) {
+            CHECK(!later->delivered);
+            later->follows_refusal = later->cancelled = true;
+            if (later->op)
+                cancel(index, later->op);
+        }
+    }
+    refused->is_unanswered = false;
+    session_resume(world.sides[index].session, (uint32_t)stream->region.key, world.now);
+}
+
+static void answer_refusals(unsigned index)
+{
+    for (unsigned channel = 0; channel < CHANNELS; channel++) {
+        struct stream *stream = &world.sides[index].streams[channel];
+        for (unsigned at = 0; at < stream->posted; at++)
+            if (stream->records[at].is_unanswered)
+                answer_refusal(index, stream, &stream->records[at]);
+    }
+}
+
 static void close_region(unsigned owner, struct stream *stream)
 {
     rails_quiesce(owner);
@@ -220,7 +287,8 @@ void workload_act(unsigned index)
         &stream->records[stream->posted - smaller(1 + below(4), stream->posted)];
     struct receiver *receiver = &stream->receivers[below(LANE_KINDS)];
     bool has_room = stream->posted < MAX_RECORDS;
-    if (one_in(10)) {
+    workload_restore(stream);
+    if (!world.only_reads && one_in(10)) {
         /* Empty messages cannot be told apart, so none of them may go missing. */
         if (stream->posted && victim->op &&
             (victim->request.nbytes || victim->request.opcode != TBR_SEND)) {
@@ -233,7 +301,7 @@ void workload_act(unsigned index)
     } else if (stream == &side->streams[FRAGILE] && !stream->closed && one_in(8)) {
         close_region(!index, stream);
     } else if (has_room && !stream->closed && is_idle(stream) && one_in(2)) {
-        store_as_owner(stream);
+        (has_ended_at_peer(stream) && one_in(2) ? free_as_owner : store_as_owner)(stream);
     } else if (has_room) {
         post(side, stream);
     }
@@ -281,6 +349,8 @@ static void take_receive(struct stream *stream, const struct op *op)
 void workload_reap(unsigned index)
 {
     struct side *side = &world.sides[index];
+    if (world.halts && (!world.has_faults || one_in(8)))
+        answer_refusals(index);
     for (unsigned at = 0; at < side->reported_count; at++) {
         struct op *op = side->reported[at];
         if (op->request.opcode == TBR_RECEIVE || op->request.opcode == TBR_RECEIVE_NOTIFICATION)
@@ -288,6 +358,12 @@ void workload_reap(unsigned index)
         else
             side->streams[op->request.channel].records[op->request.user_data].op = NULL;
         op_release(op);
+    }
+    for (unsigned at = 0; world.only_reads && side->reported_count && at < CHANNELS; at++) {
+        struct stream *stream = &side->streams[at];
+        if (!stream->closed && !stream->is_freed && is_idle(stream) && has_ended_at_peer(stream) &&
+            !world.is_ending)
+            free_as_owner(stream);
     }
     side->reported_count = 0;
 }

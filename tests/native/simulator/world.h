@@ -26,6 +26,8 @@ struct record {
     struct tbr_request request;
     struct op *op; /* until it is reported */
     bool reported, cancelled, delivered, is_refusable;
+    bool follows_refusal; /* and was posted before the application knew of that */
+    bool is_unanswered;   /* it was refused, and the application has yet to resume its channel */
     int status;
     uint64_t value, rows[MAX_ROWS];
     struct tbr_run runs[MAX_ROWS];
@@ -45,6 +47,9 @@ struct stream {
     _Alignas(8) uint8_t memory[REGION_BYTES];
     uint8_t initial[REGION_BYTES];
     bool closed;
+    /* The owner has freed the memory, and kept the region, as one may on a card. */
+    bool is_freed;
+    uint8_t kept[REGION_BYTES];
     struct receiver {
         struct op *op;
         uint8_t buffer[MAX_MESSAGE];
@@ -87,6 +92,9 @@ struct world {
     bool has_faults, is_ending, was_aborted, memory_refuses;
     /* Long chains of fenced writes fill the room where stripes wait for their predecessors. */
     bool only_chains;
+    /* Reads alone, of memory that is freed as soon as they have ended. */
+    bool only_reads;
+    bool halts; /* operations have TBR_HALTS */
     struct side sides[2];
     struct rail rails[RAILS];
     unsigned rail_count;
@@ -108,6 +116,7 @@ void workload_act(unsigned side);
 bool workload_receive(unsigned side, bool eagerly);
 void workload_reap(unsigned side);
 bool workload_is_done(unsigned side);
+void workload_restore(struct stream *stream);
 
 /* model.c */
 void model_sight(const struct stream *stream, struct sighting *sighting);

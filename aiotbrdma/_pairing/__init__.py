@@ -1,0 +1,1 @@
+"""Sharing the secret by a short code."""

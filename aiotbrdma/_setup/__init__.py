@@ -1,0 +1,1 @@
+"""What `aiotbrdma setup` changes on a host."""
