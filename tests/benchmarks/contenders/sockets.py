@@ -6,9 +6,12 @@ from benchmarks.contenders import Stopwatch, payload, room, verify
 
 from support.processes import tell
 
+# A Python that was built with old headers lacks it.
+IPPROTO_MPTCP = 262
+
 
 def new_socket(job):
-    sock = socket.socket(proto=socket.IPPROTO_MPTCP if job.get("multipath") else 0)
+    sock = socket.socket(proto=IPPROTO_MPTCP if job.get("multipath") else 0)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return sock
