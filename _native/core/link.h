@@ -20,6 +20,8 @@ struct flow {
     /* Of all payload that goes the other way, whoever asked for it. */
     double oncoming_rate;
     uint64_t oncoming_bytes;
+    bool is_widened; /* it is trying a larger window */
+    double expected_rate;
 };
 
 /* A read or a ping that the peer waits for. */

@@ -7,9 +7,14 @@
 #define FIRST_WINDOW (4 * LEAST_SHARE)
 #define RATE_MEMORY (20 * MILLISECOND)
 #define TWO_WAY_QUEUE (3 * MILLISECOND)
+#define WIDEST_QUEUE (8 * MILLISECOND)
 #define REMEASURE_AFTER (100 * MILLISECOND)
 #define RING_FRAME_BYTES (LEAST_SHARE / 4)
 #define SPARE_FRAMES 16u
+#define STILL_RISING 1.02
+#define HAS_FALLEN 0.85
+/* So that a steady flow, which may be a starved one, is widened about every two seconds. */
+#define EXPECTED_GROWTH 1.0008
 
 static double rate_of(const struct flow *flow)
 {
@@ -57,6 +62,8 @@ static uint64_t window_of(const struct link *link, enum direction direction)
     if (4 * flow->oncoming_rate > flow->rate) {
         double rate = flow->oncoming_rate > flow->rate ? flow->oncoming_rate : flow->rate;
         planned = clamp((uint64_t)(rate * (double)TWO_WAY_QUEUE), planned, 8 * planned);
+    } else if (flow->is_widened) {
+        planned = clamp((uint64_t)(flow->rate * (double)WIDEST_QUEUE), planned, 5 * planned / 2);
     }
     return smaller(smaller(planned, pacing_ring_bytes(link)), FIRST_WINDOW + flow->lifetime_bytes);
 }
@@ -178,6 +185,21 @@ static void fade(struct flow *flow, unsigned divisor)
     flow->busy_ns /= divisor;
 }
 
+/* Oncoming traffic of other connections shows only as a fall in the rate. So the window of a flow
+ * that is new or has slowed is widened, for as long as that raises its rate. */
+static void review_widening(struct flow *flow)
+{
+    if (flow->is_widened) {
+        flow->is_widened = flow->rate > STILL_RISING * flow->expected_rate;
+        flow->expected_rate = flow->rate;
+    } else if (!flow->expected_rate || flow->rate < HAS_FALLEN * flow->expected_rate) {
+        flow->is_widened = true;
+        flow->expected_rate = flow->rate;
+    } else {
+        flow->expected_rate *= EXPECTED_GROWTH;
+    }
+}
+
 /* The rate counts only the time when the link had work, so pauses do not lower it. */
 static void measure(struct link *link, struct flow *flow, uint64_t nbytes, uint64_t busy_ns)
 {
@@ -187,8 +209,10 @@ static void measure(struct link *link, struct flow *flow, uint64_t nbytes, uint6
     flow->busy_ns += busy_ns;
     flow->delivered_at = link->session->now;
     flow->rate = (double)(flow->delivered + 1) / (double)(flow->busy_ns + 1);
-    if (flow->busy_ns > RATE_MEMORY)
+    if (flow->busy_ns > RATE_MEMORY) {
+        review_widening(flow);
         fade(flow, 2);
+    }
     link->session->measured = true;
 }
 

@@ -19,7 +19,7 @@ _WINDOW_BYTES = 4 << 20
 
 class _EqualWindows(rdma.DefaultPolicy):
     """Two neighbours supply each other on two connections, and the acks of each wait behind the
-    other's blocks. If windows followed rates, the one with the smaller would starve."""
+    other's blocks. Windows that follow the rates would leave each link idle part of the time."""
 
     def plan(self, rails: Sequence[rdma.RailStats]) -> Sequence[rdma.RailPlan]:
         return [rdma.RailPlan(plan.stripe_bytes, _WINDOW_BYTES) for plan in super().plan(rails)]

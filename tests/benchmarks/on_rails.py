@@ -46,6 +46,18 @@ def even(rig):
         rig.race(title, stage, entries, GIGABITS, reference=8, nbytes=64 * MIB)
 
 
+def opposed(rig):
+    for gigabits in (2, 8):
+        entries = [
+            Entry("**aiotbrdma** on one connection", ours, target="90%"),
+            Entry("**aiotbrdma** on two connections", ours, {"apart": True}),
+        ]
+        with shaped_rails(1000 * gigabits) as stage:
+            title = f"64 MiB both ways on one rail of {gigabits} Gbit/s: the slower way"
+            job = {"work": "both_ways", "nbytes": 64 * MIB, "seconds": 3}
+            rig.race(title, stage, entries, GIGABITS, reference=gigabits, **job)
+
+
 def uneven(rig):
     entries = [*writes_and_reads("", "95%"), *rig.peers(*rail_peers())]
     with shaped_rails(*UNEVEN) as stage:
@@ -158,4 +170,5 @@ def failover(rig):
     plots.throughput_through_a_cut(rig.plots, entries[:2])
 
 
-ROWS = [even, uneven, encrypted, fast, short, many_small, beside_bulk, slowdown, failover, found]
+ROWS = [even, opposed, uneven, encrypted, fast, short, many_small, beside_bulk]
+ROWS += [slowdown, failover, found]

@@ -104,7 +104,8 @@ async def read(job, endpoint, connection):
 
 async def both_ways(job, endpoint, connection):
     """Each direction runs on its own, and the slower one counts."""
-    back, fetched, ends = await connection.channel(1).region("source"), room(job), []
+    other = await endpoint.connect(*job["urls"]) if job.get("apart") else connection.channel(1)
+    back, fetched, ends = await other.region("source"), room(job), []
 
     async def fetch_for_ever():
         while True:
