@@ -15,7 +15,8 @@ from aiotbrdma._rails.wire import Wire
 
 IDENTITY = handshake.Identity("fuzzed", Secret(b"a secret for the fuzzer"), encrypt=False)
 REQUEST = handshake.Request("fuzzed", "c", "r", True, True, False, True)
-HELLO = b"\x89TBRDMA\n" + struct.pack("<HH", 2, 48) + bytes(48)
+BODY = bytes(handshake._KEY_BYTES + handshake._ID_BYTES)
+HELLO = handshake._HEADER.pack(handshake._MAGIC, handshake.PROTOCOL_VERSION, len(BODY)) + BODY
 FIELDS = b'{"name":null,"foreign":null,"shape":[2],"dtype":'
 
 
